@@ -1,0 +1,20 @@
+"""What the commands compute, as functions that print nothing.
+
+Bad input raises `ValueError`. A name is imported when first used, so that no command waits for
+another's dependencies.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_MODULES = {
+    "explain_distribution": "steps",
+    "explain_softmax": "steps",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,128 @@
+"""Every intermediate value of a hand calculation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+import crossent
+
+# Up to here the exponentials are shown as a textbook shows them, with no maximum taken off.
+_LARGEST_PLAIN_LOGIT = 20.0
+
+
+@dataclass(frozen=True)
+class SoftmaxSteps:
+    """From logits to softmax and, given a target, to the loss and its gradient in nats."""
+
+    logits: list[float]
+    shift: float
+    exponentials: list[float]
+    sum: float
+    softmax: list[float]
+    entropy: float
+    target: int | None = None
+    cross_entropy: float | None = None
+    gradient: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class DistributionSteps:
+    """From probabilities `p` to entropy and, given `q`, to cross-entropy and KL divergence."""
+
+    p: list[float]
+    information: list[float]
+    entropy_terms: list[float]
+    entropy: float
+    maximum: float
+    q: list[float] | None = None
+    q_information: list[float] | None = None
+    cross_entropy_terms: list[float] | None = None
+    cross_entropy: float | None = None
+    kl_divergence: float | None = None
+
+
+def explain_softmax(
+    logits: Sequence[float], target: int | None = None, *, base: float = math.e
+) -> SoftmaxSteps:
+    """Work through softmax, and through the loss of class `target`, for one row of logits."""
+    row = np.asarray(logits, dtype=np.float64)
+    largest = float(row.max())
+    if not math.isfinite(largest):
+        raise ValueError("logits must be finite; -inf masks a class, but one class must remain")
+    shift = largest if abs(largest) > _LARGEST_PLAIN_LOGIT else 0.0
+    exponentials = [math.exp(logit - shift) for logit in row.tolist()]
+    steps = SoftmaxSteps(
+        logits=row.tolist(),
+        shift=shift,
+        exponentials=exponentials,
+        sum=math.fsum(exponentials),
+        softmax=crossent.softmax(row).tolist(),
+        entropy=float(crossent.softmax_entropy(row, base=base)),
+    )
+    if target is None:
+        return steps
+    if not 0 <= target < len(row):
+        raise ValueError(f"the target is {target}, but the classes are 0 to {len(row) - 1}")
+    nats, gradient = crossent.softmax_cross_entropy_and_grad(row[None], np.array([target]))
+    return replace(
+        steps,
+        target=target,
+        cross_entropy=float(nats) / math.log(base),
+        gradient=gradient[0].tolist(),
+    )
+
+
+def explain_distribution(
+    p: Sequence[float],
+    q: Sequence[float] | None = None,
+    *,
+    normalize: bool = False,
+    base: float = math.e,
+) -> DistributionSteps:
+    """Work through the entropy of `p`, and through the cost of predicting `q` for it."""
+    true = _distribution(p, "p", normalize)
+    information = crossent.information(true, base=base)
+    steps = DistributionSteps(
+        p=true.tolist(),
+        information=information.tolist(),
+        entropy_terms=_weighted(true, information),
+        entropy=float(crossent.entropy(true, base=base)),
+        maximum=math.log(len(true), base),
+    )
+    if q is None:
+        return steps
+    if len(q) != len(p):
+        raise ValueError(f"p has {len(p)} outcomes, but q has {len(q)}")
+    predicted = _distribution(q, "q", normalize)
+    q_information = crossent.information(predicted, base=base)
+    return replace(
+        steps,
+        q=predicted.tolist(),
+        q_information=q_information.tolist(),
+        cross_entropy_terms=_weighted(true, q_information),
+        cross_entropy=float(crossent.cross_entropy(true, predicted, base=base)),
+        kl_divergence=float(crossent.kl_divergence(true, predicted, base=base)),
+    )
+
+
+def _distribution(values: Sequence[float], name: str, normalize: bool) -> NDArray[np.float64]:
+    for value in values:
+        if not 0 <= value < math.inf:
+            raise ValueError(
+                f"{name} holds {value:g}, which is no probability; logits go in --logits"
+            )
+    total = sum(values)
+    if not 0 < total < math.inf:
+        raise ValueError(f"{name} sums to {total:g}, not 1")
+    if abs(total - 1) > 1e-3 and not normalize:
+        raise ValueError(f"{name} sums to {total:g}, not 1; --normalize divides it by its sum")
+    return np.asarray(values, dtype=np.float64) / (total if normalize else 1)
+
+
+def _weighted(p: NDArray[np.float64], information: NDArray[np.float64]) -> list[float]:
+    """Each outcome's share of the mean: what never happens costs nothing."""
+    terms: list[float] = (p * np.where(p > 0, information, 0)).tolist()
+    return terms
