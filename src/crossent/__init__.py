@@ -1,0 +1,59 @@
+"""Fast, exact softmax, entropy, cross-entropy, KL divergence and sequence loss, with gradients."""
+
+from importlib import import_module
+from types import ModuleType
+
+from crossent.core.results import LinearGradients, TokenStats
+from crossent.kernels.cpu.threads import get_num_threads, set_num_threads
+from crossent.linear import (
+    linear_cross_entropy,
+    linear_cross_entropy_and_grad,
+    linear_kl_divergence,
+    linear_token_stats,
+)
+from crossent.logits import (
+    log_softmax,
+    logsumexp,
+    softmax,
+    softmax_cross_entropy,
+    softmax_cross_entropy_and_grad,
+    softmax_entropy,
+    softmax_kl_divergence,
+    token_stats,
+)
+from crossent.probabilities import cross_entropy, entropy, information, kl_divergence
+from crossent.sequence import sequence_loss, sequence_loss_and_grad
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LinearGradients",
+    "TokenStats",
+    "cross_entropy",
+    "entropy",
+    "get_num_threads",
+    "information",
+    "kl_divergence",
+    "linear_cross_entropy",
+    "linear_cross_entropy_and_grad",
+    "linear_kl_divergence",
+    "linear_token_stats",
+    "log_softmax",
+    "logsumexp",
+    "sequence_loss",
+    "sequence_loss_and_grad",
+    "set_num_threads",
+    "softmax",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_and_grad",
+    "softmax_entropy",
+    "softmax_kl_divergence",
+    "token_stats",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import an integration, and its framework, on first use."""
+    if name in ("evaluate", "hf", "keras", "torch"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Options, checks and formulas, written once for every back end."""

@@ -1,0 +1,37 @@
+"""CPU tensors as NumPy arrays and back, without a copy."""
+
+import numpy as np
+import torch
+
+from crossent.core.tile import Array, Named
+from crossent.kernels.cpu import BFLOAT16_BITS
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.uint16).numpy().view(BFLOAT16_BITS)
+    return tensor.numpy(force=True)
+
+
+def as_arrays(inputs: Named) -> Named:
+    return {name: v if isinstance(v, float) else as_array(v) for name, v in inputs.items()}
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == BFLOAT16_BITS:
+        return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def allocate_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`torch.empty_like`, except that a broadcast tensor's twin is contiguous.
+
+    On the CPU the memory comes from NumPy, which asks for huge pages; faulting in small ones
+    takes several times as long as a kernel.
+    """
+    order = torch.contiguous_format if 0 in tensor.stride() else torch.preserve_format
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.numel() < 1 << 20:
+        return torch.empty_like(tensor, dtype=dtype, memory_format=order)
+    strides = torch.empty_like(tensor, device="meta", memory_format=order).stride()
+    memory = torch.from_numpy(np.empty(tensor.numel() * dtype.itemsize, np.uint8))
+    return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, tensor.shape, strides)

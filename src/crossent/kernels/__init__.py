@@ -1,0 +1,1 @@
+"""Back ends. Each has a `run` that evaluates a `core.tile.Task` on named inputs."""

@@ -1,0 +1,159 @@
+"""The array API functions that the formulas use, on symbolic vectors."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from crossent.kernels.cpu.vectors import FLOAT64, DType, Operand, Value, intrinsic
+from crossent.kernels.cpu.vectors import where as where
+
+finfo = np.finfo
+
+LIFT_BITS = 64
+_LN2 = math.log(2)
+_LN2_ERROR = 2.3190468138462996e-17  # ln 2 less its float64 value.
+# Polynomials by item size. expm1(r) / r for |r| <= ln(2) / 2: the interpolant at six Chebyshev
+# points in float32, and the Taylor series in float64.
+_EXPM1_OVER_R = {
+    4: [1.0, 0.5, 0.16666505, 0.041666467, 0.008369154, 0.0013933647],
+    8: [1 / math.factorial(k) for k in range(1, 14)],
+}
+_LOG_TERMS = {4: 4, 8: 10}  # Of the series of atanh, for arguments up to 0.172.
+
+
+def astype(value: Value, dtype: DType) -> Value:
+    return value.astype(dtype)
+
+
+def abs(value: Value) -> Value:
+    return intrinsic("fabs", value)
+
+
+def maximum(left: Value, right: Operand) -> Value:
+    """The larger operand; `right` if either is NaN. One instruction on x86."""
+    return where(left > right, left, right)
+
+
+def minimum(left: Value, right: Operand) -> Value:
+    return where(left < right, left, right)
+
+
+def across_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce a vector to a scalar, by halves."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = combine(value.shuffle(range(half)), value.shuffle(range(half, value.lanes)))
+    return value
+
+
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose a square of vectors by swapping its off-diagonal blocks, large to small."""
+    square, lanes = list(vectors), len(vectors)
+    size = lanes // 2
+    while size:
+        low = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        high = [lanes + lane if lane & size else lane + size for lane in range(lanes)]
+        for row in range(lanes):
+            if not row & size:
+                upper, lower = square[row], square[row + size]
+                square[row], square[row + size] = (upper.shuffle(o, lower) for o in (low, high))
+        size //= 2
+    return square
+
+
+def _multiply_add(left: Operand, right: Operand, addend: Operand) -> Value:
+    # Unlike llvm.fma, this is no slow library call on a processor without the instruction.
+    return intrinsic("fmuladd", left, right, addend)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = _multiply_add(result, x, coefficient)
+    return result
+
+
+def _bits(value: Value) -> Value:
+    return value.view(np.dtype(f"i{value.dtype.itemsize}"))
+
+
+def _to_integer(x: Value, factor: Operand, bias: int = 0) -> tuple[Value, Value]:
+    """The integer n nearest to `x * factor`, and `2**(n + bias)` if that is a normal number."""
+    info = finfo(x.dtype)
+    # Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
+    rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 1) + bias
+    rounded = _multiply_add(x, factor, rounder)
+    return rounded - rounder, (_bits(rounded) << info.nmant).view(x.dtype)
+
+
+def lifted_exp(x: Value, top: Value, scale: Value | None = None) -> Value:
+    """`2**LIFT_BITS * exp((x - top) * scale)` for x <= top; 0 where that would be subnormal.
+
+    Writes the exponent as `n ln 2 + r` without relying on the rounded `x - top`.
+    """
+    step = x.constant(_LN2, FLOAT64) if scale is None else _LN2 / scale.astype(FLOAT64)
+    # With its low bits cleared, the step times n is exact even without a fused multiply-add.
+    coarse = (_bits(step.astype(x.dtype)) & -(1 << 12)).view(x.dtype)
+    fine = (step - coarse.astype(FLOAT64) + step * (_LN2_ERROR / _LN2)).astype(x.dtype)
+    per_step = (1.0 / step).astype(x.dtype)
+    steps_to_zero = LIFT_BITS - 1 - finfo(x.dtype).minexp
+
+    # A large top can be subtracted exactly from every x that matters, being within twice of it.
+    origin = where(abs(top) > coarse * (2.0 * steps_to_zero), top, 0.0)
+    top_steps, _ = _to_integer(top - origin, per_step)
+    top_whole = top_steps * coarse
+    top_remainder = (top - origin) - top_whole
+
+    gap = x - top
+    n, power = _to_integer(gap, per_step, LIFT_BITS)
+    remainder = (x - origin) - _multiply_add(n, coarse, top_whole)
+    r = remainder - _multiply_add(n, fine, top_remainder)
+    if scale is not None:
+        r = r * scale
+    value = _polynomial(r, [1.0, *_EXPM1_OVER_R[x.dtype.itemsize]]) * power
+    return where(gap < coarse * -steps_to_zero, 0.0, value)
+
+
+def exp(x: Value) -> Value:
+    """For x <= 0."""
+    return lifted_exp(x, x.constant(0.0)) * 2.0**-LIFT_BITS
+
+
+def tanh(x: Value) -> Value:
+    # tanh is 1 in float64 from 20 on. The order of operands lets NaN through.
+    exponent = maximum(x.constant(-40.0), abs(x) * -2.0)
+    n, power = _to_integer(exponent, 1 / _LN2)
+    r = _multiply_add(n, -_LN2, exponent)
+    expm1 = _multiply_add(r * _polynomial(r, _EXPM1_OVER_R[x.dtype.itemsize]), power, power - 1.0)
+    return intrinsic("copysign", expm1 / (expm1 + 2.0), x)
+
+
+def _exponent(x: Value) -> Value:
+    """The integer k for which x / 2**k lies between sqrt(1/2) and sqrt(2)."""
+    return (_bits(x) - _bits(x.constant(math.sqrt(0.5)))) >> finfo(x.dtype).nmant
+
+
+def _log_of_parts(k: Value, f: Value) -> Value:
+    """`k ln 2 + log1p(f)`, from log1p(f) = 2 atanh(s) with s = f / (2 + f) and 2s = f - sf."""
+    s = f / (2.0 + f)
+    atanh = [2 / (2 * term + 3) for term in range(_LOG_TERMS[f.dtype.itemsize])]
+    log1p_f = _multiply_add(s, _multiply_add(s * s, _polynomial(s * s, atanh), -f), f)
+    return _multiply_add(k.astype(np.dtype(np.int32)).astype(f.dtype), _LN2, log1p_f)
+
+
+def log1p(x: Value) -> Value:
+    """For x > -1 and far from overflow, or NaN."""
+    k = _exponent(1.0 + x)
+    shrink = (_bits(x.constant(1.0)) - (k << finfo(x.dtype).nmant)).view(x.dtype)
+    return _log_of_parts(k, _multiply_add(x, shrink, shrink - 1.0))
+
+
+def log(x: Value) -> Value:
+    """For finite x > 0, subnormal numbers included."""
+    info = finfo(x.dtype)
+    subnormal = x < float(info.smallest_normal)
+    normal = where(subnormal, x * 2.0**LIFT_BITS, x)
+    k = _exponent(normal)
+    mantissa = (_bits(normal) - (k << info.nmant)).view(x.dtype)
+    return _log_of_parts(where(subnormal, k - LIFT_BITS, k), mantissa - 1.0)

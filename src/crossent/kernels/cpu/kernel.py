@@ -1,0 +1,112 @@
+"""A kernel's outer loops: threads claim runs of tiles, and the program runs on each tile."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from crossent.core.program import evaluate
+from crossent.core.tile import FULL_INPUTS, Task
+from crossent.kernels.cpu import functions as xp
+from crossent.kernels.cpu.storage import Processor, Storage
+from crossent.kernels.cpu.tiles import TILES, Frame, Matrix
+from crossent.kernels.cpu.vectors import (
+    INT32,
+    INT64,
+    State,
+    Value,
+    each,
+    fetch_and_add,
+    repeat_while,
+    stack_space,
+    store,
+)
+
+FULL_ARRAYS = (*FULL_INPUTS, "out")
+NUMBER = "number"
+
+
+class Variant(NamedTuple):
+    """Everything that a kernel is compiled for. Sizes and strides are not part of it."""
+
+    task: Task
+    layout: str
+    dtype: str
+    long_rows: bool
+    """Whether class indices need 64 bits."""
+    inputs: tuple[tuple[str, str], ...]
+    """The name and stored type of each input, and of `out`; `NUMBER` for a Python float."""
+
+    def result_type(self, measure: str) -> str:
+        return "int64" if measure == "argmax" or measure == "peak_index" else self.dtype
+
+
+def record_kernel(variant: Variant, processor: Processor, arguments: State) -> None:
+    """One thread's work. Full arrays are [slab, row, class], and the others are contiguous.
+
+    `arguments` holds each input or its address under its name, `<name>.stride<axis>` for the full
+    arrays, `result.<measure>`, the three sizes, `threads`, and `counter`: the address of the
+    number of tiles claimed so far, or 0 for a thread that works alone.
+    """
+    lanes = processor.vector_bytes // np.dtype(variant.dtype).itemsize
+    height = lanes if TILES[variant.layout].rows_in_lanes else 1
+    tiles_a_slab = (arguments["rows"] + (height - 1)) // height
+    tiles = arguments["slabs"] * tiles_a_slab
+    # Short runs even out threads of unequal speed; rows do not depend on who computes them.
+    run = xp.maximum(tiles // (arguments["threads"] * 16), 1)
+
+    own_counter = stack_space(tiles.builder, 8)
+    store(own_counter, tiles.constant(0))
+    counter = xp.where(arguments["counter"] == 0, own_counter, arguments["counter"])
+
+    def one_tile(tile: Value) -> None:
+        slab = tile // tiles_a_slab
+        row = (tile - slab * tiles_a_slab) * height
+        _record_tile(variant, Storage(processor, variant.dtype, lanes), arguments, slab, row)
+
+    def claim() -> Value:
+        first = fetch_and_add(counter, run)
+        each(first, xp.minimum(first + run, tiles), 1, one_tile)
+        return first + run < tiles
+
+    repeat_while(tiles.builder, claim)
+
+
+def _record_tile(
+    variant: Variant, plain: Storage, arguments: State, slab: Value, row: Value
+) -> None:
+    tile_type, dtype = TILES[variant.layout], np.dtype(variant.dtype)
+    index_type = INT64 if variant.long_rows else INT32
+    rows_left, classes = arguments["rows"] - row, arguments["classes"]
+    row_lanes, row_count = (plain.lanes, rows_left) if tile_type.rows_in_lanes else (1, None)
+
+    def per_row(name: str, stored: str) -> tuple[Storage, Value]:
+        storage = plain._replace(stored=stored, lanes=row_lanes)
+        return storage, arguments[name] + (slab * arguments["rows"] + row) * storage.itemsize
+
+    given, matrices = {}, {}
+    for name, stored in variant.inputs:
+        if stored == NUMBER:
+            given[name] = arguments[name]
+        elif name in FULL_ARRAYS:
+            strides = [arguments[f"{name}.stride{axis}"] for axis in range(3)]
+            address = arguments[name] + slab * strides[0] + row * strides[1]
+            matrices[name] = Matrix(plain._replace(stored=stored), address, *strides[1:])
+        elif name == "class_weights":
+            zero = row.constant(0)
+            matrices[name] = Matrix(plain._replace(stored=stored), arguments[name], zero, zero)
+        else:
+            storage, address = per_row(name, stored)
+            value = storage.read(address, row_count)
+            if name == "labels":  # Out of range becomes -1 before any bits are dropped.
+                value = xp.where((value >= 0) & (value < classes), value, -1).astype(index_type)
+            given[name] = value if name in ("labels", "counted") else value.astype(dtype)
+
+    names = [name for name, _ in variant.inputs]
+    frame = Frame(names, given, matrices, rows_left, classes, dtype, index_type, plain.lanes)
+    tile = tile_type(frame)
+    results, formula = evaluate(tile, variant.task)
+    for measure, value in results.items():
+        storage, address = per_row(f"result.{measure}", variant.result_type(measure))
+        storage.write(address, value, row_count)
+    if formula is not None:
+        tile.fill(formula)

@@ -1,0 +1,47 @@
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from backends import Backend
+
+
+class Torch(Backend):
+    name = "torch"
+    device = "cpu"
+
+    def array(self, values):
+        values = values.copy(order="K")
+        if values.dtype == ml_dtypes.bfloat16:
+            return torch.from_numpy(values.view(np.uint16)).view(torch.bfloat16).to(self.device)
+        return torch.from_numpy(values).to(self.device)
+
+    def numpy(self, array):
+        assert array.device.type == self.device
+        array = array.detach().cpu()
+        if array.dtype == torch.bfloat16:
+            return array.view(torch.uint16).numpy().view(ml_dtypes.bfloat16)
+        return array.numpy()
+
+    def differentiate(self, function, arrays, upstream):
+        arrays = [array.requires_grad_() for array in arrays]
+        results = function(*arrays)
+        if upstream is None:
+            total = results[0].sum()
+        else:
+            total = sum((r * self.array(u)).sum() for r, u in zip(results, upstream, strict=False))
+        return results, torch.autograd.grad(total, arrays)
+
+
+class TorchPortable(Torch):
+    """The path of devices without a kernel, taken by CPU tensors."""
+
+    name = "portable"
+    skips = {"subnormal_terms": "the portable exp is not lifted clear of subnormal numbers"}  # noqa: RUF012
+
+    def context(self):
+        return mock.patch("crossent.frameworks.torch.devices.has_cpu_kernels", lambda tensor: False)
+
+
+BACKENDS = [Torch(), TorchPortable()]
