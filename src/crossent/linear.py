@@ -218,8 +218,8 @@ def _read_layer(
     weight = layer["weight"]
     if len(weight.shape) != 2 or not hidden.shape or hidden.shape[-1] != weight.shape[1]:
         raise ValueError(
-            f"shape mismatch: {prefix}hidden has shape {tuple(hidden.shape)} and {prefix}weight has "
-            f"shape {tuple(weight.shape)}, but they must be [..., hidden] and [classes, hidden]"
+            f"shape mismatch: {prefix}hidden has shape {tuple(hidden.shape)} and {prefix}weight "
+            f"has shape {tuple(weight.shape)}; they must be [..., hidden] and [classes, hidden]"
         )
     if bias is not None:
         check_shape(prefix + "bias", layer["bias"], weight.shape[:1], prefix + "weight", weight)

@@ -41,7 +41,7 @@ class TorchPortable(Torch):
     skips = {"subnormal_terms": "the portable exp is not lifted clear of subnormal numbers"}  # noqa: RUF012
 
     def context(self):
-        return mock.patch("crossent.frameworks.torch.devices.has_cpu_kernels", lambda tensor: False)
+        return mock.patch("crossent.frameworks.torch.devices.has_cpu_kernels", return_value=False)
 
 
 BACKENDS = [Torch(), TorchPortable()]

@@ -85,7 +85,7 @@ def check_probabilities(p: Host) -> None:
         )
 
 
-def check_distributions(name: str, rows: Host, suspects: Host, tolerance: float | None) -> None:
+def check_distributions(name: str, rows: Array, suspects: Host, tolerance: float | None) -> None:
     """Raise for the first of the `suspects` rows that is no distribution. NaN is let through."""
     with np.errstate(all="ignore"):
         totals, lowest = rows.sum(axis=-1, dtype=np.float64), rows.min(axis=-1)

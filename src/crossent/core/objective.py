@@ -25,7 +25,7 @@ class Objective(NamedTuple):
     factor: Array | float
 
     def loss(self, measures: Named) -> Array:
-        rows = None
+        rows: Array = None
         for name, coefficient in self.terms.items():
             term = measures[name]
             dtype = term.dtype

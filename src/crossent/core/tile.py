@@ -13,7 +13,7 @@ Inputs, by name; a name that is absent switches its feature off:
   a factor on `log_softmax`; and statistics that an earlier run gathered, under their own names.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 Array: TypeAlias = Any
@@ -77,9 +77,9 @@ class Tile(Protocol):
     """The type of sums: float64 where that is cheap."""
     lift: float
     """A power of two by which `exp` is multiplied, to keep it clear of subnormal numbers."""
-    names: Collection[str]
+    names: list[str]
     """All the inputs."""
-    given: Mapping[str, Array]
+    given: Named
     """The inputs with one value a row, or one in all. A label out of range is -1 here."""
 
     def fold(

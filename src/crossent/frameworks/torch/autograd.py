@@ -148,7 +148,7 @@ class LinearLoss(Function):
     def backward(ctx: Any, factor: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         if factor is None:
             return _ordered(ctx, {})
-        inputs, _ = _restore(ctx)
+        inputs = _restore(ctx)[0]
         if not ctx.early or _differentiated_again(factor):
             upstream = {
                 name: (factor * value).expand(inputs["labels"].shape)

@@ -5,6 +5,7 @@ Named inputs travel as a list of tensors, a list of numbers and a string of thei
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from crossent.frameworks.torch.arrays import ARRAYS, is_traced
 from crossent.frameworks.torch.views import allocate_like
 
 _NAMED = "Tensor[] tensors, float[] numbers, str names, str measures"
-_library = torch.library.Library("crossent", "DEF")
+_library: Any = torch.library.Library("crossent", "DEF")  # type: ignore[no-untyped-call]
 _library.define(f"rows({_NAMED}, str fill) -> Tensor[]")
 _library.define(
     f"linear({_NAMED}, str gradients, SymInt[] shard, str group, SymInt? workspace, "

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from crossent.kernels.cpu.kernel import FULL_ARRAYS, NUMBER, Variant, record_kernel

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from crossent.core.tile import Array, Named, Task
+from crossent.core.tile import Array, Named, Namespace, Task
 from crossent.kernels import cpu
 
 
 class _Cpu:
-    xp = np
+    xp: Namespace = np
     default_workspace = 112 << 20
     fewest_rows = 48
     accumulates = False

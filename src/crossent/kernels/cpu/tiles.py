@@ -3,10 +3,10 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from crossent.core.tile import Named, Point
+from crossent.core.tile import Named, Namespace, Point
 from crossent.kernels.cpu import MOST_NARROW_CLASSES
 from crossent.kernels.cpu import functions as xp
 from crossent.kernels.cpu.storage import Storage, first_lanes
@@ -39,7 +39,7 @@ class Matrix(NamedTuple):
 class Frame(NamedTuple):
     """What a tile is cut from."""
 
-    names: Collection[str]
+    names: list[str]
     given: Named
     matrices: dict[str, Matrix]
     rows: Value
@@ -53,7 +53,7 @@ class Frame(NamedTuple):
 class VectorTile(ABC):
     """Loops over classes. A subclass says what the lanes of a vector hold."""
 
-    xp = xp
+    xp: Namespace = xp
     wide = FLOAT64
     lift = 2.0**xp.LIFT_BITS
     rows_in_lanes = True
@@ -105,7 +105,7 @@ class VectorTile(ABC):
                 self.fetch_ahead(points[0].position, filling=True)
             # Compute before writing: the output may be an input.
             for at, value in [(at, formula(at)) for at in points]:
-                self.write(value, at.position, at.count)
+                self.write(value, at.position, at.left)
             return state
 
         self.whole.scan({}, visit)
@@ -114,7 +114,8 @@ class VectorTile(ABC):
 class _Point(NamedTuple):
     tile: VectorTile
     position: Value
-    count: Value | None
+    left: Value | None
+    """How many classes are left, where that may be under a vector."""
 
     def __getitem__(self, name: Any) -> Any:
         tile, frame = self.tile, self.tile.frame
@@ -125,13 +126,13 @@ class _Point(NamedTuple):
             weights = frame.matrices[name]
             address = weights.address + self.position * weights.storage.itemsize
             return weights.storage._replace(lanes=1).read(address).astype(tile.dtype)
-        return tile.read(name, self.position, self.count).astype(tile.dtype)
+        return tile.read(name, self.position, self.left).astype(tile.dtype)
 
     def or_else(self, value: Value, neutral: float) -> Value:
         """`value`, with `neutral` in the lanes past the end of the row."""
-        if self.count is None:
+        if self.left is None:
             return value
-        return xp.where(first_lanes(self.count, self.tile.frame.lanes), value, neutral)
+        return xp.where(first_lanes(self.left, self.tile.frame.lanes), value, neutral)
 
 
 class _Block(NamedTuple):

@@ -36,7 +36,7 @@ def _arithmetic(on_floats: str, on_integers: str, *, swap: bool = False) -> Call
     return operator
 
 
-def _comparison(symbol: str) -> Callable[..., Any]:
+def _comparison(symbol: str) -> Callable[..., "Value"]:
     def operator(self: "Value", other: Operand) -> "Value":
         left, right = align(self, other)
         name = "icmp_signed"

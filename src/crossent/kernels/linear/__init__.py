@@ -111,7 +111,7 @@ class _Job:
         self.per_row |= kept
 
     def backward(self, plan: Plan, types: dict[str, Any]) -> Named:
-        """The gradients by the inputs in `types`. Also measures rows that have no statistics yet."""
+        """The gradients by the inputs in `types`. Measures rows that have no statistics yet."""
         products, sum_type = Products(self.budget, plan, self.layer), self.budget.sum_type
         weights = [name for name in types if name.endswith("weight")]
         whole = plan.classes >= self.classes
