@@ -1,0 +1,38 @@
+"""Train a Hugging Face causal language model without storing its logits."""
+
+from typing import TypeVar
+
+from crossent.extras import needs_extra
+
+with needs_extra("hf"):
+    import transformers  # noqa: F401
+    from torch import nn
+
+from crossent.hf.forward import PatchedForward
+from crossent.hf.head import language_model_in
+from crossent.hf.rehearsal import rehearse
+
+__all__ = ["patch", "unpatch"]
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(model: Model) -> Model:
+    """Fuse the model's output layer with its loss, in place, and return the model.
+
+    In training mode with labels it then gives the same loss and gradients, and `logits=None`.
+    Any other call is unchanged. `model` may be inside PEFT, DDP, FSDP2 or `torch.compile`.
+
+    Raises `ValueError`, and changes nothing, if the head or the loss cannot be reproduced.
+    """
+    inner = language_model_in(model)
+    rehearse(inner)
+    PatchedForward.remove(inner)
+    PatchedForward.install(inner)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, in place, and return the model. One that is not patched is left as it is."""
+    PatchedForward.remove(language_model_in(model))
+    return model
