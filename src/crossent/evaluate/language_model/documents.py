@@ -1,0 +1,66 @@
+"""Documents from a plain text or JSON Lines file."""
+
+import json
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from crossent.evaluate.encodings import decoding, reading_codec
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def read_documents(
+    source: str | os.PathLike[str] | BinaryIO,
+    *,
+    format: str | None = None,
+    field: str | None = None,
+    encoding: str = "utf-8",
+) -> list[str]:
+    """A text file as one document, line ends as they are, or one `field` of each JSON line.
+
+    `format` is "text" or "jsonl". By default a `field` or the file's suffix means JSON Lines.
+    """
+    if format not in (None, "text", "jsonl"):
+        raise ValueError(f'format must be "text" or "jsonl"; got {format!r}')
+    if format == "text" and field is not None:
+        raise ValueError("--field is for JSON Lines, but --format is text")
+    codec = reading_codec(encoding)
+    if isinstance(source, str | os.PathLike):
+        name, content = os.fspath(source), Path(source).read_bytes()
+    else:
+        name, content = "the input", source.read()
+    with decoding(name, encoding):
+        text = content.decode(codec)
+    looks_like_json = field is not None or name.lower().endswith(_JSON_SUFFIXES)
+    if format == "text" or (format is None and not looks_like_json):
+        return [text]
+    # Not `splitlines`: JSON strings may hold other line separators, such as U+2028, unescaped.
+    lines = enumerate(text.split("\n"), start=1)
+    return [
+        _document(line, field or "text", f"{name}, line {number}")
+        for number, line in lines
+        if line.strip()
+    ]
+
+
+def _document(line: str, field: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{place} is not JSON ({getattr(error, 'msg', error)}); JSON Lines has one object a "
+            "line, and --format text reads a file as it is"
+        ) from None
+    if isinstance(record, str):
+        return record
+    if not isinstance(record, dict):
+        raise ValueError(f"{place} is neither a JSON object nor a string")
+    alike = [field] if field in record else [k for k in record if k.lower() == field.lower()]
+    if len(alike) != 1:
+        fields = ", ".join(map(repr, list(record)[:20])) or "none"
+        raise ValueError(f"{place} has no field {field!r}; choose with --field (it has {fields})")
+    text = record[alike[0]]
+    if not isinstance(text, str):
+        raise ValueError(f"{place}: {alike[0]!r} is {json.dumps(text)[:40]}, not a string")
+    return text

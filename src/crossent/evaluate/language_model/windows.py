@@ -1,0 +1,47 @@
+"""How a document that is longer than the context is cut into windows."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+PROTOCOLS = ("rolling", "hf")
+
+
+class Window(NamedTuple):
+    """The model reads tokens `start` to `stop - 2`, and those from `first` to `stop - 1` count."""
+
+    start: int
+    first: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - 1 - self.start
+
+
+def check_windows(protocol: str, context: int | None, stride: int | None) -> None:
+    if protocol not in PROTOCOLS:
+        raise ValueError(f'protocol must be "rolling" or "hf"; got {protocol!r}')
+    least = 2 if protocol == "hf" else 1
+    if context is not None and context < least:
+        raise ValueError(f"--context must be at least {least}; got {context}")
+    if stride is not None and stride < 1:
+        raise ValueError(f"--stride must be at least 1; got {stride}")
+    if context is not None and stride is not None and stride > context:
+        raise ValueError(f"--stride {stride} is over the context, {context}, and would skip text")
+
+
+def cut(count: int, protocol: str, context: int, stride: int) -> Iterator[Window]:
+    """The windows of `count` tokens, a prefix token included."""
+    # A window of the guide's holds its last target too, so it predicts one token fewer.
+    span = context + 1 if protocol == "rolling" else context
+    done = 1
+    for start in range(0, count, stride):
+        stop = min(start + span, count)
+        if protocol == "rolling":
+            start = max(stop - span, 0)  # the last window is filled with context
+        first = max(done, start + 1)
+        if first < stop:
+            yield Window(start, first, stop)
+        if stop == count:
+            return
+        done = stop
