@@ -129,16 +129,17 @@ class Fills:
         sides = ("", "q_") if "q_logits" in tile.names else ("",)
         self.centres = {side: Centre(tile, side, self.statistics[side + "peak"]) for side in sides}
 
-    def softmax(self, at: Point, side: str = "") -> Array:
-        share = (1.0 / self.tile.lift) / (1.0 + self.measures.rest_of(side))
-        return self.centres[side].exp(at[side + "logits"]) * share
+    def softmax(self, at: Point) -> Array:
+        # The lift would not cancel exactly, and a certain class must get exactly 1.
+        at_peak = at["logits"] == self.statistics["peak"]
+        return self.xp.where(at_peak, 1.0 / (1.0 + self.measures.rest), self._probability(at))
 
     def log_softmax(self, at: Point) -> Array:
         log_p = self.centres[""].gap(at["logits"]) - self.measures.log_sum()
         return log_p * self.tile.given["unit"] if "unit" in self.tile.names else log_p
 
     def logits_gradient(self, at: Point) -> Array:
-        here = _Class(at, self.centres[""].gap(at["logits"]), self.softmax(at))
+        here = _Class(at, self.centres[""].gap(at["logits"]), self._probability(at))
         first, *others = (
             getattr(self, f"_{name}_slope")(here) * upstream
             for name, upstream in self.upstream.items()
@@ -147,13 +148,20 @@ class Fills:
         return self.centres[""].transform.chain(self.xp, at["logits"], sum(others, first))
 
     def q_logits_gradient(self, at: Point) -> Array:
-        gradient = (self.softmax(at, "q_") - self.softmax(at)) * self.upstream["divergence"]
+        gradient = (self._probability(at, "q_") - self._probability(at)) * self.upstream[
+            "divergence"
+        ]
         return self.centres["q_"].transform.chain(self.xp, at["q_logits"], gradient)
 
     def targets_gradient(self, at: Point) -> Array:
         cost = self.xp.where(at["logits"] == -math.inf, 0.0, -self.log_softmax(at))
         gradient = cost * self.upstream.get("soft_surprisal", 0.0)
         return class_weighted(self.tile, at, gradient + self.upstream.get("target_weight", 0.0))
+
+    def _probability(self, at: Point, side: str = "") -> Array:
+        centre = self.centres[side]
+        share = 1.0 / (centre.lift * (1.0 + self.measures.rest_of(side)))
+        return centre.exp(at[side + "logits"]) * share
 
     def _excess(self, here: _Class, mass: Array, target: Array) -> Array:
         """`mass * p - target`. Where p is near 1, it is formed from the other classes' sum."""

@@ -74,16 +74,17 @@ def _summarise(tile: Tile, wanted: Collection[str], block: Block) -> Named:
             ratio = gap - centres["q_"].gap(at["q_logits"])
             # A class that only q rules out costs inf, even if its probability underflows.
             impossible = unmasked & (at["q_logits"] == -math.inf)
-            cross = times(xp, exps[""] * (1.0 / tile.lift), ratio)
+            cross = times(xp, exps[""] * (1.0 / centres[""].lift), ratio)
             term["cross"] = xp.where(impossible, math.inf, cross)
         return term
 
     sums = block.sum(terms)
+    unlift = {side: xp.astype(1.0 / centres[side].lift, tile.wide) for side in sides}
     for side in sides:
-        others = sums[side + "rest"] * (1.0 / tile.lift)
+        others = sums[side + "rest"] * unlift[side]
         sums[side + "rest"] = others + (sums.pop(side + "ties") - 1.0)
     if "moment" in wanted:
-        sums["moment"] = sums["moment"] * (1.0 / tile.lift)
+        sums["moment"] = sums["moment"] * unlift[""]
     if "peak_index" in wanted:
         found["peak_index"] = block.first(lambda at: at["logits"] == found["peak"])
     return found | sums
@@ -99,7 +100,9 @@ def merge(xp: Namespace, given: Mapping[str, Array], early: Named, late: Named) 
         moved = trailer["moment"] + trailing_sum * drop
         merged["moment"] = leader["moment"] + times(xp, shrink, moved)
     if "peak_index" in early:
-        merged["peak_index"] = leader["peak_index"]
+        # A GPU's parts interleave, so of two equal peaks either may come first.
+        tied = (early["peak"] == late["peak"]) & (trailer["peak_index"] < leader["peak_index"])
+        merged["peak_index"] = xp.where(tied, trailer["peak_index"], leader["peak_index"])
     if "target" in early:
         merged["target"] = xp.maximum(early["target"], late["target"])
     if "unmasked" in early:

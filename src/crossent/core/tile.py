@@ -75,8 +75,6 @@ class Tile(Protocol):
     """The type of results: float32 or float64."""
     wide: Any
     """The type of sums: float64 where that is cheap."""
-    lift: float
-    """A power of two by which `exp` is multiplied, to keep it clear of subnormal numbers."""
     names: list[str]
     """All the inputs."""
     given: Named
@@ -91,14 +89,15 @@ class Tile(Protocol):
         """Each row's value of a full input at `index`, or -inf where that is -1."""
 
     def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
-        """`lift * exp((values - top) * scale)` for a finite `top` that no value exceeds.
+        """`exp((values - top) * scale)` times any positive factor that is the same along a row.
 
-        Rounding the difference first would cost up to 64 ulp in float32.
+        `top` is finite, and no value exceeds it. The factor lets a back end stay clear of
+        subnormal numbers, and of rounding the difference, which costs up to 64 ulp in float32.
         """
 
     def tally(self, chosen: Array, ones: Array) -> Array:
         """A term whose sum counts `chosen`.
 
-        `ones / lift` is 1 where `chosen` holds, but has a slope, which a back end that is
-        differentiated must keep. Others return `chosen`.
+        `ones` is `exp`, so with a factor of 1 it is 1 where `chosen` holds. But it has a slope,
+        which a back end that is differentiated must keep. Others return `chosen`.
         """

@@ -54,6 +54,7 @@ class Centre:
         self.largest = float(xp.finfo(tile.dtype).max)
         finite = self.finite(xp.where(peak < self.largest, peak, self.largest))
         self.top = self.transform.squash(xp, finite)
+        self.lift = tile.exp(self.top, self.top, self.transform.scale)
 
     def finite(self, values: Array) -> Array:
         """`values` with -inf raised to the lowest finite number, which 0 can multiply."""
@@ -64,7 +65,7 @@ class Centre:
         return self.transform.stretch(self.transform.squash(self.tile.xp, logits) - self.top)
 
     def exp(self, logits: Array) -> Array:
-        """`tile.lift * exp(gap)`."""
+        """`lift * exp(gap)`."""
         squashed = self.transform.squash(self.tile.xp, logits)
         return self.tile.exp(squashed, self.top, self.transform.scale)
 

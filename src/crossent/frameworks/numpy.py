@@ -9,6 +9,7 @@ from crossent.core.tile import Array, Named, Task
 from crossent.core.tiling import LinearSettings
 from crossent.kernels import cpu, linear
 from crossent.kernels.cpu.products import CPU
+from crossent.kernels.cpu.variant import result_type
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
 
@@ -49,7 +50,7 @@ class _NumPy(Framework):
         return dtype.type(value) if not value.ndim else value.astype(dtype, copy=False)
 
     def result_type(self, *arrays: Array) -> Any:
-        return cpu.result_type(*(array.dtype for array in arrays))
+        return result_type(*(array.dtype for array in arrays))
 
     def precision(self, array: Array) -> tuple[float, float]:
         # NumPy does not know ml_dtypes' bfloat16.

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from crossent.core.tile import Array, Named
-from crossent.kernels.cpu import BFLOAT16_BITS
+from crossent.kernels.cpu.variant import BFLOAT16_BITS
 
 
 def as_array(tensor: torch.Tensor) -> Array:

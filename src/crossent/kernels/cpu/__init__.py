@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from crossent.core.tile import FILL_TYPES, FULL_INPUTS, LEADING_INPUTS, Array, Named, Task
-from crossent.kernels.cpu.threads import ELEMENTS_A_THREAD, run_on_threads
+from crossent.core.tile import FILL_TYPES, LEADING_INPUTS, Array, Named, Task
+from crossent.kernels.cpu.threads import run_on_threads
+from crossent.kernels.cpu.variant import (
+    FULL_ARRAYS,
+    MOST_FEW_CLASSES,
+    MOST_NARROW_CLASSES,
+    Variant,
+    result_type,
+    stored_type,
+)
 
-MOST_NARROW_CLASSES = 256
-BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
-"""How to pass bfloat16 without ml_dtypes."""
-
-_FULL_ARRAYS = frozenset((*FULL_INPUTS, "out"))
 _PIECE_ELEMENTS = 1 << 20
 
 
@@ -48,43 +51,33 @@ def _safe_from(out: Array, name: str, value: Array) -> Array:
     if type(value) is float or not np.may_share_memory(out, value):
         return value
     same = (value.ctypes.data, value.strides) == (out.ctypes.data, out.strides)
-    return value if same and name in _FULL_ARRAYS else value.copy()
-
-
-def result_type(*dtypes: Any) -> np.dtype[Any]:
-    """float32 for floats of up to 32 bits; otherwise float64."""
-    narrow = all(dtype.kind in "fV" and dtype.itemsize <= 4 for dtype in dtypes)
-    return np.dtype(np.float32 if narrow else np.float64)
+    return value if same and name in FULL_ARRAYS else value.copy()
 
 
 class _Kernels(NamedTuple):
     """The kernels of one task on inputs of given types, compiled for each layout when it is met."""
 
-    variant: Any
+    variant: Variant
     results: list[tuple[str, np.dtype[Any]]]
     native: bool
-    by_layout: dict[str, Callable[..., None]]
+    by_layout: dict[tuple[str, int], Callable[..., None]]
 
     @classmethod
-    def of(cls, task: Task, names: tuple[str, ...], types: tuple[Any, ...], long_rows: bool) -> Any:
-        from crossent.kernels.cpu.kernel import NUMBER, Variant
-
+    def of(
+        cls, task: Task, names: tuple[str, ...], types: tuple[Any, ...], long_rows: bool
+    ) -> Self:
         typed = dict(zip(names, types, strict=True))
-        stored = tuple(
-            (name, NUMBER if dtype is None else "bfloat16" if dtype.kind == "V" else dtype.name)
-            for name, dtype in typed.items()
-        )
+        stored = tuple((name, stored_type(dtype)) for name, dtype in typed.items())
         dtype = result_type(*(typed[name] for name in LEADING_INPUTS if name in typed))
-        variant = Variant(task, "", dtype.name, long_rows, stored)
+        variant = Variant(task, stored, dtype.name, long_rows)
         results = [(name, np.dtype(variant.result_type(name))) for name in task.measures]
         return cls(variant, results, all(dtype is None or dtype.isnative for dtype in types), {})
 
-    def compile(self, layout: str) -> Callable[..., None]:
-        from crossent.kernels.cpu.compiler import compile_kernel
+    def compile(self, layout: str, classes: int) -> Callable[..., None]:
+        from crossent.kernels.cpu.compiler import compile_kernel  # Numba is slow to import.
 
-        return self.by_layout.setdefault(
-            layout, compile_kernel(self.variant._replace(layout=layout))
-        )
+        kernel = compile_kernel(self.variant._replace(layout=layout, classes=classes))
+        return self.by_layout.setdefault((layout, classes), kernel)
 
 
 _kernels: dict[Any, _Kernels] = {}
@@ -92,41 +85,40 @@ _kernels: dict[Any, _Kernels] = {}
 
 def _launch(kernels: _Kernels, inputs: Named, results: Named, shape: tuple[int, ...]) -> bool:
     """Run a kernel on the arrays where they lie. False if their strides fit none."""
-    if not kernels.native:
-        return False
-    classes = shape[-1]
     # Kernels see [slab, row, class]. Look for a split of the leading axes that needs no copy.
-    for split in range(max(len(shape) - 1, 1)):
-        operands = []
-        classes_adjacent = rows_adjacent = True
-        for name, value in inputs.items():
-            if name in _FULL_ARRAYS:
-                try:
-                    value = value.reshape((math.prod(shape[:split]), -1, classes), copy=False)
-                except ValueError:
-                    break
-                _, row_stride, class_stride = value.strides
-                classes_adjacent &= class_stride == value.itemsize or classes == 1
-                rows_adjacent &= row_stride == value.itemsize
-            elif type(value) is not float:
-                value = value.ravel()
-            operands.append(value)
-        else:
-            if classes_adjacent:
-                layout = "narrow" if classes <= MOST_NARROW_CLASSES else "wide"
-            elif rows_adjacent:
-                layout = "column"
-            else:
-                continue
-            kernel = kernels.by_layout.get(layout) or kernels.compile(layout)
-            operands += [result.ravel() for result in results.values()]
-            elements = math.prod(shape)
-            if elements < 2 * ELEMENTS_A_THREAD:
-                kernel(tuple(operands), 0, 1, 0)
-            else:
-                run_on_threads(kernel, tuple(operands), elements)
-            return True
+    for split in range(len(shape) - 1 or 1) if kernels.native else ():
+        operands, layout = _fit(inputs, (math.prod(shape[:split]), -1, shape[-1]))
+        if layout is None:
+            continue
+        kernel = kernels.by_layout.get(layout) or kernels.compile(*layout)
+        for result in results.values():
+            operands.append(result.ravel())
+        run_on_threads(kernel, tuple(operands), math.prod(shape))
+        return True
     return False
+
+
+def _fit(inputs: Named, shape: tuple[int, int, int]) -> tuple[list[Any], tuple[str, int] | None]:
+    """A kernel's operands, and its `Variant.layout` and `classes` if there is one that fits."""
+    operands, classes = [], shape[2]
+    classes_adjacent = rows_adjacent = True
+    for name, value in inputs.items():
+        if name in FULL_ARRAYS:
+            try:
+                value = value.reshape(shape, copy=False)
+            except ValueError:
+                return [], None
+            _, row_stride, class_stride = value.strides
+            classes_adjacent &= class_stride == value.itemsize or classes == 1
+            rows_adjacent &= row_stride == value.itemsize
+        elif type(value) is not float:
+            value = value.ravel()
+        operands.append(value)
+    if not classes_adjacent:
+        return operands, ("column", 0) if rows_adjacent else None
+    if classes <= MOST_FEW_CLASSES:
+        return operands, ("few", classes)
+    return operands, ("narrow" if classes <= MOST_NARROW_CLASSES else "wide", 0)
 
 
 def _launch_in_pieces(
@@ -140,7 +132,7 @@ def _launch_in_pieces(
                 value = value if name == "class_weights" else value[index]
                 value = np.asarray(value, value.dtype.newbyteorder("="), order="C")
             piece[name] = value
-        piece_shape = next(value.shape for name, value in piece.items() if name in _FULL_ARRAYS)
+        piece_shape = next(value.shape for name, value in piece.items() if name in FULL_ARRAYS)
         piece_results = {name: result[index] for name, result in results.items()}
         _launch(kernels._replace(native=True), piece, piece_results, piece_shape)
         if "out" in piece:

@@ -12,8 +12,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from crossent.kernels.cpu.kernel import FULL_ARRAYS, NUMBER, Variant, record_kernel
+from crossent.kernels.cpu.kernel import record_kernel
 from crossent.kernels.cpu.storage import Processor, carrier
+from crossent.kernels.cpu.variant import FULL_ARRAYS, NUMBER, Variant
 from crossent.kernels.cpu.vectors import FLOAT64, INT64, Value, run_in_team
 
 _variants: dict[str, Variant] = {}

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from crossent.kernels.cpu.vectors import FLOAT64, DType, Operand, Value, intrinsic
+from crossent.kernels.cpu.vectors import FLOAT64, DType, Operand, Value, intrinsic, opaque
 from crossent.kernels.cpu.vectors import where as where
 
 finfo = np.finfo
 
-LIFT_BITS = 64
+_LIFT = 64
 _LN2 = math.log(2)
 _LN2_ERROR = 2.3190468138462996e-17  # ln 2 less its float64 value.
 # Polynomials by item size. expm1(r) / r for |r| <= ln(2) / 2: the interpolant at six Chebyshev
@@ -78,7 +78,7 @@ def _bits(value: Value) -> Value:
     return value.view(np.dtype(f"i{value.dtype.itemsize}"))
 
 
-def _to_integer(x: Value, factor: Operand, bias: int = 0) -> tuple[Value, Value]:
+def _to_integer(x: Value, factor: Operand, bias: Operand = 0.0) -> tuple[Value, Value]:
     """The integer n nearest to `x * factor`, and `2**(n + bias)` if that is a normal number."""
     info = finfo(x.dtype)
     # Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
@@ -88,36 +88,32 @@ def _to_integer(x: Value, factor: Operand, bias: int = 0) -> tuple[Value, Value]
 
 
 def lifted_exp(x: Value, top: Value, scale: Value | None = None) -> Value:
-    """`2**LIFT_BITS * exp((x - top) * scale)` for x <= top; 0 where that would be subnormal.
+    """`exp(x * scale)` for x <= top, times a power of two that brings top's near `2**_LIFT`.
 
-    Writes the exponent as `n ln 2 + r` without relying on the rounded `x - top`.
+    x itself is written as `n ln 2 + r`, and top comes off the exponent n, where it costs no
+    rounding. The lift keeps every term that can matter clear of subnormal numbers.
     """
     step = x.constant(_LN2, FLOAT64) if scale is None else _LN2 / scale.astype(FLOAT64)
     # With its low bits cleared, the step times n is exact even without a fused multiply-add.
     coarse = (_bits(step.astype(x.dtype)) & -(1 << 12)).view(x.dtype)
     fine = (step - coarse.astype(FLOAT64) + step * (_LN2_ERROR / _LN2)).astype(x.dtype)
     per_step = (1.0 / step).astype(x.dtype)
-    steps_to_zero = LIFT_BITS - 1 - finfo(x.dtype).minexp
+    reach = coarse * (_LIFT - 2.0 - finfo(x.dtype).minexp)
 
-    # A large top can be subtracted exactly from every x that matters, being within twice of it.
-    origin = where(abs(top) > coarse * (2.0 * steps_to_zero), top, 0.0)
-    top_steps, _ = _to_integer(top - origin, per_step)
-    top_whole = top_steps * coarse
-    top_remainder = (top - origin) - top_whole
-
-    gap = x - top
-    n, power = _to_integer(gap, per_step, LIFT_BITS)
-    remainder = (x - origin) - _multiply_add(n, coarse, top_whole)
-    r = remainder - _multiply_add(n, fine, top_remainder)
+    # n must stay small. A large top is within twice of every x in reach, and subtracts exactly.
+    origin = where(abs(top) > 2.0 * reach, top, 0.0)
+    x, top = x - origin, top - origin
+    n, power = _to_integer(x, per_step, _LIFT - _to_integer(top, per_step)[0])
+    r = _multiply_add(n, -fine, _multiply_add(n, -coarse, x))
     if scale is not None:
         r = r * scale
     value = _polynomial(r, [1.0, *_EXPM1_OVER_R[x.dtype.itemsize]]) * power
-    return where(gap < coarse * -steps_to_zero, 0.0, value)
+    return opaque(where(x < top - reach, 0.0, value))
 
 
 def exp(x: Value) -> Value:
     """For x <= 0."""
-    return lifted_exp(x, x.constant(0.0)) * 2.0**-LIFT_BITS
+    return lifted_exp(x, x.constant(0.0)) * 2.0**-_LIFT
 
 
 def tanh(x: Value) -> Value:
@@ -153,7 +149,7 @@ def log(x: Value) -> Value:
     """For finite x > 0, subnormal numbers included."""
     info = finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
-    normal = where(subnormal, x * 2.0**LIFT_BITS, x)
+    normal = where(subnormal, x * 2.0**_LIFT, x)
     k = _exponent(normal)
     mantissa = (_bits(normal) - (k << info.nmant)).view(x.dtype)
-    return _log_of_parts(where(subnormal, k - LIFT_BITS, k), mantissa - 1.0)
+    return _log_of_parts(where(subnormal, k - _LIFT, k), mantissa - 1.0)

@@ -1,43 +1,29 @@
 """A kernel's outer loops: threads claim runs of tiles, and the program runs on each tile."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from crossent.core.program import evaluate
-from crossent.core.tile import FULL_INPUTS, Task
+from crossent.core.tile import Point
 from crossent.kernels.cpu import functions as xp
+from crossent.kernels.cpu.layouts import LAYOUTS
 from crossent.kernels.cpu.storage import Processor, Storage
-from crossent.kernels.cpu.tiles import TILES, Frame, Matrix
+from crossent.kernels.cpu.tile import Frame, Matrix
+from crossent.kernels.cpu.variant import FULL_ARRAYS, NUMBER, Variant
 from crossent.kernels.cpu.vectors import (
     INT32,
     INT64,
     State,
     Value,
+    branch,
     each,
     fetch_and_add,
+    prefetch,
     repeat_while,
     stack_space,
     store,
 )
-
-FULL_ARRAYS = (*FULL_INPUTS, "out")
-NUMBER = "number"
-
-
-class Variant(NamedTuple):
-    """Everything that a kernel is compiled for. Sizes and strides are not part of it."""
-
-    task: Task
-    layout: str
-    dtype: str
-    long_rows: bool
-    """Whether class indices need 64 bits."""
-    inputs: tuple[tuple[str, str], ...]
-    """The name and stored type of each input, and of `out`; `NUMBER` for a Python float."""
-
-    def result_type(self, measure: str) -> str:
-        return "int64" if measure == "argmax" or measure == "peak_index" else self.dtype
 
 
 def record_kernel(variant: Variant, processor: Processor, arguments: State) -> None:
@@ -48,7 +34,9 @@ def record_kernel(variant: Variant, processor: Processor, arguments: State) -> N
     number of tiles claimed so far, or 0 for a thread that works alone.
     """
     lanes = processor.vector_bytes // np.dtype(variant.dtype).itemsize
-    height = lanes if TILES[variant.layout].rows_in_lanes else 1
+    if variant.classes:
+        arguments = arguments | {"classes": arguments["rows"].constant(variant.classes)}
+    height = lanes if LAYOUTS[variant.layout].rows_in_lanes else 1
     tiles_a_slab = (arguments["rows"] + (height - 1)) // height
     tiles = arguments["slabs"] * tiles_a_slab
     # Short runs even out threads of unequal speed; rows do not depend on who computes them.
@@ -74,14 +62,17 @@ def record_kernel(variant: Variant, processor: Processor, arguments: State) -> N
 def _record_tile(
     variant: Variant, plain: Storage, arguments: State, slab: Value, row: Value
 ) -> None:
-    tile_type, dtype = TILES[variant.layout], np.dtype(variant.dtype)
+    tile_type, dtype = LAYOUTS[variant.layout], np.dtype(variant.dtype)
     index_type = INT64 if variant.long_rows else INT32
     rows_left, classes = arguments["rows"] - row, arguments["classes"]
     row_lanes, row_count = (plain.lanes, rows_left) if tile_type.rows_in_lanes else (1, None)
 
     def per_row(name: str, stored: str) -> tuple[Storage, Value]:
         storage = plain._replace(stored=stored, lanes=row_lanes)
-        return storage, arguments[name] + (slab * arguments["rows"] + row) * storage.itemsize
+        address = arguments[name] + (slab * arguments["rows"] + row) * storage.itemsize
+        if tile_type.rows_in_lanes:  # The processor does not see these coming by itself.
+            prefetch(address + 2048, row_lanes * storage.itemsize)
+        return storage, address
 
     given, matrices = {}, {}
     for name, stored in variant.inputs:
@@ -104,9 +95,23 @@ def _record_tile(
     names = [name for name, _ in variant.inputs]
     frame = Frame(names, given, matrices, rows_left, classes, dtype, index_type, plain.lanes)
     tile = tile_type(frame)
-    results, formula = evaluate(tile, variant.task)
-    for measure, value in results.items():
-        storage, address = per_row(f"result.{measure}", variant.result_type(measure))
-        storage.write(address, value, row_count)
-    if formula is not None:
-        tile.fill(formula)
+
+    def finish(results: State, formula: Callable[[Point], Value] | None) -> State:
+        for measure, value in results.items():
+            storage, address = per_row(f"result.{measure}", variant.result_type(measure))
+            storage.write(address, value, row_count)
+        if formula is not None:
+            tile.fill(formula)
+        return {}
+
+    def compute() -> State:
+        return finish(*evaluate(tile, variant.task))
+
+    def skip() -> State:
+        zero, task = row.constant(0.0, dtype), variant.task
+        return finish(dict.fromkeys(task.measures, zero), (lambda _: zero) if task.fill else None)
+
+    if "counted" in given and not tile_type.rows_in_lanes:
+        branch(given["counted"], compute, skip)
+    else:
+        compute()

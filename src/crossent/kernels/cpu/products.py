@@ -9,6 +9,7 @@ import numpy as np
 
 from crossent.core.tile import Array, Named, Namespace, Task
 from crossent.kernels import cpu
+from crossent.kernels.cpu.variant import result_type
 
 
 class _Cpu:
@@ -16,13 +17,15 @@ class _Cpu:
     default_workspace = 112 << 20
     fewest_rows = 48
     accumulates = False
+    alignment = 1
+    temporaries = 0
 
     def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
         return cpu.run(inputs, task, out)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
         # 16-bit products are slower than float32 ones on most processors.
-        dtype = cpu.result_type(*(array.dtype for array in arrays))
+        dtype = result_type(*(array.dtype for array in arrays))
         return dtype, dtype
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:

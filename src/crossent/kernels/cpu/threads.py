@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-ELEMENTS_A_THREAD = 100_000
+_ELEMENTS_A_THREAD = 100_000
 """With less work than this, waking a thread takes longer than the work."""
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the flags of /proc/self/stat.
@@ -50,8 +50,11 @@ def get_num_threads() -> int:
 
 
 def run_on_threads(kernel: Callable[..., None], operands: tuple[Any, ...], elements: int) -> None:
+    if elements < 2 * _ELEMENTS_A_THREAD:
+        kernel(operands, 0, 1, 0)
+        return
     available = get_num_threads()
-    threads = min(available, elements // ELEMENTS_A_THREAD)
+    threads = min(available, elements // _ELEMENTS_A_THREAD)
     claimed = ctypes.c_int64(0)
     counter = ctypes.addressof(claimed)
     if threads > 1 and "torch" in sys.modules and (openmp := _openmp()) is not None:

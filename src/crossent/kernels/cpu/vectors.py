@@ -17,6 +17,7 @@ State: TypeAlias = "dict[str, Value]"
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+CACHE_LINE = 64
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 _BYTE, _WORD = ir.IntType(8), ir.IntType(32)
 
@@ -71,6 +72,11 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("a symbolic value has no truth value; use `where` or `branch`")
+
+    @property
+    def literal(self) -> int:
+        """The number of an integer made by `constant`."""
+        return int(self.ir.constant)
 
     def holding(self, instruction: Any, dtype: DType | None = None) -> "Value":
         """Another value with as many lanes."""
@@ -141,6 +147,15 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     lanes = max(left.lanes, condition.lanes)
     left, right = left.broadcast(lanes), right.broadcast(lanes)
     return left.holding(left.builder.select(condition.broadcast(lanes).ir, left.ir, right.ir))
+
+
+def opaque(value: Value) -> Value:
+    """The same value, kept from being merged with its uses.
+
+    Two selections cost less than one on a combined mask, which is what LLVM would make of them.
+    """
+    name = f"llvm.arithmetic.fence.{_suffix(value)}"
+    return value.holding(_call(value.builder, name, value.ir.type, value.ir))
 
 
 def _suffix(value: Value) -> str:
@@ -257,16 +272,17 @@ def store(address: Value, value: Value, mask: Value | None = None) -> None:
         _call(builder, name, ir.VoidType(), value.ir, pointer, _WORD(1), mask.ir)
 
 
-def prefetch(address: Value, *, near: bool = True) -> None:
-    """Ask for a cache line, in the first-level cache if `near`. A bad address does no harm."""
-    arguments = (_pointer(address, _BYTE), _WORD(0), _WORD(3 if near else 2), _WORD(1))
-    _call(address.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
+def prefetch(address: Value, size: int) -> None:
+    """Ask for `size` bytes to be brought into the first-level cache. A bad address does no harm."""
+    for offset in range(0, size, CACHE_LINE):
+        arguments = (_pointer(address + offset, _BYTE), _WORD(0), _WORD(3), _WORD(1))
+        _call(address.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
 
 def stack_space(builder: Any, size: int) -> Value:
     """The address of `size` bytes on the stack, aligned to a cache line."""
     space = cgutils.alloca_once(builder, _BYTE, size)
-    space.align = 64
+    space.align = CACHE_LINE
     return Value(builder, builder.ptrtoint(space, ir.IntType(64)), INT64)
 
 

@@ -1,0 +1,161 @@
+"""Softmax, entropy and the loss beside PyTorch, torch.compile, JAX, SciPy and ONNX Runtime."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+import timeit
+import tracemalloc
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import crossent
+from benchmarks.chart import draw
+from benchmarks.contenders import JOBS, PEERS, contenders, softmax_into
+from benchmarks.timing import print_table, race
+
+SHAPES = [(1_000_000, 10), (131_072, 128), (16_384, 1_000), (2_048, 50_257), (512, 151_936)]
+HEADER = [
+    "job",
+    "shape",
+    "crossent, ms",
+    "fastest peer, ms",
+    "ratio",
+    "on tensors",
+    "time / ceiling",
+]
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
+
+
+def make_input(shape: tuple[int, int], dtype: type = np.float32) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal(shape, dtype)
+    logits *= 3
+    return logits, rng.integers(shape[1], size=shape[0])
+
+
+def label(shape: tuple[int, int]) -> str:
+    return f"{shape[0]:,} x {shape[1]:,}"
+
+
+def compare(
+    jobs, shapes, rounds: int, dtype: type = np.float32, ratios=None
+) -> Iterator[list[str]]:
+    for job in jobs:
+        for shape in shapes:
+            field = contenders(job, *make_input(shape, dtype))
+            first = race({name: field[name] for name in PEERS}, 1, repeat=False)
+            # A peer that is far behind would only make the run long.
+            behind = [name for name in PEERS if first[name] > 2.5 * min(first.values())]
+            times = race({name: field[name] for name in field if name not in behind}, rounds)
+            best = min((name for name in PEERS if name in times), key=times.get)
+            ours = times["crossent"]
+            if ratios is not None:
+                ratios[job, label(shape)] = times[best] / ours
+            yield [
+                job,
+                label(shape),
+                f"{ours * 1e3:.3g}",
+                f"{best} {times[best] * 1e3:.3g}",
+                f"{times[best] / ours:.1f}x",
+                f"{times[best] / times['crossent on tensors']:.1f}x",
+                f"{ours / times['ceiling']:.2f}",
+            ]
+
+
+def main_table(options: argparse.Namespace) -> None:
+    ratios = {}
+    print_table("float32", HEADER, compare(options.jobs, SHAPES, options.rounds, ratios=ratios))
+    if tuple(options.jobs) == JOBS:
+        draw(ratios, options.chart)
+
+
+def huge_pages(options: argparse.Namespace) -> None:
+    if os.environ.get("GLIBC_TUNABLES") != HUGE_PAGES:  # It is read when a process starts.
+        command = [sys.executable, "-m", "benchmarks", "huge-pages", f"--rounds={options.rounds}"]
+        subprocess.run(command, env=os.environ | {"GLIBC_TUNABLES": HUGE_PAGES}, check=True)
+        return
+    rows = compare(["loss and gradient"], SHAPES, options.rounds)
+    print_table(f"float32, with GLIBC_TUNABLES={HUGE_PAGES}", HEADER, rows)
+
+
+def into(options: argparse.Namespace) -> None:
+    def row(shape):
+        times = race(softmax_into(make_input(shape)[0]), 2 * options.rounds)
+        ours, theirs, ceiling = times.values()
+        return [
+            label(shape),
+            f"{ours * 1e3:.3g}",
+            f"{theirs * 1e3:.3g}",
+            f"{theirs / ours:.2f}x",
+            f"{ours / ceiling:.2f}",
+        ]
+
+    header = ["shape", "crossent, ms", "ONNX Runtime, ms", "ratio", "time / ceiling"]
+    print_table("softmax with out=", header, map(row, SHAPES))
+
+
+def float64(options: argparse.Namespace) -> None:
+    print_table("float64", HEADER, compare(options.jobs, SHAPES[::2], options.rounds, np.float64))
+
+
+def sizes(options: argparse.Namespace) -> None:
+    print_table("One row", HEADER, compare(options.jobs, [(1, 151_936)], 30 * options.rounds))
+    rows = compare(
+        JOBS[:2], [(10 * rows, classes) for rows, classes in SHAPES[:3:2]], options.rounds
+    )
+    print_table("Ten times the rows", HEADER, rows)
+
+
+def small(options: argparse.Namespace) -> None:
+    logits, labels = make_input((32, 10))
+    tensors = torch.from_numpy(logits), torch.from_numpy(labels)
+    calls = {
+        "crossent": lambda: crossent.softmax_cross_entropy(logits, labels),
+        "crossent on tensors": lambda: crossent.softmax_cross_entropy(*tensors),
+        "PyTorch": lambda: torch.nn.functional.cross_entropy(*tensors),
+    }
+    times = race(
+        {name: lambda c=call: timeit.timeit(c, number=1000) for name, call in calls.items()}, 21
+    )
+    rows = [[f"32 x 10 loss, {name}", f"{seconds * 1e3:.1f} us"] for name, seconds in times.items()]
+
+    for shape in SHAPES[0], SHAPES[3]:
+        logits, labels = make_input(shape)
+        crossent.softmax_cross_entropy(logits, labels)
+        tracemalloc.start()
+        crossent.softmax_cross_entropy(logits, labels)
+        share = tracemalloc.get_traced_memory()[1] / logits.nbytes
+        tracemalloc.stop()
+        rows.append([f"{label(shape)} loss, peak allocation", f"{share:.3%} of the logits"])
+
+    explain = [sys.executable, "-m", "crossent", "explain", "--logits", "3,1,-3", "--target", "0"]
+    for _ in range(2):
+        start = time.perf_counter()
+        subprocess.run(explain, check=True, stdout=subprocess.DEVNULL)
+    rows.append(["second start of crossent explain", f"{time.perf_counter() - start:.2f} s"])
+    print_table("Fixed costs", ["what", "measured"], rows)
+
+
+PARTS = {
+    "main": main_table,
+    "huge-pages": huge_pages,
+    "out": into,
+    "float64": float64,
+    "sizes": sizes,
+    "small": small,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("--jobs", nargs="+", default=JOBS, choices=JOBS)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--chart", default=Path(__file__).parents[1] / "docs/images/speed.png")
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        PARTS[part](arguments)
