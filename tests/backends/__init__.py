@@ -1,6 +1,7 @@
 """The back ends that the conformance suite runs on. Each module here gives a `BACKENDS` list."""
 
 import importlib
+import os
 import pkgutil
 
 import ml_dtypes
@@ -68,7 +69,7 @@ class Backend:
 
 
 def all_backends():
-    modules = [
-        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
-    ]
-    return [backend for module in modules for backend in module.BACKENDS]
+    """`TEST_BACKENDS=on_numpy,on_torch` picks modules, and spares the import of the others."""
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    names = os.environ.get("TEST_BACKENDS", ",".join(names)).split(",")
+    return [b for name in names for b in importlib.import_module(f"{__name__}.{name}").BACKENDS]
