@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from crossent.cli import explain
+from crossent.cli import entropy, explain, lm, score
 from crossent.cli.errors import mistakes_as_messages
 
 app = typer.Typer(
@@ -23,6 +23,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(explain.explain)
+app.command(cls=score.ScoreCommand)(score.score)
+app.command()(entropy.entropy)
+app.command()(lm.lm)
 
 
 def _print_version(wanted: bool) -> None:

@@ -17,6 +17,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def shorten(text: str, length: int = 60) -> str:
+    """Cut a long text to fit a cell."""
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
 def number(value: float) -> str:
     """Six decimals, or an exponent where they would hide the value."""
     if value != 0 and not 1e-4 <= abs(value) < 1e9:

@@ -8,8 +8,13 @@ from importlib import import_module
 from typing import Any
 
 _MODULES = {
+    "count_entropy": "symbols",
     "explain_distribution": "steps",
     "explain_softmax": "steps",
+    "file_entropy": "symbols",
+    "read_documents": "language_model.documents",
+    "score": "predictions",
+    "score_text": "language_model",
 }
 __all__ = list(_MODULES)
 

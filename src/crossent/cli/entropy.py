@@ -1,0 +1,106 @@
+"""`crossent entropy`: the entropy of counts, or of a file's symbols."""
+
+import math
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from crossent.cli.options import EncodingOption, JsonOption, Unit, UnitOption, parse_numbers
+from crossent.cli.progress import progress_bar
+from crossent.cli.render import (
+    number,
+    print_facts,
+    print_heading,
+    print_json,
+    print_table,
+    shorten,
+)
+from crossent.evaluate.symbols import Symbol, SymbolEntropy, count_entropy, file_entropy
+
+
+class By(StrEnum):
+    BYTE = "byte"
+    CHAR = "char"
+    WORD = "word"
+    LINE = "line"
+
+
+def entropy(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="A file; - or none for standard input.")
+    ] = None,
+    by: Annotated[By, typer.Option(help="What a symbol is.", case_sensitive=False)] = By.BYTE,
+    counts: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Counts in place of a file, such as 3,2,2,1.")
+    ] = None,
+    encoding: EncodingOption = "utf-8",
+    top: Annotated[
+        int, typer.Option(metavar="N", min=0, help="How many common and rare symbols to list.")
+    ] = 5,
+    unit: UnitOption = Unit.BITS,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure the entropy of a file, or of counts."""
+    if counts is not None:
+        if file is not None:
+            raise ValueError("give a file or --counts, not both")
+        kind = "symbol"
+        result = count_entropy(parse_numbers(counts, "--counts"), top=top, base=unit.base)
+    elif file is None and sys.stdin.isatty():
+        raise ValueError("give a file, --counts 3,2,2,1, or text on standard input")
+    else:
+        kind = by.value
+        source = sys.stdin.buffer if file is None or file == "-" else file
+        with progress_bar("Counting") as progress:
+            result = file_entropy(
+                source, by.value, encoding=encoding, top=top, base=unit.base, progress=progress
+            )
+
+    if as_json:
+        print_json(result, unit=unit, by=kind)
+    else:
+        _print_report(result, kind, unit)
+
+
+def _print_report(result: SymbolEntropy, kind: str, unit: Unit) -> None:
+    noun = "character" if kind == "char" else kind
+    size = math.ceil(round(result.total * math.log2(unit.base) / 8, 6))
+    print_facts(
+        [
+            ("entropy", f"{number(result.entropy)} {unit} a {noun}"),
+            (
+                "maximum",
+                f"{number(result.maximum)} {unit}, for {result.distinct:,} distinct {noun}s",
+            ),
+            (f"{noun}s", f"{result.symbols:,}"),
+            ("total", f"{result.total:,.1f} {unit} ({size:,} bytes)"),
+        ]
+    )
+    sections = {
+        "Least informative": result.least_informative,
+        "Most informative": result.most_informative,
+    }
+    if result.distinct == len(result.least_informative):
+        sections = {"From least to most informative": result.least_informative}
+    for title, symbols in sections.items():
+        if symbols:
+            print_heading(title)
+            rows = [
+                [
+                    _spell(item, kind),
+                    f"{item.count:,}",
+                    *map(number, (item.probability, item.information)),
+                ]
+                for item in symbols
+            ]
+            print_table([noun, "count", "probability", unit], rows)
+
+
+def _spell(item: Symbol, kind: str) -> str:
+    if isinstance(item.symbol, str):
+        return repr(shorten(item.symbol))
+    if kind != "byte":
+        return str(item.symbol)
+    return f"0x{item.symbol:02x}" + (f" {chr(item.symbol)!r}" if item.symbol < 128 else "")

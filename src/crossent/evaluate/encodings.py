@@ -1,0 +1,31 @@
+"""Text encodings, named by the user and never guessed."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def reading_codec(encoding: str) -> str:
+    """The codec that reads `encoding`. A byte-order mark is no part of the text."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)  # also refuses codecs such as "hex"
+    except LookupError:
+        raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from None
+    name = codecs.lookup(encoding).name
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+@contextmanager
+def decoding(name: str, encoding: str) -> Iterator[None]:
+    """Turn a decoding error inside the block into a message that names `--encoding`."""
+    try:
+        yield
+    except UnicodeError as error:
+        cause = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            cause = f"{error.reason}, 0x{error.object[error.start : error.end].hex()}"
+        raise ValueError(
+            f"{name} cannot be decoded as {encoding} ({cause}); name its encoding "
+            "with --encoding, such as cp1252, utf-16 or gb18030"
+        ) from None

@@ -1,0 +1,114 @@
+"""What `score` returns. Every amount of information is in the unit that was asked for."""
+
+from dataclasses import dataclass, field
+
+Interval = tuple[float, float] | None
+"""95%, by the normal approximation; `None` for a single row or an infinite mean."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows of one class, or of one group. A fractional label counts partly to each class."""
+
+    name: str
+    rows: float
+    cross_entropy: float | None
+    interval: Interval
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row, counted from 1 without the header and empty rows."""
+
+    row: int
+    id: str | None
+    label: str
+    predicted: str
+    probability: float
+    """What the label was given."""
+    loss: float
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """The temperature that gives the lowest loss on these same rows."""
+
+    value: float
+    cross_entropy: float
+    fitted_rows: int
+    """Fewer than all if a sample was used; `cross_entropy` is then an estimate."""
+    in_sample: bool = True
+
+
+@dataclass(frozen=True)
+class ZeroProbability:
+    """Rows that gave their true class probability 0, and so cost infinity."""
+
+    count: int
+    rows: list[int]
+    """The first 100."""
+    clipped_cross_entropy: float
+    """What scikit-learn's `log_loss` reports: it raises such a probability to `clipped_at`."""
+    clipped_at: float
+
+
+@dataclass(frozen=True)
+class CalibrationBin:
+    """Rows with about the same predicted probability, and how often it came true."""
+
+    rows: int
+    predicted: float
+    observed: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Of the second class if there are two, and otherwise of each row's top class."""
+
+    of: str | None
+    bins: list[CalibrationBin]
+    expected_error: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Another model on the same rows. A negative `difference` favours the first model."""
+
+    file: str
+    cross_entropy: float
+    accuracy: float
+    difference: float
+    interval: Interval
+    rows_better: int
+    rows_worse: int
+    columns: list[str]
+    joined_on: str | None
+
+
+@dataclass(frozen=True)
+class Score:
+    """How well predictions fit their labels, and how the files were read."""
+
+    rows: int
+    cross_entropy: float
+    interval: Interval
+    baseline: float
+    """The loss of always predicting the classes' frequencies."""
+    accuracy: float
+    classes: list[Part]
+    worst: list[Row]
+    temperature: Temperature | None
+    zero_probability: ZeroProbability | None
+    calibration: Calibration | None
+    groups: list[Part] | None
+    label: str
+    joined_on: str | None
+    logits: bool
+    mapping: dict[str, str | list[str]]
+    """Each column's class, or a list column's classes in order."""
+    left_out: list[str]
+    renormalized_rows: int
+    ignored_rows: int
+    notes: list[str] = field(default_factory=list)
+    against: Comparison | None = None

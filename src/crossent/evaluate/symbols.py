@@ -1,0 +1,181 @@
+"""The entropy of symbol frequencies, from counts or from a stream of any length."""
+
+import codecs
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+import crossent
+from crossent.evaluate.encodings import decoding, reading_codec
+from crossent.evaluate.progress import Progress, no_progress
+
+SymbolKind = Literal["byte", "char", "word", "line"]
+_CHUNK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """One symbol, and the information that each occurrence of it carries."""
+
+    symbol: str | int
+    """Text, or a byte's value, or a position in a list of counts."""
+    count: float
+    probability: float
+    information: float
+
+
+@dataclass(frozen=True)
+class SymbolEntropy:
+    """The entropy of symbols taken one at a time."""
+
+    symbols: float
+    distinct: int
+    entropy: float
+    maximum: float
+    """The entropy if the distinct symbols were equally frequent."""
+    total: float
+    """The entropy times the number of symbols."""
+    least_informative: list[Symbol]
+    most_informative: list[Symbol]
+
+
+def count_entropy(
+    counts: Sequence[float] | Mapping[str, float] | Mapping[int, float],
+    *,
+    top: int = 5,
+    base: float = math.e,
+) -> SymbolEntropy:
+    """The entropy of counts, with the `top` commonest and rarest symbols."""
+    symbols: Sequence[Any] = list(counts) if isinstance(counts, Mapping) else range(len(counts))
+    values = np.fromiter(counts.values() if isinstance(counts, Mapping) else counts, np.float64)
+    if (bad := values[~(np.isfinite(values) & (values >= 0))]).size:
+        raise ValueError(f"a count must be finite and not negative, but one is {bad[0]:g}")
+    distinct, total = int(np.count_nonzero(values)), float(values.sum())
+    if not distinct:
+        raise ValueError("every count is 0, so there is no distribution")
+
+    def describe(index: int) -> Symbol:
+        probability = float(values[index]) / total
+        information = float(crossent.information([probability], base=base)[0])
+        return Symbol(symbols[index], _whole(float(values[index])), probability, information)
+
+    commonest_first = np.argsort(-values, kind="stable")[:distinct]
+    entropy = float(crossent.entropy(values, normalize=True, base=base))
+    return SymbolEntropy(
+        symbols=_whole(total),
+        distinct=distinct,
+        entropy=entropy,
+        maximum=math.log(distinct, base),
+        total=entropy * total,
+        least_informative=[describe(index) for index in commonest_first[:top]],
+        most_informative=[describe(index) for index in commonest_first[::-1][:top]],
+    )
+
+
+def file_entropy(
+    file: str | os.PathLike[str] | BinaryIO,
+    by: SymbolKind = "byte",
+    *,
+    encoding: str = "utf-8",
+    top: int = 5,
+    base: float = math.e,
+    progress: Progress = no_progress,
+) -> SymbolEntropy:
+    """The entropy of the bytes, characters, words or lines of a path or a binary stream.
+
+    Memory grows with the distinct symbols, and not with the length of the file.
+    """
+    if isinstance(file, str | os.PathLike):
+        with open(file, "rb") as stream:
+            return file_entropy(
+                stream, by, encoding=encoding, top=top, base=base, progress=progress
+            )
+    if by not in ("byte", "char", "word", "line"):
+        raise ValueError(f"by must be 'byte', 'char', 'word' or 'line', not {by!r}")
+
+    name = str(getattr(file, "name", "the stream")).replace("<stdin>", "standard input")
+    chunks = _chunks(file, progress)
+    texts = codecs.iterdecode(chunks, reading_codec(encoding))
+    counts: Mapping[str, int] | Mapping[int, int]
+    with decoding(name, encoding):
+        if by == "byte":
+            counts = _count_bytes(chunks)
+        elif by == "char":
+            counts = _count_characters(texts)
+        else:
+            counts = _count_words(texts) if by == "word" else _count_lines(texts)
+    if not counts:
+        raise ValueError(f"{name} is empty: it has no {by}s to count")
+    return count_entropy(counts, top=top, base=base)
+
+
+def _whole(count: float) -> float:
+    return int(count) if count.is_integer() and count < 2**53 else count
+
+
+def _chunks(file: BinaryIO, progress: Progress) -> Iterator[bytes]:
+    try:
+        size = os.fstat(file.fileno()).st_size or None  # a pipe has size 0
+    except OSError:
+        size = None
+    done = 0
+    while chunk := file.read(_CHUNK_BYTES):
+        yield chunk
+        done += len(chunk)
+        progress(done, size)
+
+
+def _count_bytes(chunks: Iterable[bytes]) -> dict[int, int]:
+    # Counting pairs of bytes halves the work.
+    pairs, singles = np.zeros(2**16, np.int64), np.zeros(256, np.int64)
+    for chunk in chunks:
+        pairs += np.bincount(np.frombuffer(chunk, np.uint16, len(chunk) // 2), minlength=2**16)
+        singles[chunk[-1]] += len(chunk) % 2
+    table = pairs.reshape(256, 256)
+    counts = singles + table.sum(axis=0) + table.sum(axis=1)
+    return {byte: count for byte, count in enumerate(counts.tolist()) if count}
+
+
+def _count_characters(texts: Iterable[str]) -> dict[str, int]:
+    counts = np.zeros(0x110000, np.int64)
+    for text in texts:
+        found = np.bincount(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"))
+        counts[: len(found)] += found
+    return {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
+
+
+def _count_words(texts: Iterable[str]) -> Counter[str]:
+    counts = Counter[str]()
+    unfinished: list[str] = []
+    for text in texts:
+        tail = "" if text[-1].isspace() else text.rsplit(maxsplit=1)[-1]
+        if len(tail) < len(text):
+            counts.update("".join([*unfinished, text[: len(text) - len(tail)]]).split())
+            unfinished.clear()
+        unfinished.append(tail)
+    counts.update("".join(unfinished).split())
+    return counts
+
+
+def _count_lines(texts: Iterable[str]) -> Counter[str]:
+    counts = Counter[str]()
+    unfinished: list[str] = []
+    after_return = False
+    for chunk in texts:
+        # A chunk may end between the two characters of a Windows line end.
+        text = chunk.removeprefix("\n") if after_return else chunk
+        after_return = chunk.endswith("\r")
+        *lines, tail = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            counts.update(lines)
+            unfinished.clear()
+        unfinished.append(tail)
+    if last := "".join(unfinished):
+        counts[last] += 1
+    return counts
