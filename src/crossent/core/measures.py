@@ -131,8 +131,11 @@ class Fills:
 
     def softmax(self, at: Point) -> Array:
         # The lift would not cancel exactly, and a certain class must get exactly 1.
-        at_peak = at["logits"] == self.statistics["peak"]
-        return self.xp.where(at_peak, 1.0 / (1.0 + self.measures.rest), self._probability(at))
+        xp, at_peak = self.xp, at["logits"] == self.statistics["peak"]
+        one = xp.astype(
+            self.tile.tally(at_peak, self.centres[""].exp(at["logits"])), self.tile.dtype
+        )
+        return xp.where(at_peak, one * (1.0 / (1.0 + self.measures.rest)), self._probability(at))
 
     def log_softmax(self, at: Point) -> Array:
         log_p = self.centres[""].gap(at["logits"]) - self.measures.log_sum()

@@ -22,7 +22,10 @@ def evaluate(tile: Tile, task: Task) -> tuple[Named, Callable[[Point], Array] | 
     else:
         statistics = gather(tile, needed)
         if "labels" in tile.names and not task.part:
-            statistics = spoil(tile.xp, statistics, tile.given["labels"] < 0)
+            bad = tile.given["labels"] < 0
+            # NaN in a row that is only overwritten would still reach a second derivative.
+            bad = bad & tile.given["counted"] if "counted" in tile.names else bad
+            statistics = spoil(tile.xp, statistics, bad)
     measures = Measures(tile.xp, tile.given, statistics)
 
     def if_counted(value: Array) -> Array:

@@ -1,0 +1,53 @@
+"""`crossent.torch` against PyTorch's own loss."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import crossent.torch
+
+
+@pytest.mark.parametrize("shape", [(5,), (6, 5), (2, 5, 3, 4)])
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("plain", [True, False])
+def test_same_loss_and_gradient(shape, soft, reduction, plain):
+    torch.manual_seed(0)
+    logits, axis = (
+        torch.randn(shape, dtype=torch.float64, requires_grad=True),
+        min(len(shape) - 1, 1),
+    )
+    target = torch.rand_like(logits) if soft else torch.rand_like(logits).argmax(axis)
+    options = {"reduction": reduction}
+    if not plain:
+        options |= {"weight": torch.rand(5).double(), "label_smoothing": 0.2}
+        options |= {"ignore_index": 2} if not soft and axis else {}
+    ours = crossent.torch.CrossEntropyLoss(**options)(logits, target)
+    theirs = F.cross_entropy(logits, target, **options)
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.rand_like(theirs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, logits, upstream) for loss in (ours, theirs))
+    )
+
+
+def test_same_signature():
+    def parameters(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert parameters(crossent.torch.cross_entropy) == parameters(F.cross_entropy)
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+def test_older_ways_to_call_it():
+    logits = torch.tensor([[1.0, 2.0, 4.0], [0.0, 1.0, 0.0]])
+    for arguments in (
+        (logits, torch.tensor([0, 2]), None, False),
+        (logits, torch.tensor([0, 2], dtype=torch.uint8)),
+        (logits[0], torch.tensor([1])),
+    ):
+        torch.testing.assert_close(
+            crossent.torch.cross_entropy(*arguments), F.cross_entropy(*arguments)
+        )
