@@ -10,10 +10,14 @@ from crossent.core.tile import Array, Named, Task
 
 
 class TensorDevice:
+    """Any device, with the portable path between float32 or float64 products."""
+
     xp = xp
     default_workspace = 2 << 30
     fewest_rows = 512
     accumulates = True
+    alignment = 1
+    temporaries = 16
 
     def __init__(self, device: torch.device, run: Callable[[Named, Task, Array], Named]) -> None:
         self._device, self._run = device, run
@@ -40,3 +44,25 @@ class TensorDevice:
 
     def multiply(self, left: Array, right: Array, out: Array, scratch: Array, *, add: bool) -> None:
         torch.addmm(out, left, right, beta=int(add), out=out)
+
+
+class CudaDevice(TensorDevice):
+    """The Triton kernels between cuBLAS products, whose 16-bit factors give float32 results."""
+
+    # cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines.
+    alignment = 64
+    temporaries = 0
+
+    def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
+        dtypes = {array.dtype for array in arrays}
+        factor = requested or (dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        # With this switch on, PyTorch refuses float32 results of float16 factors.
+        if factor == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+            factor = torch.float32
+        return factor, torch.float32
+
+    def multiply(self, left: Array, right: Array, out: Array, scratch: Array, *, add: bool) -> None:
+        if left.dtype == out.dtype:
+            super().multiply(left, right, out, scratch, add=add)
+        else:
+            torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)

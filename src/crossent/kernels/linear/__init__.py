@@ -18,6 +18,7 @@ from crossent.core.tile import Array, Named, Task
 from crossent.core.tiling import LinearSettings, Plan, spans
 from crossent.kernels.linear.device import LAYER_INPUTS, Budget, Device, Peers
 from crossent.kernels.linear.products import Products
+from crossent.kernels.linear.scaling import float16_factor
 
 
 def run(
@@ -72,6 +73,8 @@ class _Job:
         self.layer = {name: inputs[name] for name in LAYER_INPUTS if name in inputs}
         for name in self.layer.keys() & {"bias", "q_bias"}:
             self.layer[name] = self.as_type(inputs[name], budget.sum_type)
+        for name in self.layer.keys() & {"weight", "q_weight"} if budget.narrows_weights else ():
+            self.layer[name] = self.as_type(inputs[name], budget.factor_type)
         self.numbers = {name: value for name, value in inputs.items() if isinstance(value, float)}
         self.class_weights = inputs.get("class_weights")
         self.classes = len(inputs["weight"])
@@ -115,9 +118,10 @@ class _Job:
         products, sum_type = Products(self.budget, plan, self.layer), self.budget.sum_type
         weights = [name for name in types if name.endswith("weight")]
         whole = plan.classes >= self.classes
+        factor = self._scale_upstream()
         # With whole rows a weight's sum is full-size, and is rounded after the tiles are freed.
         sums = {
-            name: self.device.zeros(
+            name: (self.device.empty if name in weights and self.count else self.device.zeros)(
                 self.layer[name].shape, types[name] if name in weights and not whole else sum_type
             )
             for name in types
@@ -127,9 +131,13 @@ class _Job:
             for rows in spans(self.count, plan.rows):
                 self._add_gradients(products, rows, classes, sums | parts)
             for name in weights:
+                if factor is not None:
+                    parts[name] /= factor
                 if sums[name].dtype != sum_type:
                     self.device.convert(parts.pop(name), sums[name][classes])
         for name in types:
+            if factor is not None and name not in weights:
+                sums[name] /= factor
             if name.endswith("hidden") and self.peers is not None:
                 self.peers.add_up(sums[name])
         return sums
@@ -138,6 +146,21 @@ class _Job:
         if array.dtype == dtype:
             return array
         return self.device.convert(array, self.device.empty(array.shape, dtype))
+
+    def _scale_upstream(self) -> Array:
+        """Where gradients pass through float16, fit them to it. Returns the factor, or None."""
+        xp = self.device.xp
+        if self.budget.factor_type != xp.float16 or not self.count:
+            return None
+        zeros = self.device.zeros((self.count,), self.budget.sum_type)
+        upstream = {
+            name: zeros + value
+            for name, value in (self.numbers | self.per_row).items()
+            if name[:2] == "d_"
+        }
+        factor = float16_factor(xp, upstream, self.numbers, self.class_weights)
+        self.per_row |= {name: values * factor for name, values in upstream.items()}
+        return xp.astype(factor, self.budget.sum_type)
 
     def _add_gradients(self, products: Products, rows: slice, classes: slice, sums: Named) -> None:
         hidden = self._hidden(rows)

@@ -16,6 +16,10 @@ class Device(Protocol):
     """With fewer whole rows in a tile, three matrix products take longer than four."""
     accumulates: bool
     """Whether `multiply` can add to its result without scratch memory."""
+    alignment: int
+    """Matrix products are fastest on a multiple of so many classes."""
+    temporaries: int
+    """How many arrays of a tile's size `run` may hold, for each of its inputs."""
 
     def run(self, inputs: Named, task: Task, out: Array = None) -> Named: ...
 
@@ -52,7 +56,8 @@ class Budget:
     def __init__(
         self, device: Device, inputs: Named, gradients: tuple[str, ...], settings: LinearSettings
     ) -> None:
-        self.device, self.classes = device, settings.shard.largest
+        self.device = device
+        self.classes = -(-settings.shard.largest // device.alignment) * device.alignment
         self.workspace = settings.workspace or device.default_workspace
         self.sides = ("", "q_") if "q_hidden" in inputs else ("",)
         factors = [inputs[side + name] for side in self.sides for name in ("hidden", "weight")]
@@ -63,19 +68,42 @@ class Budget:
         self.widest = max(weight.shape[1] for weight in weights)
         # A gradient overwrites its logits, unless it has another type or they are needed again.
         self.separate_gradient = bool(gradients) and (factor_size != sum_size or len(weights) > 1)
-        self.converts = not all(device.is_operand(w, self.factor_type) for w in weights)
+        roomy = factor_size == sum_size or allows_accumulator(
+            settings, sum(weight.shape[1] for weight in weights)
+        )
+        # Under autocast, one narrow copy of a weight spares converting it for every product.
+        self.narrows_weights = roomy and factor_size < min(w.itemsize for w in weights)
+        self.converts = not self.narrows_weights and not all(
+            device.is_operand(weight, self.factor_type) for weight in weights
+        )
         self.scratches = bool(gradients) and not device.accumulates
         rounded = [inputs[name] for name in gradients if name.endswith("weight")]
         self.costs = Costs(
-            logit=len(weights) * sum_size + factor_size * self.separate_gradient,
+            logit=len(weights) * sum_size * (1 + device.temporaries)
+            + factor_size * self.separate_gradient,
             row=len(weights) * self.widest * sum_size * (4 if gradients else 2) + _ROW_OVERHEAD,
             block_class=self.widest * (factor_size * self.converts + sum_size * self.scratches),
             tile_class=sum(w.shape[1] * sum_size for w in rounded if w.dtype != self.sum_type),
         )
+        self._sums_whole_weights = roomy or not self.costs.tile_class
 
     def whole_rows(self, rows: int) -> Plan | None:
         fewest = self.device.fewest_rows
-        return plan_whole_rows(rows, self.classes, self.costs, self.workspace, fewest)
+        plan = plan_whole_rows(rows, self.classes, self.costs, self.workspace, fewest)
+        return self._aligned(plan) if plan and self._sums_whole_weights else None
 
     def tiles(self, rows: int) -> Plan:
-        return plan_tiles(rows, self.classes, self.costs, self.workspace)
+        return self._aligned(plan_tiles(rows, self.classes, self.costs, self.workspace))
+
+    def aligned(self, classes: int) -> int:
+        """Rounded down to the device's alignment, unless nothing would be left."""
+        return classes - classes % self.device.alignment or classes
+
+    def _aligned(self, plan: Plan) -> Plan:
+        return Plan(plan.rows, self.aligned(plan.classes), self.aligned(plan.block))
+
+
+def allows_accumulator(settings: LinearSettings, hidden_size: int) -> bool:
+    """Whether a weight may have a full-size float32 twin. A small workspace asks for none."""
+    size = 4 * settings.shard.largest * hidden_size
+    return settings.workspace is None or size <= settings.workspace

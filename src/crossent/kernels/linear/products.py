@@ -19,8 +19,8 @@ class Products:
         self._scratch = flat(max(plan.block, plan.rows) * widest, budget.scratches, budget.sum_type)
 
     def logits(self, side: str, hidden: Array, classes: slice) -> Array:
-        logits = _matrix(self._logits[side], len(hidden), classes.stop - classes.start)
-        for block in spans(logits.shape[1], self.plan.block):
+        logits = self._tile(self._logits[side], len(hidden), classes.stop - classes.start)
+        for block in self._blocks(logits):
             weights = self._weight_block(side, classes, block)
             self.device.multiply(hidden, weights.T, logits[:, block], None, add=False)
             if side + "bias" in self.layer:
@@ -28,12 +28,13 @@ class Products:
         return logits
 
     def room_for_gradient(self, logits: Array) -> Array:
-        return _matrix(self._gradient, *logits.shape) if self.budget.separate_gradient else logits
+        separate = self.budget.separate_gradient
+        return self._tile(self._gradient, *logits.shape) if separate else logits
 
     def hidden_gradient(self, side: str, gradient: Array, classes: slice) -> Array:
         shape = (len(gradient), self.layer[side + "weight"].shape[1])
         total = self.device.empty(shape, self.budget.sum_type)
-        for block in spans(gradient.shape[1], self.plan.block):
+        for block in self._blocks(gradient):
             weights = self._weight_block(side, classes, block)
             self.device.multiply(
                 gradient[:, block], weights, total, self._scratch, add=block.start > 0
@@ -41,8 +42,20 @@ class Products:
         return total
 
     def weight_gradient(self, gradient: Array, hidden: Array, total: Array, *, add: bool) -> None:
-        for block in spans(gradient.shape[1], self.plan.block):
+        for block in self._blocks(gradient):
             self.device.multiply(gradient[:, block].T, hidden, total[block], self._scratch, add=add)
+
+    def _tile(self, flat: Array, rows: int, classes: int) -> Array:
+        """Rows are padded, so that each starts at an aligned address."""
+        padded = min(classes + -classes % self.device.alignment, self.plan.classes)
+        return _matrix(flat, rows, padded)[:, :classes]
+
+    def _blocks(self, tile: Array) -> list[slice]:
+        """Classes past the last aligned one, such as 17 of 50,257, get a product of their own."""
+        classes = tile.shape[1]
+        aligned = self.budget.aligned(classes)
+        rest = [slice(aligned, classes)] if aligned < classes else []
+        return spans(aligned, self.plan.block) + rest
 
     def _weight_block(self, side: str, classes: slice, block: slice) -> Array:
         weight = self.layer[side + "weight"]

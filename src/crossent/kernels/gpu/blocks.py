@@ -1,0 +1,95 @@
+"""How threads are laid over rows and classes. The row count has no say, so it compiles nothing."""
+
+from typing import NamedTuple
+
+VECTOR_BYTES = 16
+WARP = 32
+
+_FEWEST_WARPS = 4
+_BYTES_A_WARP = 32 << 10
+"""Of a row: enough work to pay for merging the warps' statistics."""
+_REREAD_BYTES_A_WARP = 8 << 10
+"""Where a row is read twice, more warps share it, so that the rows under way fit the L2 cache."""
+_WARPS_A_PROCESSOR = 32
+_FEWEST_TURNS, _MOST_TURNS = 4, 256
+_MOST_PARTS = 65_535  # CUDA's limit for a grid's second axis.
+
+
+class Shape(NamedTuple):
+    """A program's block is `points` tensors of `[rows * strips, width]` classes.
+
+    A strip never spans warps, and keeps statistics of its own. So warps do not wait for each
+    other until the end of the row, when its strips are merged.
+    """
+
+    rows: int
+    strips: int
+    width: int
+    points: int
+    warps: int
+    vector: int = 1
+    """Classes that a thread loads with one instruction."""
+    edges: bool = False
+    """Whether rows may start or end inside a vector."""
+    loops: bool = True
+    """Whether a row may be longer than a block."""
+
+    @property
+    def classes(self) -> int:
+        return self.strips * self.width * self.points
+
+
+MERGING = Shape(rows=_FEWEST_WARPS, strips=WARP, width=1, points=1, warps=_FEWEST_WARPS)
+"""For the statistics of parts: a warp a row, and a thread a part."""
+
+
+def for_adjacent_rows(classes: int, arrays: int) -> Shape:
+    """A thread a row, as for the channels of an image."""
+    most = 32 // _power_above(arrays)
+    width = min(_power_above(_ceil(classes, 4)), most // 4)
+    points = min(_ceil(classes, width), 4)
+    return Shape(_FEWEST_WARPS * WARP, 1, width, points, _FEWEST_WARPS, loops=classes > most)
+
+
+def for_adjacent_classes(
+    classes: int, itemsize: int, arrays: int, *, aligned: bool, whole: bool, rereads: bool
+) -> Shape:
+    """`aligned`: vectors can be loaded. `whole`: every row starts and ends with a whole one."""
+    vector = VECTOR_BYTES // itemsize if aligned and (whole or classes > 8 * WARP) else 1
+    # A thread holds up to 32 values, which keeps loads in flight without spilling registers.
+    most_points = max(min(32 // vector, 8) // _power_above(arrays), 2)
+    edges = vector > 1 and not whole
+    lanes = WARP if edges else min(_power_above(_ceil(classes, vector * most_points)), WARP)
+    width = lanes * vector
+    points = min(_ceil(classes, width), most_points)
+
+    share, most = (
+        (_REREAD_BYTES_A_WARP, 32 // _power_above(arrays)) if rereads else (_BYTES_A_WARP, 8)
+    )
+    strips = min(_power_below(classes * itemsize // share), most)
+    warps = max(strips, _FEWEST_WARPS)
+    rows = warps * WARP // (lanes * strips)
+    return Shape(rows, strips, width, points, warps, vector, edges, classes > width * points)
+
+
+def part_classes(shape: Shape, classes: int, programs: int, processors: int) -> int:
+    """The length of the parts into which rows are cut, so that a few long ones fill the device.
+
+    Very long rows are always cut, which bounds both 32-bit positions and float32 running sums.
+    """
+    turns = _ceil(classes, shape.classes)
+    wanted = processors * _WARPS_A_PROCESSOR // (programs * shape.warps)
+    parts = max(min(wanted, turns // _FEWEST_TURNS), _ceil(turns, _MOST_TURNS))
+    return _ceil(turns, min(parts, _MOST_PARTS)) * shape.classes
+
+
+def _ceil(total: int, step: int) -> int:
+    return -(-total // step)
+
+
+def _power_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _power_below(number: int) -> int:
+    return 1 << (max(number, 1).bit_length() - 1)

@@ -1,0 +1,114 @@
+"""The array API functions that the formulas use, on the symbolic values of a Triton kernel.
+
+A GPU's own exponential is about 2 ulp off and flushes subnormal results to zero, and its tanh
+has 11 bits. Kernels are compiled without contraction, so each `_fma` here is the only kind.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, Operand, Value, alike, call
+
+finfo = np.finfo
+
+_LOG2_E = math.log2(math.e)
+# Interpolants at Chebyshev points: (2**r - 1) / r for |r| <= 1/2, and (tanh(x) - x) / x**3 as a
+# function of x**2 for |x| <= _SMALL_TANH. Each is within a tenth of an ulp.
+_EXP2 = [0.6931472, 0.2402265, 0.05550357, 0.009618083, 0.0013390863, 0.00015453163]
+_TANH = [-0.3333333, 0.13333113, -0.05390943, 0.021309389, -0.0066102277]
+_SMALL_TANH = 0.55
+# Adding this rounds to an integer, and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2.0**23
+_EXPONENT_BIAS = 127
+_EXACT_LIFT_BITS, _QUICK_LIFT_BITS = 64, 24
+
+
+def astype(value: Operand, dtype: str) -> Operand:
+    return value.astype(dtype) if isinstance(value, Value) else value
+
+
+def where(condition: Value, chosen: Operand, other: Operand) -> Value:
+    if not isinstance(chosen, Value) and not isinstance(other, Value):
+        chosen = condition.source.constant(chosen, FLOAT32)
+    values = alike(chosen, other)
+    test = condition.astype(BOOL)
+    return test.source.value("tl.where({}, {}, {})", values[0].dtype, test, *values)
+
+
+def abs(value: Value) -> Value:
+    return call("tl.abs({})", value)
+
+
+def maximum(left: Value, right: Operand) -> Value:
+    """NaN is passed over."""
+    return call("tl.maximum({}, {})", left, right)
+
+
+def minimum(left: Value, right: Operand) -> Value:
+    return call("tl.minimum({}, {})", left, right)
+
+
+def exp(x: Value) -> Value:
+    """Exact in float64. In float32 the relative error is about 1e-7 times `2 + |x|`."""
+    return call("tl.exp({})", x)
+
+
+def log1p(x: Value) -> Value:
+    """For x >= 0, or NaN. The second term puts back what rounding took from the sum."""
+    total = 1.0 + x
+    return call("tl.log({})", total) + (x - (total - 1.0)) / total
+
+
+def tanh(x: Value) -> Value:
+    square = x * x
+    small = _fma(x * square, _polynomial(square, _TANH), x)
+    growth = call("tl.exp2({})", abs(x) * (2.0 * _LOG2_E))
+    # Always the quick division: a row's peak must come out the same alone and among its classes.
+    large = _fma(call("{} / {}", 1.0, growth + 1.0), -2.0, 1.0)
+    return where(abs(x) < _SMALL_TANH, small, where(x < 0.0, -large, large))
+
+
+def quick_exp(x: Value, top: Value, scale: Value | None) -> Operand:
+    """`Tile.exp` in three instructions, within 1e-6 for the terms that matter to a sum."""
+    if x is top:
+        return 2.0**_QUICK_LIFT_BITS
+    rate = _LOG2_E if scale is None else scale * _LOG2_E
+    return call("tl.exp2({})", _fma(x - top, rate, _QUICK_LIFT_BITS))
+
+
+def exact_exp(x: Value, top: Value, scale: Value | None) -> Operand:
+    """`Tile.exp` within about 1 ulp, from operations that IEEE 754 defines.
+
+    The exponent in base 2 is `n + r`. The rounded `x - top` only chooses the integer n; r comes
+    from `x` and `top` themselves, by multiply-adds whose products are exact.
+    """
+    if x is top:
+        return 2.0**_EXACT_LIFT_BITS
+    wide_rate = x.source.constant(_LOG2_E, FLOAT64) * (1.0 if scale is None else scale)
+    rate = wide_rate.astype(FLOAT32)
+    rate_error = (wide_rate - rate).astype(FLOAT32)
+
+    # A large top is within a factor of 2 of every x that matters, so their difference is exact.
+    origin = where(abs(top) * rate > 512.0, top, 0.0)
+    top_whole = _fma(top - origin, rate, _ROUNDER) - _ROUNDER
+    top_fraction = _fma(top - origin, rate, -top_whole)
+
+    gap, rounder = x - top, _ROUNDER + _EXPONENT_BIAS + _EXACT_LIFT_BITS
+    rounded = _fma(gap, rate, rounder)
+    fraction = _fma(x - origin, rate, (rounder - top_whole) - rounded) - top_fraction
+    power = (rounded.view(INT32) << 23).view(FLOAT32)
+    value = _polynomial(_fma(gap, rate_error, fraction), [1.0, *_EXP2]) * power
+    return where(rounded <= _ROUNDER, 0.0, value)
+
+
+def _fma(left: Operand, right: Operand, addend: Operand) -> Value:
+    return call("tl.fma({}, {}, {})", left, right, addend)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = _fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = _fma(result, x, coefficient)
+    return result

@@ -1,0 +1,155 @@
+"""Symbolic values that write the source of a Triton kernel as they are computed with."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+Operand: TypeAlias = "Value | float"
+State: TypeAlias = "dict[str, Value]"
+
+BOOL, INT32, INT64, FLOAT32, FLOAT64 = "int1", "int32", "int64", "float32", "float64"
+_BY_RANK = (BOOL, INT32, INT64, FLOAT32, FLOAT64)
+_NAME = re.compile(r"\bv\d+\b")
+
+
+class Source:
+    """A function's body. Each expression is written once, outside the loops that it ignores."""
+
+    def __init__(self) -> None:
+        self._lines: list[list[str]] = [[]]
+        self._known: list[dict[str, Value]] = [{}]
+        self._count = 0
+
+    def fresh(self, dtype: str, depth: int, per_class: bool = False) -> "Value":
+        self._count += 1
+        return Value(self, f"v{self._count}", dtype, depth, per_class)
+
+    def value(
+        self, template: str, dtype: str, *operands: "Value", per_class: bool | None = None
+    ) -> "Value":
+        """The expression `template`, with an operand in place of each `{}`."""
+        text = template.format(*(operand.name for operand in operands))
+        depth = max((operand.depth for operand in operands), default=0)
+        if text not in self._known[depth]:
+            if per_class is None:
+                per_class = any(operand.per_class for operand in operands)
+            value = self._known[depth][text] = self.fresh(dtype, depth, per_class)
+            self._lines[depth].append(f"{value.name} = {text}")
+        return self._known[depth][text]
+
+    def constant(self, number: float, dtype: str) -> "Value":
+        """Typed, as Triton would otherwise choose a type by the number's size."""
+        number = float(number) if dtype in (FLOAT32, FLOAT64) else int(number)
+        text = repr(number) if math.isfinite(number) else f'float("{number}")'
+        return self.value(f"tl.full((), {text}, tl.{dtype})", dtype)
+
+    def do(self, template: str, *operands: "Value") -> None:
+        self._lines[-1].append(template.format(*(operand.name for operand in operands)))
+
+    def loop(self, turns: "Value", state: State, body: Callable[["Value", State], State]) -> State:
+        """`state = body(turn, state)` for each turn. Types and shapes must stay as they are."""
+        carried = {name: self.fresh(v.dtype, len(self._lines)) for name, v in state.items()}
+        self._assign(carried, state)
+        with self._indented(turns) as turn:
+            self._assign(carried, body(turn, carried))
+        outside = len(self._lines) - 1
+        return {name: Value(self, v.name, v.dtype, outside, False) for name, v in carried.items()}
+
+    def text(self) -> str:
+        """The indented body, less what nothing uses, which would only slow compilation."""
+        used: set[str] = set()
+        kept = []
+        for line in reversed(self._lines[0]):
+            assigned = _NAME.match(line.lstrip())
+            if assigned is None or assigned[0] in used:
+                used.update(_NAME.findall(line))
+                kept.append(f"    {line}\n")
+        return "".join(reversed(kept))
+
+    def _assign(self, variables: State, values: State) -> None:
+        if variables:
+            slots = ", ".join(["{}"] * len(variables))
+            self.do(
+                f"({slots},) = ({slots},)", *variables.values(), *map(values.__getitem__, variables)
+            )
+
+    @contextmanager
+    def _indented(self, turns: "Value") -> Iterator["Value"]:
+        counter = self.fresh(INT32, len(self._lines))
+        self._lines.append([])
+        self._known.append({})
+        yield self.value("tl.cast({}, tl.int32)", INT32, counter)
+        self._known.pop()
+        body = [f"    {line}" for line in self._lines.pop()]
+        self._lines[-1] += [f"for {counter.name} in range({turns.name}):", *body]
+
+
+def alike(*operands: Operand) -> list["Value"]:
+    """The operands in their widest type. Python numbers take the type of the others."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    dtype = max((value.dtype for value in values), key=_BY_RANK.index)
+    return [
+        operand.astype(dtype)
+        if isinstance(operand, Value)
+        else values[0].source.constant(operand, dtype)
+        for operand in operands
+    ]
+
+
+def call(template: str, *operands: Operand, dtype: str | None = None) -> "Value":
+    """An expression on operands of one type, which is also its own unless `dtype` is given."""
+    values = alike(*operands)
+    return values[0].source.value(template, dtype or values[0].dtype, *values)
+
+
+def _operator(template: str, dtype: str | None = None) -> Any:
+    return lambda self, other: call(template, self, other, dtype=dtype)
+
+
+class Value:
+    """A variable of the kernel: a scalar, a column with a value a row, or a block of classes."""
+
+    def __init__(self, source: Source, name: str, dtype: str, depth: int, per_class: bool) -> None:
+        self.source, self.name, self.dtype = source, name, dtype
+        self.depth = depth
+        """The number of loops on whose turn it depends."""
+        self.per_class = per_class
+
+    def astype(self, dtype: str) -> "Value":
+        if dtype == self.dtype:
+            return self
+        return self.source.value(f"{{}}.to(tl.{dtype})", dtype, self)
+
+    def view(self, dtype: str) -> "Value":
+        return self.source.value(f"{{}}.to(tl.{dtype}, bitcast=True)", dtype, self)
+
+    __add__, __radd__ = _operator("{0} + {1}"), _operator("{1} + {0}")
+    __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
+    __mul__, __rmul__ = _operator("{0} * {1}"), _operator("{1} * {0}")
+    __floordiv__, __mod__ = _operator("{} // {}"), _operator("{} % {}")
+    __and__, __or__, __xor__ = _operator("{} & {}"), _operator("{} | {}"), _operator("{} ^ {}")
+    __lshift__, __rlshift__ = _operator("{0} << {1}"), _operator("{1} << {0}")
+    __lt__, __le__ = _operator("{} < {}", BOOL), _operator("{} <= {}", BOOL)
+    __gt__, __ge__ = _operator("{} > {}", BOOL), _operator("{} >= {}", BOOL)
+    __eq__, __ne__ = _operator("{} == {}", BOOL), _operator("{} != {}", BOOL)
+
+    def __neg__(self) -> "Value":
+        return call("-{}", self)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return _divide(self, other)
+
+    def __rtruediv__(self, other: Operand) -> "Value":
+        return _divide(other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is not known while the kernel is written; use xp.where")
+
+
+def _divide(*operands: Operand) -> Value:
+    """Triton's float32 `/` may be 2 ulp off. Once a row, the exact division costs nothing."""
+    values = alike(*operands)
+    exact = values[0].dtype == FLOAT32 and not any(value.per_class for value in values)
+    return call("tl.div_rn({}, {})" if exact else "{} / {}", *values)
