@@ -148,7 +148,7 @@ def _read_weights(framework: Framework, logits: Array, weights: Any) -> Array:
         return framework.xp.ones_like(logits[..., 0], dtype=framework.result_type(logits))
     weights = real(framework, "weights", framework.asarray(weights, logits))
     check_shape("weights", weights, logits.shape[:2], "logits", logits)
-    return weights
+    return framework.sized_like("weights", weights, logits, [0, 1])
 
 
 def _reduce(
@@ -179,11 +179,12 @@ def _custom_loss(
     targets = framework.asarray(targets, logits)
     if not same_shape(targets.shape, logits.shape):
         check_shape("targets", targets, logits.shape[:2], "logits", logits)
+    targets = framework.sized_like("targets", targets, logits, range(len(targets.shape)))
 
     def flat(array: Array) -> Array:
         """Rows of weight 0 become zeros, so that padding cannot upset the function."""
         counted = weights != 0 if len(array.shape) == 2 else weights[..., None] != 0
-        return xp.reshape(xp.where(counted, array, xp.zeros_like(array)), (-1, *array.shape[2:]))
+        return framework.flatten_rows(xp.where(counted, array, xp.zeros_like(array)))
 
     labels = flat(targets)
     losses = framework.asarray(function(labels=labels, logits=flat(logits)), logits)

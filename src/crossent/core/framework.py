@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +122,13 @@ class Framework(ABC):
         """The product of the first `axes` sizes."""
         return float(math.prod(array.shape[:axes]))
 
+    def sized_like(self, name: str, array: Array, like: Array, axes: Sequence[int]) -> Array:
+        """`array`, which must have the sizes of some axes of `like`.
+
+        A framework that traces with unknown sizes checks here that they match once it runs.
+        """
+        return array
+
     def take(self, table: Array, indices: Array) -> Array:
         return table[indices]
 
@@ -129,12 +136,20 @@ class Framework(ABC):
         """`value` broadcast to the shape of `like`."""
         return self.xp.broadcast_to(value, like.shape)
 
+    def flatten_rows(self, array: Array) -> Array:
+        """`array` with its first two axes made one."""
+        return self.xp.reshape(array, (-1, *array.shape[2:]))
+
     def reshape_like(self, array: Array, like: Array) -> Array:
         return self.xp.reshape(array, like.shape)
 
     def detach(self, array: Array) -> Array:
         """`array` with no record for automatic differentiation, where arrays carry one."""
         return array
+
+    def stop_gradient(self, array: Array) -> Array:
+        """`array` as a constant for every kind of differentiation."""
+        return self.detach(array)
 
     def check_writable(self, out: Array, logits: Array) -> None:
         raise ValueError("out= needs NumPy arrays or PyTorch tensors; these cannot be written to")

@@ -83,6 +83,10 @@ def cross_entropy_objective(
     row_weight = target_weight = 1.0 if weights is None else weights
     if class_weights is not None:
         class_weights = _read_class_weights(framework, class_weights, targets, classes)
+        if "logits" in inputs:
+            class_weights = framework.sized_like(
+                "class_weights", class_weights, inputs["logits"], [-1]
+            )
         if soft or label_smoothing:
             inputs["class_weights"] = class_weights
         if not soft:

@@ -37,11 +37,13 @@ def add_targets(
     """
     xp, shape = framework.xp, tuple(source.shape)
     rows: Shape = shape[:-1] if axis == -1 else (*shape[:axis], *shape[axis + 1 :])
-    targets = framework.asarray(targets, source)
+    targets = given = framework.asarray(targets, source)
     counted = None
     if weights is not None:
         weights = real(framework, "weights", framework.asarray(weights, source))
         check_shape("weights", weights, rows, of, source)
+        row_axes = [index for index in range(len(shape)) if index != axis % len(shape)]
+        weights = framework.sized_like("weights", weights, source, row_axes)
         counted = weights != 0
     soft = soft and len(targets.shape) == len(shape) and same_shape(targets.shape, shape)
     if soft:
@@ -65,7 +67,7 @@ def add_targets(
         )
         counted = predicted if counted is None else counted & predicted
     if not soft:
-        counted = _count_labels(framework, targets, counted, classes, ignore_index)
+        counted = _count_labels(framework, given, targets, counted, classes, ignore_index)
     if shift:
         # The first target, which is not counted, goes round to the last position.
         targets, counted = (
@@ -84,12 +86,16 @@ def add_targets(
 
 def _count_labels(
     framework: Framework,
+    given: Array,
     labels: Array,
     counted: Array | None,
     classes: int | None,
     ignore_index: int | None,
 ) -> Array | None:
-    """Leave out ignored labels, and refuse those out of range where they can be seen."""
+    """Leave out ignored labels, and refuse those out of range where they can be seen.
+
+    `given` are the labels before their conversion to the index type, which may be narrower.
+    """
     seen = None if classes is None else framework.host(labels)
     if seen is not None and classes is not None and all_in_range(seen, classes):
         if ignore_index is None or not 0 <= ignore_index < classes:
@@ -100,6 +106,7 @@ def _count_labels(
         counted = kept if counted is None else counted & kept
     if seen is not None and classes is not None:
         seen_counted: Any = True if counted is None else framework.host(counted)
-        if seen_counted is not None:
+        seen = seen if given is labels else framework.host(given)
+        if seen is not None and seen_counted is not None:
             check_labels(seen, seen_counted, classes, ignore_index)
     return counted

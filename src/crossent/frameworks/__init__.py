@@ -17,13 +17,30 @@ def adopt(first: Any, *others: Any) -> tuple[Framework, Array]:
     """
     for value in (first, *others):
         if type(value) is not np.ndarray and (framework := _framework_of(value)) is not None:
-            return framework, framework.asarray(first, value)
+            return framework, framework.asarray(_unwrapped(first), _unwrapped(value))
     return NUMPY, NUMPY.asarray(first)
 
 
 def _framework_of(value: Any) -> Framework | None:
+    value = _unwrapped(value)
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         from crossent.frameworks.torch import TORCH
 
         return TORCH
+    if "jax" in sys.modules and (
+        isinstance(value, sys.modules["jax"].Array) or hasattr(value, "__jax_array__")
+    ):
+        from crossent.frameworks.jax import JAX
+
+        return JAX
+    if "tensorflow" in sys.modules and sys.modules["tensorflow"].is_tensor(value):
+        from crossent.frameworks.tensorflow import TENSORFLOW
+
+        return TENSORFLOW
     return None
+
+
+def _unwrapped(value: Any) -> Any:
+    """The tensor in a Keras variable, which NumPy would read without its gradient."""
+    is_variable = "keras" in sys.modules and isinstance(value, sys.modules["keras"].Variable)
+    return value.value if is_variable else value

@@ -9,17 +9,27 @@ from typing import Any
 
 from crossent.core.framework import Framework
 from crossent.core.program import evaluate
+from crossent.core.statistics import spoil
 from crossent.core.tile import FILL_TYPES, FULL_INPUTS, LEADING_INPUTS, Array, Named, Point, Task
+from crossent.core.transform import Centre
 
 
 def run(framework: Framework, inputs: Named, task: Task) -> Named:
     """The task's measures by name, and its full-size result as `out`."""
-    xp, tile = framework.xp, _WholeArray(framework, inputs)
+    xp = framework.xp
+    tile = (_LabelApart if _is_plain_loss(inputs, task) else _WholeArray)(framework, inputs)
     measures, formula = evaluate(tile, task)
     results = {name: value[..., 0] for name, value in measures.items()}
     if formula is not None and task.fill is not None:
-        results["out"] = xp.astype(formula(tile.point), inputs[FILL_TYPES[task.fill]].dtype)
+        results["out"] = xp.astype(tile.fill(formula), inputs[FILL_TYPES[task.fill]].dtype)
     return results
+
+
+def _is_plain_loss(inputs: Named, task: Task) -> bool:
+    """Whether all that is wanted is the surprisal of whole rows, a z-loss, and their gradient."""
+    measures = {*task.measures, *[name[2:] for name in inputs if name[:2] == "d_"]}
+    whole = not task.part and "peak" not in inputs
+    return whole and "surprisal" in measures and measures <= {"surprisal", "logsumexp_squared"}
 
 
 class _WholeArray:
@@ -29,6 +39,7 @@ class _WholeArray:
 
     def __init__(self, framework: Framework, inputs: Named) -> None:
         xp = self.xp = framework.xp
+        self.stop_gradient = framework.stop_gradient
         leading = [inputs[name] for name in LEADING_INPUTS if name in inputs]
         self.dtype = framework.result_type(*leading)
         # Probabilities are computed in the wide type throughout; logits do not need it.
@@ -48,10 +59,20 @@ class _WholeArray:
                 self.point[name] = xp.astype(value, self.dtype)
             else:
                 self.given[name] = xp.astype(value, self.dtype)[..., None]
-        # Differentiation would carry NaN back out of a row whose result is only overwritten.
+        self.prepare()
+
+    def prepare(self) -> None:
         for name in FULL_INPUTS:
-            if name in inputs and "counted" in inputs:
-                self.point[name] = xp.where(self.given["counted"], self.point[name], 0.0)
+            if name in self.point:
+                self.point[name] = self.if_counted(self.point[name])
+
+    def if_counted(self, values: Array) -> Array:
+        """Differentiation would carry NaN back out of a row whose result is only overwritten."""
+        counted = self.given.get("counted")
+        return values if counted is None else self.xp.where(counted, values, 0.0)
+
+    def fill(self, formula: Callable[[Point], Array]) -> Array:
+        return formula(self.point)
 
     def fold(self, summarise: Callable[[Any], Named], merge: Callable[..., Named]) -> Named:
         return summarise(self)
@@ -77,16 +98,50 @@ class _WholeArray:
 
     def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
         xp = self.xp
-        absent = xp.abs(values - top) == math.inf
-        values = xp.where(absent, top, values)
         gap = values - top
         # Knuth's exact error of a sum. It is tiny, so exp(error) is 1 + error.
         kept = gap + top
         error = (values - kept) - (top + (gap - kept))
+        error = self.stop_gradient(xp.where(xp.abs(gap) < math.inf, error, 0.0))
         if scale is not None:
             gap, error = gap * scale, error * scale
-        rounded = xp.exp(gap)
-        return xp.where(absent, 0.0, rounded + rounded * error)
+        return xp.exp(gap) * (1.0 + error)
 
     def tally(self, chosen: Array, ones: Array) -> Array:
         return self.xp.where(chosen, ones, 0.0)
+
+
+class _LabelApart(_WholeArray):
+    """Rows as two points: the label's class, and all the others.
+
+    A loss is tiny only where the label leads, so its term can stand in for the peak's as the one
+    kept out of the sum. No ties need counting then, and the sum and the gradient share one array
+    of exponentials, which a compiler turns into the gradient in place.
+    """
+
+    def prepare(self) -> None:
+        xp, labels = self.xp, self.given["labels"]
+        target = self.if_counted(self.pick("logits", labels))
+        peak = self.if_counted(self.stop_gradient(self.max("logits")))
+        # Results do not depend on the peak's slope, except where the label is known to hold it.
+        peak = xp.where(target == peak, target, peak)
+
+        self.is_label = absent = self.point["index"] == labels
+        if "counted" in self.given:
+            absent = absent | ~self.given["counted"]
+        # To the formulas the label is class 0 and any other is class 1, which a compiler can fold.
+        self.given["labels"] = first = xp.zeros_like(labels)
+        self.label = {"logits": target, "index": first}
+        self.point = {
+            "logits": xp.where(absent, -math.inf, self.point["logits"]),
+            "index": first + 1,
+        }
+
+        centre = Centre(self, "", peak)
+        others = xp.sum(centre.exp(self.point["logits"]), axis=-1, keepdims=True)
+        statistics = {"peak": peak, "rest": others + (centre.exp(target) - 1.0), "target": target}
+        self.given |= spoil(xp, statistics, labels < 0)
+        self.names += statistics
+
+    def fill(self, formula: Callable[[Point], Array]) -> Array:
+        return self.xp.where(self.is_label, formula(self.label), formula(self.point))

@@ -1,0 +1,46 @@
+"""The array API functions that crossent uses, on TensorFlow, for sizes that may be unknown."""
+
+from typing import Any
+
+import ml_dtypes
+import tensorflow as tf
+
+from crossent.core.tile import Array
+
+bool, uint8, int64, float32, float64 = tf.bool, tf.uint8, tf.int64, tf.float32, tf.float64
+abs, exp, log, log1p, tanh = tf.abs, tf.exp, tf.math.log, tf.math.log1p, tf.tanh
+expand_dims, ones_like, zeros_like, roll = tf.expand_dims, tf.ones_like, tf.zeros_like, tf.roll
+max, sum = tf.reduce_max, tf.reduce_sum
+
+
+def astype(array: Array, dtype: Any, copy: object = False) -> Array:
+    return tf.cast(array, dtype)
+
+
+def finfo(dtype: Any) -> Any:
+    return ml_dtypes.finfo(dtype.as_numpy_dtype)
+
+
+def log2(array: Array) -> Array:
+    return log(array) / log(tf.constant(2, array.dtype))
+
+
+def where(condition: Array, chosen: Array, other: Array) -> Array:
+    """A Python number takes the type of the tensor beside it."""
+    dtype = (chosen if tf.is_tensor(chosen) else other).dtype
+    return tf.where(condition, *[tf.convert_to_tensor(value, dtype) for value in (chosen, other)])
+
+
+def argmax(array: Array, axis: int, keepdims: object) -> Array:
+    first = tf.argmax(array, axis)
+    return tf.expand_dims(first, axis) if keepdims else first
+
+
+def take_along_axis(array: Array, indices: Array, axis: int) -> Array:
+    return tf.gather(array, indices, axis=axis, batch_dims=len(indices.shape) - 1)
+
+
+def moveaxis(array: Array, source: int, destination: int) -> Array:
+    order = list(range(len(array.shape)))
+    order.insert(destination % len(array.shape), order.pop(source))
+    return tf.transpose(array, order)
