@@ -139,6 +139,6 @@ def _quiet_transformers() -> None:
     """Its warnings are either errors here or beside the point, and its bars fill logs."""
     with needs_extra("hf"):
         from transformers.utils import logging
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]

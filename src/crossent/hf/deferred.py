@@ -52,7 +52,7 @@ class DeferredLogits:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> "DeferredLogits":
-        return self * (1 / divisor)
+        return self.__mul__(1 / divisor)
 
     def tanh(self) -> "DeferredLogits":
         if self._cap is not None:

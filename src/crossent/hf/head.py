@@ -81,10 +81,13 @@ def through_head(
     layer = linear_layer(head)
 
     def forward(hidden: Tensor) -> Any:
-        weight = layer.weight
+        weight, bias = layer.weight, layer.bias
         if not _is_plain(weight):
             raise NotFusable("its head is split over devices by tensor parallelism")
-        return function(hidden, weight, layer.bias)
+        if weight.is_cpu and getattr(layer, "_is_fsdp_managed_module", False):
+            # FSDP frees a weight by resizing its storage, which a NumPy view forbids for good.
+            weight, bias = weight.clone(), None if bias is None else bias.clone()
+        return function(hidden, weight, bias)
 
     with shadowed(layer, _forward_name(layer), forward):
         return head(hidden)

@@ -55,7 +55,8 @@ class Predictor:
 
     def pieces(self, tokens: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The model's own logits, a few positions at a time. The layers under them run once."""
-        length, outputs = tokens.shape[1], []
+        length = tokens.shape[1]
+        outputs: list[Any] = []
         step = max(_LOGITS_IN_A_PIECE // (self.classes * len(tokens)), 1)
 
         def body(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +65,8 @@ class Predictor:
             whole = outputs[0]
             if not isinstance(whole, dict) or "last_hidden_state" not in whole:
                 return outputs.pop()
-            return type(whole)(**{**whole, "last_hidden_state": whole.last_hidden_state[:, piece]})
+            hidden = whole["last_hidden_state"][:, piece]
+            return type(whole)(**{**whole, "last_hidden_state": hidden})
 
         logits = None
         for start in range(0, length, step):
@@ -127,6 +129,8 @@ def _predict_fused(
                 p_hidden, p_weight, hidden, weight, p_bias=p_bias, q_bias=bias, **options
             )
 
+        if q.head is p.head:  # its call is already under way
+            return against(q.hidden[counted.to(q.device)], p_weight, p_bias)
         return with_layer(q, against)
 
     return each, with_layer(p, divergence).cpu()

@@ -1,0 +1,66 @@
+"""Tiny tokenizers and models, and what plain Transformers makes of them."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from hf.tiny import tiny
+
+END = "<|endoftext|>"
+TEXT = "The cat sat on the mat, and the dog sat on the cat.\nThen the cat left.  The end!\n"
+CONTEXT = 32
+
+
+def byte_level_tokenizer(text=TEXT):
+    """As GPT-2's."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=270,
+        special_tokens=[END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([text], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END)
+
+
+def byte_fallback_tokenizer():
+    """As Llama 2's: it adds BOS and a leading space, and spells rare characters as bytes."""
+    pieces = ["</s>", "<s>", "▁", "a", "t", "at", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "t")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
+def language_model(kind="gpt2", **options):
+    return tiny(kind, **{"vocab_size": 270} | options).eval()
+
+
+def save_model(folder, kind="gpt2", tokenizer=None, **options):
+    language_model(kind, **options).save_pretrained(folder)
+    (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def encode(tokenizer, text):
+    return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+@torch.no_grad()
+def rolling_log_probabilities(model, ids, prefix=0, context=CONTEXT, stride=None):
+    """`[tokens, classes]` in float64, each token from a forward pass of its own."""
+    stride, sequence, rows = stride or context, [prefix, *ids], []
+    for position in range(len(ids)):
+        windows_before = 0 if position < context else (position - context) // stride + 1
+        window_end = min(context + windows_before * stride, len(ids))
+        seen = sequence[max(window_end - context, 0) : position + 1]
+        rows.append(model(torch.tensor([seen])).logits[0, -1].double().log_softmax(-1))
+    return torch.stack(rows)
+
+
+def rolling_surprisal(model, ids, **options):
+    return -rolling_log_probabilities(model, ids, **options)[range(len(ids)), ids].numpy()
