@@ -15,9 +15,10 @@ from crossent.core.checks import (
 from crossent.core.framework import Framework
 from crossent.core.options import unit_of
 from crossent.core.tile import Array, Named
-from crossent.frameworks import adopt
+from crossent.frameworks import adopt, without_autograph
 
 
+@without_autograph
 def information(p: Any, *, base: float = math.e) -> Array:
     """The surprise of an outcome of probability `p`: `-log p`, element by element.
 
@@ -37,6 +38,7 @@ def information(p: Any, *, base: float = math.e) -> Array:
     return framework.cast(xp.where(impossible, math.inf * unit, 0.0 - logarithm), p.dtype)
 
 
+@without_autograph
 def entropy(p: Any, *, axis: int = -1, base: float = math.e, normalize: bool = False) -> Array:
     """The expected information of each distribution: `-sum(p log p)`.
 
@@ -49,6 +51,7 @@ def entropy(p: Any, *, axis: int = -1, base: float = math.e, normalize: bool = F
     return _measure(framework, "entropy", {"p": p}, axis, base, normalize)
 
 
+@without_autograph
 def cross_entropy(
     p: Any, q: Any, *, axis: int = -1, base: float = math.e, normalize: bool = False
 ) -> Array:
@@ -64,6 +67,7 @@ def cross_entropy(
     return _measure(framework, "cross_entropy", pair, axis, base, normalize)
 
 
+@without_autograph
 def kl_divergence(
     p: Any, q: Any, *, axis: int = -1, base: float = math.e, normalize: bool = False
 ) -> Array:

@@ -13,9 +13,10 @@ from crossent.core.options import unit_of
 from crossent.core.targets import add_targets
 from crossent.core.tile import Array, Named
 from crossent.core.transform import Transform
+from crossent.frameworks import without_autograph
 from crossent.logits import loss_and_gradient, read_logits
 
-_FLAGS = (
+FLAGS = (
     "average_across_timesteps",
     "average_across_batch",
     "sum_over_timesteps",
@@ -24,6 +25,7 @@ _FLAGS = (
 _AXES = {(True, True): None, (True, False): 1, (False, True): 0, (False, False): EACH_ROW}
 
 
+@without_autograph
 def sequence_loss(
     logits: Any,
     targets: Any,
@@ -72,6 +74,7 @@ def sequence_loss(
     )
 
 
+@without_autograph
 def sequence_loss_and_grad(
     logits: Any,
     targets: Any,
@@ -109,7 +112,7 @@ def sequence_loss_and_grad(
 
 
 def check_flags(flags: tuple[Any, ...]) -> None:
-    for name, flag in zip(_FLAGS, flags, strict=True):
+    for name, flag in zip(FLAGS, flags, strict=True):
         if callable(flag):
             raise ValueError(
                 f"{name} must be True or False. TensorFlow took the loss function in this "
@@ -118,7 +121,7 @@ def check_flags(flags: tuple[Any, ...]) -> None:
         if not isinstance(flag, bool | np.bool_):
             raise ValueError(f"{name} must be True or False; got {flag!r}")
     if any(flags[:2]) and any(flags[2:]):
-        chosen = " and ".join(name for name, flag in zip(_FLAGS, flags, strict=True) if flag)
+        chosen = " and ".join(name for name, flag in zip(FLAGS, flags, strict=True) if flag)
         raise ValueError(
             f"{chosen} cannot be combined: to use a sum_over_* flag, "
             "set average_across_timesteps=False and average_across_batch=False"

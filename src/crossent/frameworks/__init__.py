@@ -1,7 +1,8 @@
 """Array frameworks. One is looked up only if the user has imported it."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,7 +10,19 @@ from crossent.core.framework import Framework
 from crossent.core.tile import Array
 from crossent.frameworks.numpy import NUMPY
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def without_autograph(function: Function) -> Function:
+    """Leave the mark of `tf.autograph.experimental.do_not_convert`, without importing TensorFlow.
+
+    Nothing in crossent branches on a tensor, so AutoGraph would only spend seconds rewriting it.
+    """
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+@without_autograph
 def adopt(first: Any, *others: Any) -> tuple[Framework, Array]:
     """The framework of a call, and its first argument as an array of that framework.
 
