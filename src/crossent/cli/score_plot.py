@@ -63,7 +63,7 @@ def _draw_calibration(curve: Axes, counts: Axes, calibration: Calibration) -> No
     curve.plot(predicted, observed, "o-", color=_BLUE, clip_on=False, label="observed")
     curve.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
     curve.set_title(f"Calibration (expected error {calibration.expected_error:.3f})")
-    curve.legend(frameon=False, loc="upper left")
+    curve.legend(frameon=False)
 
     edges = [min(int(value * 10 + 1e-9), 9) / 10 + 0.005 for value in predicted]
     counts.bar(edges, [item.rows for item in calibration.bins], 0.09, align="edge", color=_GREY)
@@ -86,7 +86,7 @@ def _draw_classes(axes: Axes, result: Score, unit: Unit) -> None:
     for place, (part, loss) in enumerate(zip(parts, losses, strict=True)):
         axes.barh(place, min(loss, limit), 0.65, color=_BLUE if loss < math.inf else _RED)
         if loss == math.inf:
-            axes.text(0.98 * limit, place, "infinite", color="white", ha="right", va="center")
+            axes.text(0.02 * limit, place, "infinite", color="white", va="center")
         if part.interval:
             axes.plot(part.interval, [place, place], color="black", linewidth=1.2)
     if result.cross_entropy < math.inf:

@@ -86,6 +86,8 @@ def score(
         )
         if labels is not None:
             label_source = stack.enter_context(open_source(labels, "labels", encoding, source))
+        if by is not None and label_source.find(by) is None:
+            source.column(by)  # refuses a column that neither file has
         column = find_label_column(label_source, source, request)
 
         def run(file: Source, request: Request) -> Run:
@@ -116,6 +118,7 @@ def score(
         if against is None:
             return result
         other = stack.enter_context(open_source(against, "against", encoding))
-        second = run(other, replace(request, by=None, worst=0, calibration=False))
+        second = run(other, replace(request, worst=0, calibration=False))
         comparison = compare(first.losses(), second.losses(), second.report(), other.name, base)
-        return replace(result, against=comparison, notes=[*result.notes, *other.notes])
+        notes = list(dict.fromkeys([*result.notes, *other.notes]))
+        return replace(result, against=comparison, notes=notes)

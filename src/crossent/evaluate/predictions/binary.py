@@ -5,6 +5,7 @@ from crossent.evaluate.predictions.names import (
     ClassIndex,
     as_number,
     fold,
+    is_score,
     listing,
     match_names,
     words,
@@ -21,14 +22,12 @@ _USUAL_PAIRS = [
     ("negative", "positive"),
     ("neg", "pos"),
 ]
-_SCORE_WORDS = {"p", "pr", "prob", "proba", "probs", "probability", "probabilities", "phat", "yhat"}
-_SCORE_WORDS |= {"pred", "preds", "predicted", "prediction", "predictions", "forecast"}
-_SCORE_WORDS |= {"score", "scores", "logit", "logits"}
 _JOINING_WORDS = {"class", "label", "of", "is", "y"}
 
 
 def could_be_binary(labels: set[str]) -> bool:
     """Whether there are at most two classes, or the labels are fractions."""
+    labels = _without_strays(labels)
     return len(set(map(fold, labels))) <= 2 or _are_fractions(labels)
 
 
@@ -38,21 +37,22 @@ def find_binary_column(source: Source, columns: list[Column], request: Request) 
     if not request.logits:
         fitting = [c for c in fitting if (abs(first_rows([c]) - 0.5) <= 0.5).mean() > 0.5]
     found = columns if len(columns) == 1 else fitting
-    if len(found) == 1 and (len(columns) == 1 or _SCORE_WORDS & set(words(found[0].name))):
-        if not {"conf", "confidence", "max", "top"} & set(words(found[0].name)):
-            return found[0]
+    if len(found) == 1 and {"conf", "confidence", "max", "top"} & set(words(found[0].name)):
         raise ValueError(
             f"{source.name}: {found[0].name!r} looks like a top-1 confidence, which cannot be "
             "scored: cross-entropy needs the probability of the true class. If it is always the "
             "same class's probability, name it with --prob"
         )
+    if len(found) == 1 and (len(columns) == 1 or is_score(found[0].name)):
+        return found[0]
     if not columns:
         raise ValueError(
             f"{source.name} has no column of probabilities or logits beside its labels; "
             "if the labels are in another file, pass --labels FILE"
         )
+    names = listing(column.name for column in (fitting if len(fitting) > 1 else columns))
     raise ValueError(
-        f"{source.name}: which of {listing(c.name for c in fitting or columns)} is the prediction? "
+        f"{source.name}: which of {names} is the prediction? "
         "Name the positive class's column with --prob, or a column for each class with --prob "
         "and their classes with --classes"
     )
@@ -60,6 +60,7 @@ def find_binary_column(source: Source, columns: list[Column], request: Request) 
 
 def binary_layout(source: Source, column: Column, labels: set[str], request: Request) -> Layout:
     """Settle the two classes, and the one whose score `column` holds."""
+    labels = _without_strays(labels)
     spelled = {fold(label): label for label in sorted(labels, reverse=True)}
     fractional = _are_fractions(labels) and not request.classes
     pair = next((pair for pair in _USUAL_PAIRS if spelled.keys() <= set(pair)), None)
@@ -93,6 +94,15 @@ def binary_layout(source: Source, column: Column, labels: set[str], request: Req
     return Layout([column], classes, index, fractional)
 
 
+def _without_strays(labels: set[str]) -> set[str]:
+    """Drop the odd `?` or total from labels that are 0 and 1, so that its row gets reported."""
+    numbers = {label: as_number(label) for label in labels}
+    kept = {label for label, number in numbers.items() if number is not None and 0 <= number <= 1}
+    found = set(numbers.values())
+    is_binary = {0, 1} <= found and 2 not in found and len(labels - kept) <= 2
+    return kept if is_binary else labels
+
+
 def _are_fractions(labels: set[str]) -> bool:
     """Whether the labels are numbers from 0 to 1, and not only the two ends."""
     numbers = set(map(as_number, labels))
@@ -106,7 +116,7 @@ def _class_in_name(name: str, classes: list[str]) -> str | None:
         label
         for label in classes
         for affix in match_names([name], [label])
-        if set(words(f"{affix.prefix} {affix.suffix}")) <= _SCORE_WORDS | _JOINING_WORDS
+        if all(is_score(word) or word in _JOINING_WORDS for word in words(" ".join(affix)))
         and fold(label) not in _JOINING_WORDS
     ]
     return named[0] if len(set(named)) == 1 else None

@@ -41,8 +41,8 @@ def join_rows(predictions: Source, labels: Source, label: Column, request: Reque
     shared = [
         (column, other)
         for column in predictions.columns
-        if (other := labels.find(column.name)) not in (None, label)
-        and other is not None
+        if (other := labels.find(column.name)) is not None
+        and other is not label
         and any(column.texts)
         and not (column.has_fractions or other.has_fractions)
         and predictions.has_header
@@ -56,13 +56,11 @@ def join_rows(predictions: Source, labels: Source, label: Column, request: Reque
             if _is_unique(ours.keys):
                 return Join(None, column.name)
         elif is_real_id:
-            return Join(
-                _order(ours, theirs, "; to pair the rows otherwise, pass --on COL or --in-order"),
-                column.name,
-            )
-        elif np.array_equal(np.sort(ours.keys), np.sort(theirs.keys)):
+            hint = "; to pair the rows otherwise, pass --on COL or --in-order"
+            return Join(_order(ours, theirs, hint), column.name)
+        elif _are_reordered(ours, theirs):
             raise ValueError(
-                f"{predictions.name} and {labels.name} have {column.name!r} in different orders; "
+                f"{predictions.name} and {labels.name} differ in the order of {column.name!r}; "
                 "pass --on COL to join them on an id, or --in-order to pair them as they stand"
             )
     return Join()
@@ -74,6 +72,15 @@ def _ids(source: Source, column: Column) -> _Ids:
 
 def _is_unique(keys: NDArray[np.uint64]) -> bool:
     return bool(np.diff(np.sort(keys)).all())
+
+
+def _are_reordered(ours: _Ids, theirs: _Ids) -> bool:
+    """Whether two columns that differ row by row still seem to describe the same things."""
+    if np.array_equal(np.sort(ours.keys), np.sort(theirs.keys)):
+        return True
+    if is_row_number(ours.column.name) or not (_is_unique(ours.keys) and _is_unique(theirs.keys)):
+        return False
+    return bool(np.isin(ours.keys, theirs.keys, assume_unique=True).mean() >= 0.5)
 
 
 def _order(ours: _Ids, theirs: _Ids, hint: str = "") -> Integers:

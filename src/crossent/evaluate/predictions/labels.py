@@ -16,7 +16,14 @@ from crossent.evaluate.predictions.names import (
     words,
 )
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.predictions.sources.base import Block, Column, Floats, Integers, Source
+from crossent.evaluate.predictions.sources.base import (
+    NOT_ONE_HOT,
+    Block,
+    Column,
+    Floats,
+    Integers,
+    Source,
+)
 
 IGNORED = -1
 """The target of a row that `--ignore` leaves out."""
@@ -36,13 +43,17 @@ def find_label_column(source: Source, predictions: Source, request: Request) -> 
     if source is not predictions:
         taken = taken[len(request.prob) :]
     columns = [c for c in source.columns if c not in taken and (any(c.texts) or c.is_list)]
+    if source is not predictions and (one_hot := _one_hot_columns(columns, predictions)):
+        return source.merge_one_hot(one_hot)
 
     found = [c for c in columns if _LABEL_NAME.fullmatch("_".join(words(c.name)))]
     # A class may be called `y` or `target` too.
     found = [column for column in found if not column.has_fractions] or found
     if not found and source is not predictions:
         found = [column for column in columns if not is_id(column.name)]
-        found = [c for c in found if predictions.find(c.name) is None] or found or columns
+        found = [c for c in found if predictions.find(c.name) is None] or found
+        if not source.has_header and len(columns) == 1:
+            found = columns
     if not found or (len(found) > 1 and source is not predictions):
         found = [c for c in columns if _names_columns(c, predictions)] or found
     if len(found) == 1 and len(source.columns) + (source is not predictions) > 1:
@@ -54,6 +65,18 @@ def find_label_column(source: Source, predictions: Source, request: Request) -> 
         f"found no labels in {source.name}, which has {listing(c.name for c in source.columns)}. "
         "Name their column with --label COL, or their file with --labels FILE"
     )
+
+
+def _one_hot_columns(columns: list[Column], predictions: Source) -> list[Column]:
+    """Labels as in a Kaggle solution file: a 0 or 1 under each of the predictions' columns."""
+    found = [
+        column
+        for column in columns
+        if set(map(fold, column.texts)) <= {"0", "1"}
+        and (twin := predictions.find(column.name)) is not None
+        and twin.has_fractions
+    ]
+    return found if len(found) > 1 else []
 
 
 def _names_columns(column: Column, predictions: Source) -> bool:
@@ -70,7 +93,7 @@ def label_values(source: Source, column: Column, request: Request, whole: bool) 
     if column.is_list and column.numbers is not None:
         return {str(index) for index in range(column.numbers.shape[1])}
     values = source.distinct(column) if whole else set(column.texts)
-    skipped = {"", *map(fold, request.ignore)}
+    skipped = {"", fold(NOT_ONE_HOT), *map(fold, request.ignore)}
     values = {value for value in values if fold(value) not in skipped}
     if not values:
         raise ValueError(f"{source.name}: the column {column.name!r} holds no labels to score")
@@ -121,6 +144,8 @@ class TargetReader:
         if (index := self._index.find(label)) is not None:
             return index
         where, classes = self._source.at(row), self._layout.classes
+        if label == NOT_ONE_HOT:
+            raise ValueError(f"{where}: the labels must be one-hot, with one 1 and otherwise 0")
         if not label:
             raise ValueError(f"{where}: the label in {self._column.name!r} is empty")
         hint = ""

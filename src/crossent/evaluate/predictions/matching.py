@@ -13,14 +13,13 @@ from crossent.evaluate.predictions.names import (
     as_number,
     fold,
     is_id,
+    is_score,
     listing,
     match_names,
-    words,
 )
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.predictions.sources.base import Column, Source
 
-_SCORE_WORDS = ("logit", "prob", "score", "pred", "output")
 _MOST_COLUMNS_TO_COMBINE = 10
 
 
@@ -44,11 +43,15 @@ def choose_layout(
         for affix, found in matches.items()
         if len(found) == most
     }
-    best = {affix: layout for affix, layout in best.items() if len(layout.columns) > 1}
+    best = {
+        affix: layout
+        for affix, layout in best.items()
+        if len(layout.columns) > 1 and not _are_features(affix, layout, numeric, request)
+    }
     if best and most == len(wanted):
         affix = _only_set(source, best, request)
         if request.logits and not request.classes:
-            _refuse_unmatched_logits(source, plain, affix, best[affix])
+            _refuse_unmatched_logits(source, plain + lists, affix, best[affix])
         return best[affix]
     if lists:
         return _list_layout(source, _only_list(source, lists, request), labels, request)
@@ -143,6 +146,16 @@ def _completing_columns(
     return [*min(options, key=error), *classes]
 
 
+def _are_features(affix: Affix, layout: Layout, numeric: list[Column], request: Request) -> bool:
+    """Whether columns such as `x0, x1` match the labels by chance, beside one such as `prob`."""
+    if not any(affix) or is_score(" ".join(affix)):
+        return False
+    rivals = [
+        c for c in numeric if c not in layout.columns and c.has_fractions and is_score(c.name)
+    ]
+    return bool(rivals) and not request.logits and not sum_to_one(layout.columns)
+
+
 def _only_set(source: Source, layouts: dict[Affix, Layout], request: Request) -> Affix:
     """Choose between sets of columns such as `logit_*` and `prob_*`, but not between models."""
     fitting = [a for a, layout in layouts.items() if sum_to_one(layout.columns) != request.logits]
@@ -156,9 +169,12 @@ def _only_set(source: Source, layouts: dict[Affix, Layout], request: Request) ->
 def _refuse_unmatched_logits(
     source: Source, columns: list[Column], affix: Affix, layout: Layout
 ) -> None:
-    unmatched = [c for c in columns if c not in layout.columns and affix.strip(c.name)]
+    unmatched = [column for column in columns if column not in layout.columns]
+    if is_score(" ".join(affix)):  # beside `logit_cat`, a column `age` is no class
+        unmatched = [column for column in unmatched if affix.strip(column.name)]
     if unmatched:
         everything = [c for c in columns if c in layout.columns or c in unmatched]
+        everything = [column for column in unmatched if column.is_list][:1] or everything
         raise ValueError(
             f"{source.name}: no label matches {listing(c.name for c in unmatched)}, and logits "
             "have no sum that tells a class from another column. Name the classes' columns: "
@@ -168,7 +184,7 @@ def _refuse_unmatched_logits(
 
 def _only_list(source: Source, lists: list[Column], request: Request) -> Column:
     fitting = [c for c in lists if sum_to_one([c]) != request.logits and c.has_fractions] or lists
-    named = [c for c in fitting if any(word.startswith(_SCORE_WORDS) for word in words(c.name))]
+    named = [c for c in fitting if is_score(c.name)]
     if len(candidates := named or fitting) > 1:
         choices = " or ".join(_prob_option([column]) for column in candidates[:3])
         raise ValueError(f"{source.name} has several lists of numbers; pass {choices}")

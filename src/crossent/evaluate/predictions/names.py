@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
@@ -10,14 +11,18 @@ from typing import NamedTuple
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]?\d{1,2})?", re.ASCII)
 _TOKEN = re.compile(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|.", re.DOTALL)
 _ID = re.compile(r"(.*_)?(id|guid|uid|uuid)|id_.*|idx|index|key|row|row_?names")
-_ROW_NUMBER = re.compile(r"column1|unnamed:_0|_*index_level_0_*|\.*_?1|idx|index|row|row_?names")
+_ROW_NUMBER = re.compile(r"column1|unnamed:_0|_*index_level_0_*|\.\._1|idx|index|row|row_?names")
+_SCORE = re.compile(
+    r"p|pr|[py]hat|prob(a?s?|abilit(y|ies))|pred(s?|ict|icted|ictions?)|forecast|scores?|logits?"
+    r"|logp|logprobs?|outputs?"
+)
 # A name of more words than this is a sentence, in which no class name is looked for.
 _MOST_TOKENS = 40
 
 
 def fold(name: str) -> str:
     """What the spellings of a name share: `Gray Fox` and `gray.fox`, or `1`, `1.0` and `True`."""
-    name = name.strip().casefold()
+    name = unicodedata.normalize("NFKC", name).strip().casefold()
     name = {"false": "0", "true": "1"}.get(name, name)
     if _NUMBER.fullmatch(name):
         whole, _, fraction = f"{Decimal(name.replace(',', '.')):f}".partition(".")
@@ -38,12 +43,17 @@ def words(name: str) -> list[str]:
 
 def is_row_number(name: str) -> bool:
     """Whether a column's name is that of a data frame's index."""
-    return bool(_ROW_NUMBER.fullmatch(fold(name))) and name != "1"
+    return bool(_ROW_NUMBER.fullmatch(fold(name)))
 
 
 def is_id(name: str) -> bool:
     """Whether a column's name says that it identifies rows."""
     return bool(_ID.fullmatch("_".join(words(name)))) or is_row_number(name)
+
+
+def is_score(name: str) -> bool:
+    """Whether a name has a word such as `prob` or `logits`."""
+    return any(_SCORE.fullmatch(word) for word in words(name))
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:

@@ -42,12 +42,15 @@ class Run:
         self._group: Column | None = None
         if request.by is not None:
             self._group = source.find(request.by) or labels.find(request.by)
-            self._group = self._group or source.column(request.by)
         self._group_names: dict[str, int] = {}
         self._encode_groups = Encoder(self._number_group)
 
         key = source.find(join.on) if join.on else None
-        reserved = [column for column in (label, self._group, key) if column]
+        # A second model's file may repeat the labels; a Kaggle submission has predictions there.
+        copy = source.find(label.name)
+        if copy and ((copy.has_fractions and not label.has_fractions) or copy.name in request.prob):
+            copy = None
+        reserved = [column for column in (label, copy, self._group, key) if column]
         self._layout = choose_layout(source, reserved, values, request)
         self._unused = [c for c in source.columns if c not in [*reserved, *self._layout.columns]]
         ids = [c for c in self._unused if is_id(c.name) and not c.is_list and any(c.texts)]
@@ -55,7 +58,7 @@ class Run:
 
         self._read_targets = TargetReader(labels, label, self._layout, request)
         self._read_scores = ScoreReader(source, self._layout, request.logits)
-        self._tally = Tally(self._layout, request, base)
+        self._tally = Tally(self._layout, request, base, source.expected_rows)
         self._ignored = 0
         self._losses: list[Floats] = []
 

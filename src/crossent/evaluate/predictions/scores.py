@@ -15,44 +15,21 @@ _SMALLEST_TOLERANCE = 5e-3
 _NOISE = 1e-6
 
 
-class Probabilities(NamedTuple):
-    """`[rows, classes]`, and the sums by which they are still to be divided."""
+class Scores(NamedTuple):
+    """Logits or probabilities as `[rows, classes]`, and each row's largest class."""
 
     values: Floats
-    sums: Floats
+    predicted: Integers
+    sums: Floats | None
+    """By which probabilities are still to be divided; `None` for logits."""
 
     def losses(self, classes: Integers) -> Floats:
-        chosen = self.values[np.arange(len(classes)), classes]
-        losses: Floats = crossent.information(chosen / self.sums)
-        return losses
-
-    def predicted(self) -> Integers:
-        predicted: Integers = self.values.argmax(axis=1)
-        return predicted
-
-    def logits(self, rows: Integers) -> Floats:
-        logits: Floats = -crossent.information(self.values[rows] / self.sums[rows, None])
-        return logits
-
-
-class Logits(NamedTuple):
-    """`[rows, classes]`, and each row's largest class."""
-
-    values: Floats
-    argmax: Integers
-
-    def losses(self, classes: Integers) -> Floats:
-        losses = crossent.softmax_cross_entropy(self.values, classes, reduction="none")
+        """Each row's loss in nats, had its label been its entry of `classes`."""
+        if self.sums is None:
+            losses = crossent.softmax_cross_entropy(self.values, classes, reduction="none")
+        else:
+            losses = crossent.information(self.values[np.arange(len(classes)), classes] / self.sums)
         return np.asarray(losses, np.float64)
-
-    def predicted(self) -> Integers:
-        return self.argmax
-
-    def logits(self, rows: Integers) -> Floats:
-        return self.values[rows]
-
-
-Scores = Probabilities | Logits
 
 
 class ScoreReader:
@@ -80,8 +57,8 @@ class ScoreReader:
         if self._layout.positive is not None:
             # The same softmax as (0, z), and it allows z = inf.
             values = self._two_classes(np.minimum(values, 0), np.minimum(-values, 0))
-        stats = crossent.token_stats(values, np.zeros(len(values), np.int64))
-        return Logits(values, stats.argmax), np.isfinite(stats.logsumexp)
+        stats = _row_stats(values)
+        return Scores(values, stats.argmax, None), np.isfinite(stats.logsumexp)
 
     def _as_probabilities(self, values: Floats) -> tuple[Scores, np.ndarray]:
         if self._layout.positive is not None:
@@ -93,7 +70,7 @@ class ScoreReader:
         valid = errors <= self._tolerance
         if not values.min() >= 0:
             valid &= values.min(axis=1) >= 0
-        return Probabilities(values, sums), valid
+        return Scores(values, _row_stats(values).argmax, sums), valid
 
     def _two_classes(self, positive: Floats, negative: Floats) -> Floats:
         pair = (negative, positive) if self._layout.positive else (positive, negative)
@@ -124,6 +101,11 @@ class ScoreReader:
             f"{where}: the probabilities in {names} sum to {total:.6g}, which rounding does not "
             "explain; name every class's column with --prob, or pass --logits if they are logits"
         )
+
+
+def _row_stats(values: Floats) -> crossent.TokenStats:
+    """Its `argmax` is several times faster than NumPy's over few classes."""
+    return crossent.token_stats(values, np.zeros(len(values), np.int64))
 
 
 def _sum_tolerance(head: Floats) -> float:

@@ -33,12 +33,14 @@ Locate = Callable[[int], tuple[int, str | None]]
 class Tally:
     """Takes blocks of scores in nats, and reports in the unit of `base`."""
 
-    def __init__(self, layout: Layout, request: Request, base: float) -> None:
+    def __init__(
+        self, layout: Layout, request: Request, base: float, expected_rows: int | None
+    ) -> None:
         self._names, self._request = layout.classes, request
         self._base, self._nats = base, math.log(base)
         self._epsilon = min(column.epsilon for column in layout.columns)
         self._classes, self._groups = Totals(len(self._names)), Totals()
-        self._sample = Sample(len(self._names))
+        self._sample = Sample(len(self._names), request.logits, expected_rows)
         self._bins = np.zeros((3, _BINS))
         self._loss = self._squares = self._correct = self._clipped = 0.0
         self._zero_count, self._zero_rows = 0, list[int]()
@@ -49,7 +51,7 @@ class Tally:
         self, scores: Scores, targets: Integers | Floats, groups: Integers | None, locate: Locate
     ) -> Floats:
         """Count a block, and return its rows' losses in nats."""
-        predicted = scores.predicted()
+        predicted = scores.predicted
         losses: Floats
         correct: Floats | NDArray[np.bool]
         if targets.dtype.kind == "f":
@@ -83,7 +85,7 @@ class Tally:
         """Count the part of each fractional label that is class `index`."""
         classes = np.full(len(shares), index)
         losses = np.where(shares > 0, scores.losses(classes), 0)
-        self._add_classes(classes, losses, scores.predicted() == index, shares)
+        self._add_classes(classes, losses, scores.predicted == index, shares)
         return shares * losses
 
     def _add_classes(

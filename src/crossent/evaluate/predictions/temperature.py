@@ -16,24 +16,28 @@ _LARGEST_LOG = 10.0
 class Sample:
     """A uniform random sample of the rows, since a fit needs many passes and a file gets one."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, logits: bool, expected_rows: int | None) -> None:
+        self._are_logits, self._rows = logits, 0
         self._size = max(2**21 // classes, min(4096, 2**25 // classes), 16)
         self._random = np.random.default_rng(0)
-        # Each row draws a number, and the rows with the lowest draws are kept.
-        self._highest_draw = 1.0
+        # Each row draws a number, and the rows with the lowest draws are kept. Starting with a
+        # bar on the draws, generous because the rows are an estimate, saves copying the rest.
+        self._highest_draw = min(3 * self._size / (expected_rows or 1), 1.0)
         self._parts: list[tuple[Floats, Floats, Integers | Floats]] = []
 
     def add(self, scores: Scores, targets: Integers | Floats) -> None:
         draws = self._random.random(len(targets))
         rows = np.flatnonzero(draws < self._highest_draw)
         if rows.size:
-            self._parts.append((draws[rows], scores.logits(rows), targets[rows]))
-        if sum(len(part[0]) for part in self._parts) > 1.5 * self._size:
+            self._parts.append((draws[rows], scores.values[rows], targets[rows]))
+        self._rows += len(rows)
+        if self._rows > 1.5 * self._size:
             self._trim()
 
     def _trim(self) -> None:
         draws = np.concatenate([part[0] for part in self._parts])
         if len(draws) > self._size:
+            self._rows = self._size
             self._highest_draw = float(np.partition(draws, self._size)[self._size])
             for index, (draws, logits, targets) in enumerate(self._parts):
                 rows = np.flatnonzero(draws < self._highest_draw)
@@ -44,8 +48,12 @@ class Sample:
 
         `None` if the loss falls without end, as when every row is right.
         """
+        if not self._parts:
+            return None
         self._trim()
         logits = np.concatenate([part[1] for part in self._parts])
+        if not self._are_logits:
+            logits = -crossent.information(logits)
         targets = np.concatenate([part[2] for part in self._parts])
         if targets.dtype.kind == "f":
             targets = np.column_stack([1 - targets, targets])

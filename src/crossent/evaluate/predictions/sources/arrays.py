@@ -1,6 +1,7 @@
 """NumPy arrays as columns: a vector is a column, and a matrix is a list column."""
 
 import hashlib
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crossent.evaluate.predictions.names import is_score
 from crossent.evaluate.predictions.sources.base import (
     MOST_DISTINCT,
+    ZERO_DECIMALS,
     Block,
     Column,
     Floats,
@@ -45,7 +48,10 @@ class ArraySource(Source):
     def __init__(self, name: str, arrays: Mapping[Any, Any], labelled: Source | None) -> None:
         self.name = name
         named = {str(key): np.asarray(array) for key, array in arrays.items()}
-        if not named or not (largest := max(named.values(), key=lambda a: (a.ndim, a.size))).size:
+        # The predictions say how many rows there are; an archive may also hold images or weights.
+        likely = [array for key, array in named.items() if is_score(key)] or list(named.values())
+        largest = max(likely, key=lambda array: (array.ndim, array.size), default=np.empty(0))
+        if not largest.size:
             raise ValueError(f"{name} has no rows")
         self.shape: tuple[int, ...] = largest.shape or (1,)
 
@@ -96,7 +102,10 @@ class ArraySource(Source):
         return {str(cell).strip() for cell in np.unique(self._arrays[column])[:MOST_DISTINCT]}
 
     def fingerprints(self, column: Column) -> NDArray[np.uint64]:
-        cells = (str(cell).strip(" ").encode() for cell in self._arrays[column])
+        cells = (
+            re.sub(ZERO_DECIMALS, "", str(cell).strip(" ")).encode()
+            for cell in self._arrays[column]
+        )
         digests = (hashlib.md5(cell, usedforsecurity=False).digest()[:8] for cell in cells)
         return np.fromiter((int.from_bytes(digest, "little") for digest in digests), np.uint64)
 

@@ -15,6 +15,9 @@ Integers = NDArray[np.integer[Any]]
 
 # No file has this many classes or groups; a column with more values holds something else.
 MOST_DISTINCT = 1_000_000
+# A data frame writes the id 7 as 7.0 once its column has held a missing value.
+ZERO_DECIMALS = r"\.0$"
+NOT_ONE_HOT = "(not one-hot)"
 
 
 def head_rows(width: int) -> int:
@@ -95,11 +98,18 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprints(self, column: Column) -> NDArray[np.uint64]:
-        """The first 8 bytes of each cell's MD5, by which ids compare across formats."""
+        """The first 8 bytes of each cell's MD5, by which ids compare across formats.
+
+        Blanks around the cell and `ZERO_DECIMALS` are dropped first.
+        """
 
     @abstractmethod
     def cell(self, column: Column, row: int) -> str:
         """One cell as it is written, for a message."""
+
+    def merge_one_hot(self, columns: list[Column]) -> Column:
+        """A new column that names the one of `columns` that is 1, or holds `NOT_ONE_HOT`."""
+        raise ValueError(f"{self.name}: save one-hot labels as one array, not one a class")
 
     def find(self, name: str) -> Column | None:
         """The column of that name, or the only one that differs from it in letter case."""

@@ -19,6 +19,7 @@ from crossent.evaluate.predictions.sources.tables import Field, Scan, TableSourc
 
 _HEAD_CHARACTERS = 2**17
 _HEAD_LINES = 8
+_JSON = (".json", ".jsonl", ".ndjson")
 
 
 @contextmanager
@@ -102,11 +103,12 @@ class _TextFile:
             )
         rows = self._path.stat().st_size * len(lines) // max(len(head.encode()), 1)
         expected_rows = None if self._is_compressed else rows
-        if re.match(r'\s*(\[\s*)?\{\s*["}]', head):
+        if re.match(r'\s*(\[\s*)?\{\s*["}]', head) or (head and self._path.suffix in _JSON):
             return self._json(connection, expected_rows)
 
         dialect = delimited.detect_dialect(lines, self._name)
-        if self._codec != "utf-8-sig" or dialect.is_aligned:
+        # DuckDB does not count every kind of line as Python does, so it skips a plain header only.
+        if self._codec != "utf-8-sig" or dialect.is_aligned or dialect.lines_before_data > 1:
             return self._tidy_csv(dialect, expected_rows)
         scan = _csv(self._path, dialect, expected_rows, self._is_compressed)
         scan.repair = lambda: self._tidy_csv(dialect, expected_rows)

@@ -18,10 +18,11 @@ def file_literal(path: Path) -> str:
 
 def text_to_number(text: str) -> str:
     """Parse text as a spreadsheet may have written it (`0,25`, `25%`); NULL if it is no number."""
-    plain = f"trim(translate({text}, ',\N{MINUS SIGN}\N{NO-BREAK SPACE}', '.- '))"
-    percentage = f"TRY_CAST(rtrim({plain}, '%') AS DOUBLE) / 100"
-    # COALESCE is lazy, so ordinary numbers cost one cast.
-    return f"coalesce(TRY_CAST({text} AS DOUBLE), TRY_CAST({plain} AS DOUBLE), {percentage})"
+    plain = f"translate({text}, ',\N{MINUS SIGN}\N{NO-BREAK SPACE}', '.- ')"
+    plain = rf"regexp_replace({plain}, '\s*%\s*$', 'e-2')"
+    # COALESCE is lazy, so ordinary numbers cost one cast. That holds only while `plain` stands
+    # once in it: DuckDB computes a repeated expression for every row, 10 times slower.
+    return f"coalesce(TRY_CAST({text} AS DOUBLE), TRY_CAST({plain} AS DOUBLE))"
 
 
 def text_to_list(text: str) -> str:

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from crossent.evaluate.predictions.sources import arrow
 from crossent.evaluate.predictions.sources.base import (
     MOST_DISTINCT,
+    NOT_ONE_HOT,
+    ZERO_DECIMALS,
     Block,
     Column,
     Floats,
@@ -23,7 +25,7 @@ from crossent.evaluate.predictions.sources.base import (
     block_rows,
     head_rows,
 )
-from crossent.evaluate.predictions.sources.sql import text_to_list, text_to_number
+from crossent.evaluate.predictions.sources.sql import literal, text_to_list, text_to_number
 
 _FAILURES = (duckdb.Error, arrow.StreamError)
 
@@ -92,14 +94,13 @@ class TableSource(Source):
         selection = []
         for field, width in zip(fields, widths, strict=True):
             selection += ["''" if width else field.as_text(), field.as_numbers(bool(width))]
-        [batch] = self._query(selection, limit=limit)
-        self.head_is_all = len(batch) < limit
+        batches = list(self._query(selection, limit=limit))
+        self.head_is_all = sum(map(len, batches)) < limit
 
         columns = []
         for index, (field, width) in enumerate(zip(fields, widths, strict=True)):
-            cells = batch.strings(2 * index)
-            texts = [] if width else [cells[row].strip() for row in range(len(batch))]
-            numbers = batch.matrix(2 * index + 1, width) if width else batch.doubles(2 * index + 1)
+            texts = [] if width else _strings(batches, 2 * index)
+            numbers = np.concatenate([_numbers(batch, 2 * index + 1, width) for batch in batches])
             # A few bad cells leave a column numeric, so that they are reported with their rows.
             filled = numbers.size if width else sum(map(bool, texts))
             is_numeric = 0 < filled <= 2 * np.count_nonzero(~np.isnan(numbers))
@@ -121,7 +122,7 @@ class TableSource(Source):
         start = 0
         for batch in self._query(selection):
             arrays: dict[Column, Floats] = {
-                column: batch.matrix(index, width) if width else batch.doubles(index)
+                column: _numbers(batch, index, width)
                 for index, (column, width) in enumerate(zip(numbers, widths, strict=True))
             }
             places = range(len(numbers), len(selection), 2)
@@ -139,12 +140,27 @@ class TableSource(Source):
                 )
             start += len(batch)
 
+    def merge_one_hot(self, columns: list[Column]) -> Column:
+        values = f"[{', '.join(self._fields[column].as_numbers(False) for column in columns)}]"
+        names = f"[{', '.join(literal(column.name) for column in columns)}]"
+        one_hot = f"[{'0, ' * (len(columns) - 1)}1]::DOUBLE[]"
+        field = Field(
+            "one-hot columns",
+            f"""CASE WHEN list_sort({values}) = {one_hot} THEN {names}[list_position({values}, 1)]
+            ELSE {literal(NOT_ONE_HOT)} END""",
+        )
+        [texts] = self._texts([field.as_text()], limit=len(columns[0].texts))
+        merged = Column(field.name, texts, None)
+        self._fields[merged] = field
+        return merged
+
     def distinct(self, column: Column) -> set[str]:
         [cells] = self._texts([f"DISTINCT {self._fields[column].as_text()}"], MOST_DISTINCT)
         return set(cells)
 
     def fingerprints(self, column: Column) -> NDArray[np.uint64]:
-        selection = [f"md5_number_upper(trim({self._fields[column].as_text()}))"]
+        text = f"regexp_replace(trim({self._fields[column].as_text()}), '{ZERO_DECIMALS}', '')"
+        selection = [f"md5_number_upper({text})"]
         return np.concatenate([batch.unsigned(0).copy() for batch in self._query(selection)])
 
     def cell(self, column: Column, row: int) -> str:
@@ -152,12 +168,8 @@ class TableSource(Source):
         return cell
 
     def _texts(self, selection: list[str], limit: int, offset: int = 0) -> list[list[str]]:
-        columns: list[list[str]] = [[] for _ in selection]
-        for batch in self._query(selection, limit, offset):
-            for index, column in enumerate(columns):
-                cells = batch.strings(index)
-                column += (cells[row].strip() for row in range(len(batch)))
-        return columns
+        batches = list(self._query(selection, limit, offset))
+        return [_strings(batches, index) for index in range(len(selection))]
 
     def _query(
         self, selection: list[str], limit: int | None = None, offset: int = 0
@@ -186,9 +198,20 @@ class TableSource(Source):
                     self._scan = self._scan.repair()
 
 
+def _strings(batches: list[arrow.Batch], column: int) -> list[str]:
+    parts = [(batch.strings(column), len(batch)) for batch in batches]
+    return [cells[row].strip() for cells, rows in parts for row in range(rows)]
+
+
+def _numbers(batch: arrow.Batch, column: int, width: int) -> Floats:
+    return batch.matrix(column, width) if width else batch.doubles(column)
+
+
 def _list_width(cells: list[str]) -> int:
     """The length of the lists in a column's first cells, or 0 if they hold none."""
     lists = [cell for cell in cells if cell.startswith("[") and cell.endswith("]")]
     lengths = Counter(len(re.findall(r"[^\s,\[\]]+", cell)) for cell in lists)
-    is_numeric = any(re.match(r"\[\s*[-+]?(\d|\.\d|inf|nan|null)", cell, re.I) for cell in lists)
+    is_numeric = any(
+        re.match(r"\[[\s\"']*[-+]?(\d|\.\d|inf|nan|null)", cell, re.I) for cell in lists
+    )
     return lengths.most_common(1)[0][0] if is_numeric else 0

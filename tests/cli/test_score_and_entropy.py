@@ -1,0 +1,115 @@
+import contextlib
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+
+COMMAND = [sys.executable, "-m", "crossent"]
+CSV = "y,a,b,c\na,0.5,0.25,0.25\nb,0.25,0.125,0.625\n"
+
+
+def test_npy_logits(crossent):
+    np.save("z.npy", np.float32([[3, 1, -3], [0, 0, 0]]))
+    np.save("y.npy", [0, 2])
+    result = crossent("score", "z.npy", "--labels", "y.npy", "--logits", "--json").json()
+    assert (result["unit"], result["rows"], result["accuracy"]) == ("nats", 2, 0.5)
+    assert result["cross_entropy"] == pytest.approx((0.129109 + math.log(3)) / 2, abs=1e-6)
+    assert result["baseline"] == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["p.csv --prob a b c", "--prob a b c p.csv", "p.csv --prob c --prob a b", "p.csv --prob a,b,c"],
+)
+def test_ways_to_list_columns(crossent, arguments):
+    Path("p.csv").write_text(CSV)
+    result = crossent("score", *arguments.split(), "--unit", "bits", "--json").json()
+    assert result["cross_entropy"] == pytest.approx(2)
+
+
+def test_probability_zero(crossent):
+    Path("p.csv").write_text("Title\n" + CSV + "c,1,0,0\n")
+    outcome = crossent("score", "p.csv", "--against", "p.csv", "--json")
+    assert outcome.json()["cross_entropy"] == "inf"
+    assert outcome.err.count("above the table") == 1
+    report = crossent("score", "p.csv", "--against", "p.csv", "--plot", "p.png").out
+    for text in "inf nats", "in row 3", "scikit-learn", "both losses are infinite":
+        assert text in report
+    assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("score lost.csv", "lost.csv: No such file"),
+        ("score .", "directory"),
+        ("score p.csv --plot p.csv", "must end in"),
+        ("score p.csv --plot lost/p.png", "no folder"),
+        ("score p.csv --on id", "--labels or --against"),
+        ("entropy lost.txt", "lost.txt: No such file"),
+        ("entropy p.csv --counts 1", "not both"),
+        ("entropy p.csv --by char --encoding utf-32", "cannot be decoded"),
+    ],
+)
+def test_mistakes(crossent, arguments, message):
+    Path("p.csv").write_text(CSV)
+    assert message in crossent(*arguments.split()).message()
+    assert Path("p.csv").read_text() == CSV
+
+
+def test_plot_names_its_extra(crossent, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "crossent.cli.score_plot", raising=False)
+    monkeypatch.delattr("crossent.cli.score_plot", raising=False)
+    assert '".[plot]"' in crossent("score", "p.csv", "--plot", "p.png").message()
+
+
+def test_text_stays_text(crossent):
+    names = ["\x1b[2J\x9b", "[red]:x:[/b]", "$\\no$ <b>&"]
+    name = "\x1b]0;[b]$x_$.csv"
+    frame = pd.DataFrame(np.full((3, 3), 1 / 3), columns=names)
+    frame.assign(y=names, id=names, **{"\x1b[1m": names}).to_csv(name, index=False)
+    report = crossent("score", name, "--by", "\x1b[1m", "--against", name, "--plot", "p.svg")
+    words = crossent("entropy", name, "--by", "line")
+    for text in report.out, words.out, crossent("score", name, "--label", "z").message():
+        assert text.replace("\n", "").isprintable()
+        assert "[red]:x:[/b]" in text
+        assert r"\x1b[2J\x9b" in text
+    assert ElementTree.parse("p.svg").getroot().tag.endswith("svg")
+    assert crossent("score", name, "--json").json()["classes"][0]["name"] == names[0]
+
+
+def test_standard_input(crossent):
+    def run(*arguments):
+        return subprocess.check_output([*COMMAND, *arguments], input=CSV, text=True)
+
+    assert "2.000000 bits" in run("score", "-", "--unit", "bits")
+    assert "1.584963 bits a line" in run("entropy", "--by", "line")
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
+@pytest.mark.parametrize(("command", "title"), [("score", b"Scoring"), ("entropy", b"Counting")])
+def test_progress_bar_on_a_terminal_only(crossent, command, title):
+    Path("p.csv").write_text(CSV)
+    assert crossent(command, "p.csv").err == ""
+    screen, terminal = os.openpty()
+    process = subprocess.Popen(
+        [*COMMAND, command, "p.csv", "--json"],
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        env={**os.environ, "TERM": "xterm"},
+    )
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError):  # how Linux reports that the other end has closed
+        while data := os.read(screen, 4096):
+            shown += data
+    os.close(screen)
+    assert title in shown
+    assert process.communicate()[0].startswith(b"{")

@@ -1,0 +1,207 @@
+"""Columns are matched to classes, and rows to rows, without guessing."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from crossent.evaluate import score
+
+
+@pytest.fixture
+def csv(tmp_path):
+    """Writes rows that are separated by blanks."""
+
+    def write(text, name="p.csv"):
+        (tmp_path / name).write_text("\n".join(text.split()).replace("~", " ") + "\n")
+        return tmp_path / name
+
+    return write
+
+
+def loss(*probabilities):
+    return pytest.approx(-np.log(probabilities).mean())
+
+
+def sigmoid(x):
+    return 1 / (1 + math.exp(-x))
+
+
+LOGITS = {"logits": True}
+# The file, the options, and the probabilities of the true classes.
+UNDERSTOOD = [
+    (".pred_class,.pred_b,.pred_a,Kind a,.3,.7,a a,.4,.6,b", {}, [0.7, 0.4]),
+    ("y,P(Gray~Fox),P(cat) gray.fox,.3,.7 CAT,.4,.6", {}, [0.3, 0.6]),
+    ("y,bobcat_prob,cat_prob cat,.3,.7 bobcat,.4,.6", {}, [0.7, 0.4]),
+    ("y,p10,p1,p0 0,.1,.2,.7 10.0,.5,.3,.2 1,.2,.2,.6", {}, [0.7, 0.5, 0.2]),
+    ("y,p_1,p_-1 -1,.3,.7 1,.4,.6", {}, [0.7, 0.4]),
+    ("y,True,False false,.3,.7 true,.4,.6", {}, [0.7, 0.4]),
+    ("label,x,y,id y,.1,.7,.2 id,.4,.3,.3 x,.5,.4,.1", {}, [0.7, 0.3, 0.5]),
+    ("y,C,C++,C# C++,.1,.7,.2 C#,.4,.3,.3", {}, [0.7, 0.3]),
+    # A class that never occurs still counts, and other numbers do not.
+    ("y,a,weight,b,never,fold a,.5,.15,.2,.3,0 b,.1,.25,.6,.3,0", {}, [0.5, 0.6]),
+    ("y,a,b,rare a,.5,.499,.001 b,.398,.6,.002", {}, [0.5, 0.6]),
+    ("y,a,b a,.3,.7 a,.4,.6", {}, [0.3, 0.4]),
+    ("y,logit_a,logit_b,prob_a,prob_b a,2,0,.3,.7 b,3,0,.4,.6", {}, [0.3, 0.6]),
+    ("y,logit_a,logit_b,prob_a,prob_b a,2,0,.3,.7 b,0,0,.4,.6", LOGITS, [sigmoid(2), 0.5]),
+    ("id,y,a,b 7,a,2,0 8,b,-inf,3", LOGITS, [sigmoid(2), 1]),
+    ("y,a,b,c a,0,0,0 b,0,0,0", {"prob": "a,b,c", **LOGITS}, [1 / 3, 1 / 3]),
+    ("y,u,v 0,.3,.7 1,.4,.6", {"prob": ["v", "u"]}, [0.7, 0.4]),
+    ("y,u,v a,.3,.7 b,.4,.6", {"classes": ["b", "a"]}, [0.7, 0.4]),
+    ("y,p1,p2 0,.3,.7 1,.4,.6", {"classes": [0, 1]}, [0.3, 0.6]),
+    # One column.
+    ("y,age,prob 1,31.5,.3 0,40.5,.4", {}, [0.3, 0.6]),
+    ("y,x0,x1,prob 1,2.5,3.1,.3 0,4.5,1.7,.4", {}, [0.3, 0.6]),
+    ("y,prob_0 1,.3 0,.4", {}, [0.7, 0.4]),
+    ("y,model yes,.3 No,.4", {}, [0.3, 0.6]),
+    ("y,p 1,.3 -1,.4", {}, [0.3, 0.6]),
+    ("y,p_ham spam,.3 ham,.4", {}, [0.7, 0.4]),
+    ("y,p spam,.3 ham,.4", {"positive": "Spam"}, [0.3, 0.6]),
+    ("y,p ham,.3 ham,.4", {"positive": "spam"}, [0.7, 0.6]),
+    ("y,z 1,2 0,2 1,inf", LOGITS, [sigmoid(2), sigmoid(-2), 1]),
+    ("y,p 0.25,.3 1,1", {}, [0.3**0.25 * 0.7**0.75, 1]),
+    ("y,p 0.25,.3 1,.5", {"positive": 0}, [0.7**0.25 * 0.3**0.75, 0.5]),
+]
+
+
+@pytest.mark.parametrize(("text", "options", "probabilities"), UNDERSTOOD)
+def test_understood(csv, text, options, probabilities):
+    assert score(csv(text), **options).cross_entropy == loss(*probabilities)
+
+
+REFUSED = [
+    ("id,a,b 1,.3,.7", {}, "--label COL.*--labels FILE"),
+    ("label,gold,a,b a,b,.3,.7", {}, "which of 'label', 'gold'"),
+    ("y,a,b a,.3,.7", {"label": "z"}, "no column 'z'; it has 'y', 'a', 'b'"),
+    ("y,a,b a,.3,.7", {"by": "z"}, "no column 'z'"),
+    ("y,a,b,c a,1,2,3 b,1,2,3", LOGITS, "--prob a b c or --prob a b"),
+    ("y,x0,x1,logit 0,1,2,3 1,1,2,3", LOGITS, "no label matches 'logit'"),
+    ("y,m1_a,m1_b,m2_a,m2_b a,.3,.7,.5,.5 b,.3,.7,.5,.5", {}, "--prob m1_a m1_b or --prob m2_a"),
+    ("y,u,v,w 0,.3,.6,.1 1,.4,.5,.1 2,.4,.5,.1", {}, "--classes"),
+    ('y,p a,"[.3,.7]" b,"[.3,.7]"', {}, "--classes"),
+    ('y,p 1,"[.3,.7]" 2,"[.3,.7]"', {}, "row 2.*--classes"),
+    ("y,p1,p2,p3 1,.3,.6,.1 0,.4,.5,.1 2,.4,.5,.1", {}, "row 2.*--classes"),
+    ("y,p spam,.3 ham,.4", {}, "--positive"),
+    ("y,p_not_spam spam,.3 ham,.4", {}, "--positive"),
+    ("y,model_0 1,.3 0,.4", {}, "--positive"),
+    ("y,p 1,.3 2,.4", {}, "--positive"),
+    ("y,p spam,.3 ham,.4", {"positive": "eggs"}, "the classes are 'ham', 'spam'"),
+    ("y,m1,m2 yes,.3,.2 no,.4,.1", {}, "which of 'm1', 'm2'"),
+    ("y,pred,confidence 0,0,.9 1,2,.8 2,2,.7", {}, "top-1"),
+    ("y,pred,confidence 0,0,.9 1,0,.8", {}, "top-1"),
+    ("y,a,b a,.3,.7 b,.3,.7 z,.3,.7", {}, "row 3: the label 'z'"),
+    ("y,a,b a,.3,.7 ,.3,.7", {}, "row 2: the label in 'y' is empty"),
+    ("y,p 0,.3 1,.3 ?,.3", {}, r"row 3: the label '\?'"),
+    ("y,p a,.3 b,.3 NA,.3", {"positive": "a"}, "row 3: the label 'NA'"),
+    ("y,a,b a,.3,.7 b,,.7", {}, "row 2: 'a' is empty"),
+    ("y,a,b a,.3,.7 b,.3,n/a", {}, "row 2: 'b' holds 'n/a'"),
+    ("y,a,b a,1,2 b,nan,1", LOGITS, "row 2: 'a' holds 'nan'"),
+    ("y,a,b a,1,2 b,-inf,-inf", LOGITS, "row 2: every logit is -inf"),
+    ("y,a,b a,2.5,-1.5 b,1,0", {}, "row 1: 2.5 .*--logits"),
+    ("y,p 1,.5 0,1.5", {}, "row 2: 1.5 .*--logits"),
+    ("y,a,b a,.31,.69 b,.3,.6", {}, "row 2: .*sum to 0.9,"),
+    ("y,a,b a,30,70 b,40,60", {}, "percentages"),
+]
+
+
+@pytest.mark.parametrize(("text", "options", "message"), REFUSED)
+def test_refused(csv, text, options, message):
+    with pytest.raises(ValueError, match=message):
+        score(csv(text), **options)
+
+
+def test_mapping_is_reported(csv):
+    result = score(csv("y,p_b,age,p_a,p_c a,.3,31,.7,0 b,.4,40,.6,0"))
+    assert result.mapping == {"p_b": "b", "p_a": "a", "p_c": "c"}
+    assert result.left_out == ["age"]
+
+
+def test_rounded_rows_are_renormalised_and_counted(csv):
+    result = score(csv("y,a,b,c a,.33,.33,.33 b,.5,.25,.25 c,.34,.34,.33"))
+    assert result.renormalized_rows == 2
+    assert result.cross_entropy == loss(1 / 3, 0.25, 0.33 / 1.01)
+
+
+def test_class_that_is_first_predicted_far_down(csv):
+    text = "y,a,b,c,fold " + "a,.5,.5,0,0 b,.5,.5,0,0 " * 600 + "a,.5,.25,.25,1"
+    result = score(csv(text))
+    assert (result.cross_entropy, result.left_out) == (loss(0.5), ["fold"])
+
+
+def test_fractions_that_begin_far_down(csv):
+    result = score(csv("y,p " + "1,.25 " * 1200 + "0.5,.25"))
+    assert result.cross_entropy == loss(*[0.25] * 1200, math.sqrt(0.25 * 0.75))
+
+
+PREDICTIONS = "id,a,b 1,.1,.9 2,.2,.8 3,.3,.7"
+
+
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        ("id,author 3,b 1,a 2,b", {"on": "id"}),
+        ("ID,author 3.0,b 1.0,a 2.0,b", {}),
+        ("id,author 3,a 1,b 2,b", {"in_order": True}),
+        ("author a b b", {}),
+        ("id,a,b 3,0,1 1,1,0 2,0,1", {}),
+        ("id,b,Usage,a 3,1,Public,0 1,0,Private,1 2,1,Public,0", {}),
+    ],
+)
+def test_labels_in_a_second_file(csv, labels, options):
+    result = score(csv(PREDICTIONS), labels=csv(labels, "y.csv"), **options)
+    assert result.cross_entropy == loss(0.1, 0.8, 0.7)
+
+
+def test_submission_whose_column_is_named_like_the_labels(csv):
+    labels = csv("id,target,part 2,0,v 1,1,u", "y.csv")
+    result = score(csv("id,target 1,.9 2,.2"), labels=labels, by="part")
+    assert [(g.name, g.cross_entropy) for g in result.groups] == [
+        ("u", loss(0.9)),
+        ("v", loss(0.8)),
+    ]
+
+
+def test_ids_join_across_formats(csv, tmp_path):
+    pd.DataFrame({"id": [3, 1, 2], "y": ["b", "a", "b"]}).to_parquet(tmp_path / "y.parquet")
+    np.savez(tmp_path / "y.npz", id=[3.0, 1.0, 2.0], y=["b", "a", "b"])
+    for name in "y.parquet", "y.npz":
+        assert score(csv(PREDICTIONS), labels=tmp_path / name).cross_entropy == loss(0.1, 0.8, 0.7)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ("id,y 1,a 3,b", r"p.csv, row 2: the id '2' is missing from .*y.csv"),
+        ("id,y 1,a 2,a 4,a 3,b", r"y.csv, row 3: the id '4' is missing from .*p.csv"),
+        ("id,y 1,a 2,a 3,b 2,b", "row 4: the id '2' is repeated from row 2"),
+        ("id,y 1,a ,a 3,b", "row 2: the id is empty"),
+        ("id,y 3,a 2,z 1,b", "y.csv, row 2: the label 'z'"),
+        ("y a b", "has 3 rows, but .* has 2 labels"),
+        ("y a b a b", "has 3 rows, but .* has 4 labels"),
+        ("id 1 2 3", "found no labels"),
+        ("id,a,b 1,0,1 2,1,1 3,0,1", "row 2.*one-hot"),
+    ],
+)
+def test_rows_that_cannot_be_paired(csv, labels, message):
+    with pytest.raises(ValueError, match=message):
+        score(csv(PREDICTIONS), labels=csv(labels, "y.csv"))
+
+
+@pytest.mark.parametrize("labels", ["photo,y v,a u,b", "photo,y v,a w,b"])
+def test_another_order_is_not_paired_silently(csv, labels):
+    with pytest.raises(ValueError, match="--on COL"):
+        score(csv("photo,a,b u,.1,.9 v,.2,.8"), labels=csv(labels, "y.csv"))
+
+
+def test_against_checks_that_rows_are_the_same(csv):
+    with pytest.raises(ValueError, match=r"q.csv, row 1: the label is 'b'.*--on"):
+        score(csv("y,a,b a,.1,.9 b,.2,.8"), against=csv("y,a,b b,.2,.8 a,.1,.9", "q.csv"))
+
+
+def test_against_with_numbered_labels_and_groups(csv):
+    first = csv("y,fold,0,1 0,1,0,0 1,2,0,0")
+    result = score(
+        first, against=csv("y,fold,1,0 0,1,0,2 1,2,2,0", "q.csv"), by="fold", logits=True
+    )
+    assert result.against.cross_entropy == loss(sigmoid(2))

@@ -1,0 +1,79 @@
+import io
+import math
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from crossent.evaluate import count_entropy, file_entropy, symbols
+
+SPLIT = {
+    "byte": lambda text: text.encode(),
+    "char": list,
+    "word": str.split,
+    "line": str.splitlines,
+}
+
+
+@pytest.mark.parametrize("by", SPLIT)
+@pytest.mark.parametrize("chunk", [1, 2, 7, 2**20])
+def test_counts_do_not_depend_on_where_chunks_end(monkeypatch, by, chunk):
+    monkeypatch.setattr(symbols, "_CHUNK_BYTES", chunk)
+    pieces = ["a", "bb", "\xe9", "\u7ea2", "\U0001f642", " ", "\t", "\n", "\r\n", "\r"]
+    text = "".join(np.random.default_rng(chunk).choice(pieces, 301))
+    counts = Counter(SPLIT[by](text))
+    result = file_entropy(io.BytesIO(text.encode()), by, top=1000, base=2)
+    assert {item.symbol: item.count for item in result.least_informative} == counts
+    assert (result.symbols, result.distinct) == (counts.total(), len(counts))
+    assert result.entropy == pytest.approx(stats.entropy(list(counts.values()), base=2))
+
+
+def test_counts():
+    result = count_entropy([3, 2, 0, 2, 1], top=1, base=2)
+    assert (round(result.entropy, 6), result.maximum, result.symbols) == (1.905639, 2, 8)
+    assert result.least_informative == [
+        symbols.Symbol(0, 3, 0.375, pytest.approx(math.log2(8 / 3)))
+    ]
+    assert result.most_informative == [symbols.Symbol(4, 1, 0.125, pytest.approx(3))]
+
+
+@pytest.mark.parametrize("counts", [[0, 0], [1, -1], [1, math.nan], [math.inf]])
+def test_bad_counts(counts):
+    with pytest.raises(ValueError, match="count"):
+        count_entropy(counts)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gb18030"])
+def test_encodings_and_byte_order_marks(encoding):
+    stream = io.BytesIO("\u7ea2\u697c".encode(encoding))
+    result = file_entropy(stream, "char", encoding=encoding.removesuffix("-sig"), base=2)
+    assert (result.symbols, result.entropy) == (2, pytest.approx(1))
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "message"),
+    [
+        (b"caf\xe9 au lait", "utf-8", "cannot be decoded as utf-8.*--encoding"),
+        (b"cut short \xe7\xba", "utf-8", "cannot be decoded"),
+        (b"abc", "hex", "not a text encoding"),
+        (b" \n", "utf-8", "no words"),
+    ],
+)
+def test_bad_text(data, encoding, message):
+    with pytest.raises(ValueError, match=message):
+        file_entropy(io.BytesIO(data), "word", encoding=encoding)
+
+
+def test_bytes_are_streamed(tmp_path):
+    with open(tmp_path / "zeros", "wb") as file:
+        file.truncate(2**26)
+    count_entropy([1, 1])  # loads the library first
+    seen = []
+    tracemalloc.start()
+    result = file_entropy(tmp_path / "zeros", progress=lambda *state: seen.append(state))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (result.symbols, result.entropy, seen[-1]) == (2**26, 0, (2**26, 2**26))
+    assert peak < 2**24
