@@ -14,6 +14,7 @@ from crossent.core.checks import (
 )
 from crossent.core.framework import Framework
 from crossent.core.options import unit_of
+from crossent.core.results import in_unit
 from crossent.core.tile import Array, Named
 from crossent.frameworks import adopt, without_autograph
 
@@ -27,15 +28,23 @@ def information(p: Any, *, base: float = math.e) -> Array:
     """
     framework, p = adopt(p)
     xp, unit, p = framework.xp, unit_of(base), real(framework, "p", p)
-    wide = xp.astype(p, framework.result_type(p))
-    if (seen := framework.host(wide, wait=True)) is not None:
-        check_probabilities(seen)
-    else:
+    wide = framework.cast(p, framework.result_type(p))
+
+    def surprise(possible: Array) -> Array:
+        # Subtracting keeps a certain outcome's 0 from being -0.
+        return 0.0 - (
+            xp.log2(possible) if base == 2 else in_unit(framework, xp.log(possible), unit)
+        )
+
+    if (seen := framework.host(wide, wait=True)) is None:
         wide = xp.where(wide > 1.0, math.nan, wide)
+    elif seen.size and seen.min() > 0 and seen.max() <= 1:
+        return framework.cast(surprise(wide), p.dtype)
+    else:
+        check_probabilities(seen)
     impossible = wide == 0.0
-    wide = xp.where(impossible, 1.0, wide)
-    logarithm = xp.log2(wide) if base == 2 else xp.log(wide) * unit
-    return framework.cast(xp.where(impossible, math.inf * unit, 0.0 - logarithm), p.dtype)
+    found = xp.where(impossible, math.inf * unit, surprise(xp.where(impossible, 1.0, wide)))
+    return framework.cast(found, p.dtype)
 
 
 @without_autograph
@@ -101,7 +110,7 @@ def _measure(
             rows = framework.xp.astype(inputs[name], result.dtype, copy=False)
             tolerance = inputs.get(f"{name}_tolerance")
             check_distributions(name, framework.host(rows, wait=True), suspects, tolerance)
-    return framework.cast(result * unit, result.dtype)
+    return in_unit(framework, result, unit)
 
 
 def _tolerance(framework: Framework, rows: Array) -> float:

@@ -63,7 +63,8 @@ def test_compiles_as_one_graph(function, compiler):
 def test_the_first_call_may_be_compiled():
     code = """import torch, crossent
 loss = torch.compile(crossent.softmax_cross_entropy, fullgraph=True, backend="aot_eager")
-print(loss(torch.zeros(2, 4, requires_grad=True), torch.tensor([1, 4]), base=2, reduction="none").tolist())"""
+logits = torch.zeros(2, 4, requires_grad=True)
+print(loss(logits, torch.tensor([1, 4]), base=2, reduction="none").tolist())"""
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.stdout == "[2.0, nan]\n", run.stderr
 

@@ -23,12 +23,14 @@ def _sums(tile: Tile, terms: Callable[[Point], Named]) -> Named:
 
 
 class _Distribution:
-    def __init__(self, tile: Tile, name: str) -> None:
+    def __init__(self, tile: Tile, name: str, measure: str) -> None:
         self.tile, self.name = tile, name
+        self.holds_counts = f"{name}_tolerance" not in tile.names
+        # Quotients and differences need more digits than their inputs have; logarithms do not.
+        self.dtype = tile.wide if self.holds_counts or measure == "divergence" else tile.dtype
         xp = tile.xp
         found = _sums(tile, lambda at: {"total": self._read(at), "negatives": at[name] < 0.0})
         self.total = found["total"]
-        self.holds_counts = f"{name}_tolerance" not in tile.names
         if self.holds_counts:
             sums_well = (self.total > 0.0) & (self.total < math.inf)
             minor = _sums(
@@ -40,7 +42,7 @@ class _Distribution:
         self.valid = sums_well & (found["negatives"] == 0.0)
 
     def _read(self, at: Point) -> Array:
-        return self.tile.xp.astype(at[self.name], self.tile.wide)
+        return self.tile.xp.astype(at[self.name], self.dtype)
 
     def share(self, at: Point) -> Array:
         return self._read(at) / self.total if self.holds_counts else self._read(at)
@@ -58,8 +60,8 @@ class _Distribution:
 def measure_distributions(tile: Tile, name: str) -> Array:
     """`entropy`, `cross_entropy` or `divergence` of each row."""
     xp = tile.xp
-    p = _Distribution(tile, "p")
-    q = p if name == "entropy" else _Distribution(tile, "q")
+    p = _Distribution(tile, "p", name)
+    q = p if name == "entropy" else _Distribution(tile, "q", name)
 
     def terms(at: Point) -> Named:
         p_share, q_share = p.share(at), q.share(at)

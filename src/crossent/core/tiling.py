@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple, Self
 
+_GRAIN = 16
+
 
 class Shard(NamedTuple):
     """This process's classes, when a vocabulary is split over a group."""
@@ -75,13 +77,15 @@ def plan_tiles(rows: int, classes: int, costs: Costs, workspace: int) -> Plan:
 
 def _block(classes: int, costs: Costs, workspace: int) -> int:
     """A small part of the workspace, so that a block stays in cache between its two uses."""
-    return _even(classes, workspace // 16 // costs.block_class if costs.block_class else classes)
+    return _even(classes, workspace // 24 // costs.block_class if costs.block_class else classes)
 
 
 def _even(total: int, most: int) -> int:
-    """The size of equal pieces, none over `most`: a short last piece would cost like a full one."""
-    pieces = max(-(-total // max(most, 1)), 1)
-    return max(-(-total // pieces), 1)
+    """The size of nearly equal pieces, none over `most`: a short one would cost like a full one."""
+    # Matrix products are up to a tenth slower on sizes that end in a partial vector.
+    grain = _GRAIN if most >= 2 * _GRAIN and total > most else 1
+    pieces = max(-(-total // max(most - most % grain, 1)), 1)
+    return max(-(-total // (pieces * grain)) * grain, 1)
 
 
 def spans(total: int, step: int) -> list[slice]:

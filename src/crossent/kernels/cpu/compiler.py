@@ -10,6 +10,7 @@ from typing import Any
 import numba
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from crossent.kernels.cpu.kernel import record_kernel
@@ -33,7 +34,9 @@ def compile_kernel(variant: Variant) -> Callable[..., None]:
     kernel.__qualname__ = f"kernel_{key}"
     operands = types.Tuple([_numba_type(*operand) for operand in _operands(variant)])
     signature = (operands, types.int64, types.int64, types.int64)
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=False)(kernel)
+    # Not `njit`, which NUMBA_DISABLE_JIT switches off: this function has no Python version.
+    options = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
+    dispatcher = CPUDispatcher(kernel, targetoptions=options)
     with suppress(RuntimeError):  # No folder can be written: compile in every process.
         dispatcher.enable_caching()
     with suppress(OSError):  # The disk is full: the kernel is compiled, though not stored.

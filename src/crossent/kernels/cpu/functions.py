@@ -146,7 +146,7 @@ def log1p(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """For finite x > 0, subnormal numbers included."""
+    """For finite x > 0, subnormal numbers included. Any other x gives a meaningless result."""
     info = finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
     normal = where(subnormal, x * 2.0**_LIFT, x)

@@ -14,7 +14,7 @@ from crossent.kernels.cpu.variant import result_type
 
 class _Cpu:
     xp: Namespace = np
-    default_workspace = 112 << 20
+    default_workspace = 120 << 20
     fewest_rows = 48
     accumulates = False
     alignment = 1
