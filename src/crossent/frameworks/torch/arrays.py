@@ -35,6 +35,8 @@ class TorchArrays(Framework):
     def asarray(self, value: Any, like: Array = None) -> Array:
         if isinstance(value, torch.Tensor):
             return value if like is None or value.device == like.device else value.to(like.device)
+        if isinstance(value, float):  # A copy from the host would break a CUDA graph's capture.
+            return torch.full((), value, dtype=self.widest_type(like), device=like.device)
         # NumPy keeps Python floats in float64; PyTorch would round them to float32.
         tensor = torch.as_tensor(np.array(value))
         if tensor.dtype == torch.float64:
@@ -77,6 +79,10 @@ class TorchArrays(Framework):
 
     def class_indices(self, array: Array) -> Array:
         return torch.arange(array.shape[-1], device=array.device)
+
+    def take(self, table: Array, indices: Array) -> Array:
+        # An index without axes would be fetched to the host.
+        return table[indices[None]][0]
 
     def detach(self, array: Array) -> Array:
         return array.detach()

@@ -5,7 +5,8 @@ from typing import NamedTuple
 VECTOR_BYTES = 16
 WARP = 32
 
-_FEWEST_WARPS = 4
+_WARPS = 4
+"""Of a program that has several rows."""
 _BYTES_A_WARP = 32 << 10
 """Of a row: enough work to pay for merging the warps' statistics."""
 _REREAD_BYTES_A_WARP = 8 << 10
@@ -39,7 +40,7 @@ class Shape(NamedTuple):
         return self.strips * self.width * self.points
 
 
-MERGING = Shape(rows=_FEWEST_WARPS, strips=WARP, width=1, points=1, warps=_FEWEST_WARPS)
+MERGING = Shape(rows=_WARPS, strips=WARP, width=1, points=1, warps=_WARPS)
 """For the statistics of parts: a warp a row, and a thread a part."""
 
 
@@ -48,13 +49,23 @@ def for_adjacent_rows(classes: int, arrays: int) -> Shape:
     most = 32 // _power_above(arrays)
     width = min(_power_above(_ceil(classes, 4)), most // 4)
     points = min(_ceil(classes, width), 4)
-    return Shape(_FEWEST_WARPS * WARP, 1, width, points, _FEWEST_WARPS, loops=classes > most)
+    return Shape(_WARPS * WARP, 1, width, points, _WARPS, loops=classes > most)
 
 
 def for_adjacent_classes(
-    classes: int, itemsize: int, arrays: int, *, aligned: bool, whole: bool, rereads: bool
+    classes: int,
+    itemsize: int,
+    arrays: int,
+    *,
+    aligned: bool,
+    whole: bool,
+    rereads: bool,
+    light: bool,
 ) -> Shape:
-    """`aligned`: vectors can be loaded. `whole`: every row starts and ends with a whole one."""
+    """`aligned`: vectors can be loaded. `whole`: every row starts and ends with a whole one.
+
+    `rereads`: one kernel gathers statistics and fills. `light`: it has no costly option.
+    """
     vector = VECTOR_BYTES // itemsize if aligned and (whole or classes > 8 * WARP) else 1
     # A thread holds up to 32 values, which keeps loads in flight without spilling registers.
     most_points = max(min(32 // vector, 8) // _power_above(arrays), 2)
@@ -63,11 +74,11 @@ def for_adjacent_classes(
     width = lanes * vector
     points = min(_ceil(classes, width), most_points)
 
-    share, most = (
-        (_REREAD_BYTES_A_WARP, 32 // _power_above(arrays)) if rereads else (_BYTES_A_WARP, 8)
-    )
+    # With 32 warps a thread has 64 registers, which only the lightest kernels can do with.
+    most = 32 if light and itemsize == 2 else 16
+    share, most = (_REREAD_BYTES_A_WARP, most) if rereads else (_BYTES_A_WARP, 8)
     strips = min(_power_below(classes * itemsize // share), most)
-    warps = max(strips, _FEWEST_WARPS)
+    warps = strips if strips > 1 else _WARPS
     rows = warps * WARP // (lanes * strips)
     return Shape(rows, strips, width, points, warps, vector, edges, classes > width * points)
 

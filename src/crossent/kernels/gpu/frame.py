@@ -62,7 +62,7 @@ class Frame:
 
         *outer, rows = (self.integer(f"size{axis}") for axis in range(variant.axes))
         place = source.value("tl.program_id(0)", INT32)
-        self._indices = []
+        self._indices: list[Value] = []
         for size in [(rows + (shape.rows - 1)) // shape.rows, *reversed(outer)][:-1]:
             self._indices.insert(0, (place % size.astype(INT32)).astype(INT64))
             place = place // size.astype(INT32)

@@ -1,7 +1,7 @@
 """The array API functions that the formulas use, on the symbolic values of a Triton kernel.
 
 A GPU's own exponential is about 2 ulp off and flushes subnormal results to zero, and its tanh
-has 11 bits. Kernels are compiled without contraction, so each `_fma` here is the only kind.
+has 11 bits. Kernels are compiled without contraction, so only `_fma` fuses two operations.
 """
 
 import math
@@ -58,7 +58,8 @@ def exp(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     """For x >= 0, or NaN. The second term puts back what rounding took from the sum."""
     total = 1.0 + x
-    return call("tl.log({})", total) + (x - (total - 1.0)) / total
+    logarithm: Value = call("tl.log({})", total) + (x - (total - 1.0)) / total
+    return logarithm
 
 
 def tanh(x: Value) -> Value:

@@ -46,7 +46,9 @@ def kernel_of(variant: Variant) -> Any:
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
     exec(compile(text, filename, "exec"), scope)
-    return triton.jit(scope["crossent_rows"], do_not_specialize=variant.parameters())
+    # Triton would compile again whenever an integer or an address became a multiple of 16.
+    unaligned = [argument.name for argument in variant.arguments if not argument.aligned]
+    return triton.jit(scope["crossent_rows"], do_not_specialize=unaligned + variant.parameters())
 
 
 def launch(variant: Variant, grid: tuple[int, int], arguments: list[Any]) -> None:

@@ -75,6 +75,7 @@ def _fit(values: Named, task: Task, rows: tuple[int, ...]) -> Launch:
                 aligned="logits" in aligned,
                 whole=all(n % vector == 0 for n in (classes, *(a.steps["logits"] for a in axes))),
                 rereads=task.fill is not None and "peak" not in values,
+                light=arrays == 1 and len(task.measures) < 2 and "squeeze" not in values,
             )
 
     arguments = tuple(

@@ -13,7 +13,7 @@ from crossent.core.tile import Named, Point
 from crossent.kernels.gpu import functions as xp
 from crossent.kernels.gpu.blocks import WARP
 from crossent.kernels.gpu.frame import NUMBER, PARTS, PER_CLASS, RESULT, Frame
-from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, State, Value
+from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, State, Value, call
 
 Merge = Callable[[Named, Named], Named]
 
@@ -96,7 +96,14 @@ class ClassTile(_Tile):
 
         start = summarise(_Block(self, [self._edges() if shape.edges else _Nowhere(self)]))
         turns = xp.where(self.read, self.turns, 0) if shape.rows == 1 else self.turns
-        return self._merge_strips(self.source.loop(turns, start, add_block), merge)
+        state = self._merge_strips(self.source.loop(turns, start, add_block), merge)
+        if shape.strips == 1:
+            return state
+        # As scalars, or Triton would keep the exchange's layout, a strip a thread, for the fill.
+        return {
+            name: call("tl.sum(tl.sum({}, 1), 0)", xp.where(self.frame.strip == 0, value, 0))
+            for name, value in state.items()
+        }
 
     def pick(self, name: str, index: Value) -> Value:
         address = self.frame.address(name, self.start(name), index)
@@ -141,18 +148,22 @@ class ClassTile(_Tile):
         own = self.frame.strip * shape.width + self._lanes(shape.width)
         first = turn * shape.classes + own
         eviction = eviction if shape.vector > 1 else ""
-        step = shape.strips * shape.width
-        return [_Point(self, first + k * step, True, eviction) for k in range(shape.points)]
+        step, end = shape.strips * shape.width, self.length - self.head
+        return [_Point(self, first + k * step, end, True, eviction) for k in range(shape.points)]
 
     def _edges(self) -> "_Point":
-        lanes, body = self._lanes(WARP), self.in_vectors(self.length - self.head)
-        index = xp.where(lanes < self.head, lanes, lanes + body)
-        return _Point(self, xp.where(self.frame.strip == 0, index, self.length), False, "")
+        """Half a warp of the first strip takes the head, and the other half the tail."""
+        lanes, half = self._lanes(WARP), WARP // 2
+        tail = self.frame.column(self.head + self.in_vectors(self.length - self.head), INT32)
+        end = xp.where(self.frame.strip == 0, xp.where(lanes < half, self.head, self.length), 0)
+        # In this form Triton sees runs of adjacent classes, and keeps them within a warp.
+        return _Point(self, lanes + lanes // half * (tail - half), end, False, "")
 
 
 class _Point(NamedTuple):
     tile: ClassTile
     position: Value
+    end: Value
     in_body: bool
     """Whether `position` counts from the start of the body, and not of the row."""
     eviction: str
@@ -174,9 +185,8 @@ class _Point(NamedTuple):
         return tile.frame.address(name, start, self.position)
 
     def inside(self, rows: Value) -> Value:
-        tile = self.tile
-        end = xp.where(rows, tile.length - tile.head if self.in_body else tile.length, 0)
-        inside: Value = self.position < (tile.in_vectors(end) if self.in_body else end)
+        end = xp.where(rows, self.end, 0)
+        inside: Value = self.position < (self.tile.in_vectors(end) if self.in_body else end)
         return inside
 
 

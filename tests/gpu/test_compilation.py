@@ -1,0 +1,114 @@
+"""Every kind of kernel compiles for A100 and H100, to the machine code that it was written for."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import crossent
+
+pytest.importorskip("triton")
+from gpu_compiler import compile_kernel, loops_of, spilled_bytes
+from interpreter import launching_with
+
+# No kernel runs, so results hold anything, and the logits take no memory.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+ROWS = 8192
+CAPPED = {"softcap": 30.0, "temperature": 0.7}
+
+
+def logits_and_labels(classes, dtype=torch.bfloat16, rows=ROWS):
+    labels = torch.zeros(rows, dtype=torch.int64)
+    labels[0] = -100
+    return torch.empty(rows, classes, dtype=dtype), labels
+
+
+@contextmanager
+def compiling(capability):
+    """Compile each kernel in place of running it."""
+    kernels = []
+
+    def launch(variant, grid, arguments):
+        kernels.append((variant, compile_kernel(variant, arguments, capability)))
+
+    with launching_with(launch):
+        yield kernels
+
+
+def differentiate(function, *arrays, **options):
+    leaves = [array.requires_grad_() for array in arrays if array.is_floating_point()]
+    results = function(*arrays, **options)
+    results = results[:3] if isinstance(results, tuple) else [results]
+    torch.autograd.grad(results, leaves, [torch.empty_like(result) for result in results])
+
+
+def run_every_task(logits, labels):
+    """Between them these use each measure, statistic, full-size result and kind of input."""
+    everything = {"label_smoothing": 0.1, "z_loss": 1e-4, **CAPPED}
+    everything["class_weights"] = torch.ones(logits.shape[-1])
+    crossent.softmax(logits)
+    crossent.log_softmax(logits, base=2)
+    crossent.softmax_cross_entropy_and_grad(logits, labels, **everything)
+    other = torch.empty_like(logits)
+    differentiate(crossent.token_stats, logits, labels)
+    differentiate(crossent.softmax_cross_entropy, logits, other, reduction="sum", **everything)
+    differentiate(crossent.softmax_kl_divergence, logits, other, q_softcap=30.0)
+
+
+LAYOUTS = {
+    "few classes": lambda: logits_and_labels(10, torch.float32),
+    "one block": lambda: logits_and_labels(1000, torch.float16),
+    "strips and edges": lambda: logits_and_labels(50_257),
+    "channels first": lambda: (
+        torch.empty(8, 70, 1024).mT,
+        torch.zeros(8, 1024, dtype=torch.int64),
+    ),
+    "parts": lambda: logits_and_labels(1_000_001, torch.float32, rows=2),
+}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_task_compiles_and_keeps_to_its_registers(layout, capability):
+    with compiling(capability) as kernels:
+        run_every_task(*LAYOUTS[layout]())
+    assert len({variant.task.fill for variant, _ in kernels}) == 6
+    for variant, compiled in kernels:
+        assert f".target sm_{capability}" in compiled.asm["ptx"]
+        # With every option at once, the assembler may trade a few registers for occupancy.
+        assert spilled_bytes(compiled) <= 32, variant
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("classes", "dtype", "most"),
+    [
+        (32_000, torch.bfloat16, 20),
+        (50_257, torch.bfloat16, 20),
+        (131_073, torch.float16, 20),
+        (50_257, torch.float32, 40),
+    ],
+)
+def test_the_loss_streams_whole_vectors(classes, dtype, most, capability):
+    """`most` instructions a class are what an H100 issues while its memory delivers that class."""
+    with compiling(capability) as kernels:
+        crossent.softmax_cross_entropy_and_grad(*logits_and_labels(classes, dtype))
+        differentiate(crossent.softmax_cross_entropy, *logits_and_labels(classes, dtype))
+    for variant, compiled in kernels:
+        assert spilled_bytes(compiled) == 0
+        loops = [loop for loop in loops_of(compiled) if any("LDG" in line for line in loop)]
+        assert loops
+        for loop in loops:
+            assert all(".128" in line for line in loop if "LDG" in line or "STG" in line)
+            assert not any("BAR" in line for line in loop)
+            assert len(loop) <= most * variant.shape.points * variant.shape.vector
+
+
+def test_a_new_row_count_compiles_nothing():
+    with compiling(90) as kernels:
+        for rows in (1, 2, 16, 17, 1000, 4097):
+            logits, labels = logits_and_labels(1000, rows=rows + 1)
+            labels[1] = -100
+            crossent.softmax_cross_entropy_and_grad(logits[1:], labels[rows % 2 :][:rows])
+    assert len({compiled.hash for _, compiled in kernels}) == 1
