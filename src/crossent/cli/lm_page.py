@@ -28,6 +28,7 @@ dt { opacity: .7 } dd { margin: 0 }
 .text { white-space: pre-wrap; font: 1.05rem/1.7 Georgia, serif; unicode-bidi: plaintext;
   content-visibility: auto; contain-intrinsic-size: auto 30rem; padding: 0 2px }
 .text span:hover { outline: 1px solid }
+.break::before { content: "↵"; opacity: .5 }
 .context { opacity: .55; text-decoration: underline dotted }
 """ + "".join(
     f".s{shade} {{ background: rgb(240 100 20 / {0.8 * shade / (_SHADES - 1):.2f}) }}\n"
@@ -95,4 +96,8 @@ def _span(span: Span, unit: Unit) -> str:
     if span.nats is None:
         return f'<span class="context" title="context only">{text}</span>'
     shade = round(min(_SHADES - 1, in_unit(span.nats, Unit.BITS) / _BITS_A_SHADE))
-    return f'<span class="s{shade}" title="{in_unit(span.nats, unit):.2f} {unit}">{text}</span>'
+    # A line end has no width of its own to shade.
+    kind = " break" if span.text.startswith(("\n", "\r\n")) else ""
+    return (
+        f'<span class="s{shade}{kind}" title="{in_unit(span.nats, unit):.2f} {unit}">{text}</span>'
+    )

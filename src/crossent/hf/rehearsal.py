@@ -34,9 +34,9 @@ def rehearse(model: Any) -> None:
 
 
 def _check_split(model: Any) -> None:
-    head = getattr(*find_head(model))
+    weight = getattr(model.get_output_embeddings(), "weight", None)
     sharded = any(hasattr(module, "unshard") for module in model.modules())
-    if not sharded and any(hasattr(weight, "device_mesh") for weight in head.parameters()):
+    if not sharded and hasattr(weight, "device_mesh"):
         raise NotFusable("its head is split over devices by tensor parallelism")
 
 
@@ -57,7 +57,7 @@ class _BodyOutput:
 
 
 def _run_head_and_loss(model: Any) -> None:
-    weight = model.get_output_embeddings().weight
+    weight = getattr(*find_head(model)).weight
     device = "cpu" if weight.is_meta else weight.device
     width = getattr(model.config.get_text_config(), "hidden_size", weight.shape[-1])
     hidden = torch.zeros(1, _POSITIONS, width, dtype=weight.dtype, device=device)

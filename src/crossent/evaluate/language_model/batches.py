@@ -11,8 +11,8 @@ from crossent.evaluate.language_model.predictor import IGNORED, Predictor, predi
 from crossent.evaluate.language_model.windows import Window
 from crossent.evaluate.progress import Progress
 
-# A CPU is already busy with one long window. More would only take memory.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
+# A CPU is already busy with a few hundred tokens. More would only take memory.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 8192
 
 
 class Predictions(NamedTuple):

@@ -83,6 +83,8 @@ def _load_model(name: str, device: torch.device, dtype: str | None, trusted: boo
 def _from_pretrained(loader: Any, name: str, trusted: bool, **options: Any) -> Any:
     if os.path.isfile(name):
         raise ValueError(f"{name} is a file, but a model is a folder or a name on the Hub")
+    if not os.path.isdir(name) and (name.startswith(".") or os.path.isabs(name)):
+        raise ValueError(f"there is no folder {name}")
     try:
         return loader.from_pretrained(name, trust_remote_code=trusted, **options)
     except Exception as error:  # the Hub, safetensors and tokenizers each have their own types

@@ -16,6 +16,8 @@ from crossent.logits import softmax_kl_divergence, token_stats
 
 IGNORED = -100
 _LOGITS_IN_A_PIECE = 1 << 23
+# Bytes. With no gradients to add up, small tiles cost little time.
+_CPU_WORKSPACE, _ACCELERATOR_WORKSPACE = 48 << 20, 256 << 20
 
 
 class Predictor:
@@ -106,13 +108,16 @@ def predict(
 def _predict_fused(
     deferred: list[DeferredLogits], targets: Tensor, counted: Tensor
 ) -> tuple[list[TokenStats], Tensor | None]:
+    workspace = _CPU_WORKSPACE if deferred[0].hidden.is_cpu else _ACCELERATOR_WORKSPACE
+
     def with_layer(logits: DeferredLogits, function: Callable[..., Any]) -> Any:
         return through_head(logits.head, logits.hidden[counted.to(logits.device)], function)
 
     def stats_of(logits: DeferredLogits) -> TokenStats:
         def stats(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> TokenStats:
             labels = targets[counted].to(hidden.device)
-            return linear_token_stats(hidden, weight, labels, bias=bias, **logits.options())
+            options = logits.options() | {"workspace": workspace}
+            return linear_token_stats(hidden, weight, labels, bias=bias, **options)
 
         return TokenStats(*(values.cpu() for values in with_layer(logits, stats)))
 
@@ -124,7 +129,7 @@ def _predict_fused(
     def divergence(p_hidden: Tensor, p_weight: Tensor, p_bias: Tensor | None) -> Any:
         def against(*layer: Tensor | None) -> Any:
             hidden, weight, bias = (None if x is None else x.to(p_hidden.device) for x in layer)
-            options = p.options("p_") | q.options("q_")
+            options = p.options("p_") | q.options("q_") | {"workspace": workspace}
             return linear_kl_divergence(
                 p_hidden, p_weight, hidden, weight, p_bias=p_bias, q_bias=bias, **options
             )
