@@ -105,11 +105,13 @@ def score(
             # The labels of the first rows nearly always settle the columns, which saves a pass.
             seen = None
             try:
-                return attempt(seen := label_values(label_source, column, request, whole=False))
+                return attempt(seen := label_values(label_source, column, request))
             except ValueError:
                 if label_source.head_is_all:
                     raise
-                if (values := label_values(label_source, column, request, whole=True)) == seen:
+                # Room for several spellings of each class; any more labels cannot match.
+                most = 4 * sum(candidate.width for candidate in file.columns) + 100
+                if (values := label_values(label_source, column, request, most)) == seen:
                     raise
             return attempt(values)
 

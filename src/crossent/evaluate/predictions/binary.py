@@ -69,8 +69,8 @@ def binary_layout(source: Source, column: Column, labels: set[str], request: Req
     classes = list(request.classes) or [spelled.get(key, key) for key in pair or sorted(spelled)]
     if len(classes) > 2:
         raise ValueError(
-            f"{source.name}: one column, {column.name!r}, cannot score {len(classes):,} classes "
-            f"({listing(classes)}). Cross-entropy needs the probability of the true class, which a "
+            f"{source.name}: one column, {column.name!r}, cannot score the classes "
+            f"{listing(classes)}. Cross-entropy needs the probability of the true class, which a "
             "top-1 confidence does not give. With two classes, a label may be a number from 0 to 1"
         )
 

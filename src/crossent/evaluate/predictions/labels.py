@@ -88,11 +88,11 @@ def _names_columns(column: Column, predictions: Source) -> bool:
     return any(2 * len(found) > len(cells) for found in match_names(names, cells).values())
 
 
-def label_values(source: Source, column: Column, request: Request, whole: bool) -> set[str]:
-    """The labels that occur in the first rows, or in the `whole` column."""
-    if column.is_list and column.numbers is not None:
-        return {str(index) for index in range(column.numbers.shape[1])}
-    values = source.distinct(column) if whole else set(column.texts)
+def label_values(source: Source, column: Column, request: Request, most: int = 0) -> set[str]:
+    """The labels that occur in the first rows, and up to `most` from the whole column."""
+    if column.is_list:
+        return {str(index) for index in range(column.width)}
+    values = {*column.texts, *(source.distinct(column, most) if most else ())}
     skipped = {"", fold(NOT_ONE_HOT), *map(fold, request.ignore)}
     values = {value for value in values if fold(value) not in skipped}
     if not values:

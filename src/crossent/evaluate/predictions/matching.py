@@ -192,10 +192,9 @@ def _only_list(source: Source, lists: list[Column], request: Request) -> Column:
 
 
 def _list_layout(source: Source, column: Column, labels: set[str], request: Request) -> Layout:
-    width = first_rows([column]).shape[1]
-    if width == 1:
+    if column.width == 1:
         return binary_layout(source, column, labels, request)
-    return Layout([column], _positions(source, width, labels, request))
+    return Layout([column], _positions(source, column.width, labels, request))
 
 
 def _positions(source: Source, width: int, labels: set[str], request: Request) -> list[str]:
@@ -216,7 +215,7 @@ def _no_match(source: Source, columns: list[Column], labels: set[str]) -> ValueE
     fractional = [column for column in columns if column.has_fractions]
     if len(fractional) == 1:
         return ValueError(
-            f"{source.name} has one column of scores, {fractional[0].name!r}, for {len(labels):,} "
+            f"{source.name} has one column of scores, {fractional[0].name!r}, for more than two "
             "classes. A top-1 confidence cannot be scored: cross-entropy needs the probability of "
             "the true class, also where the top class is wrong. Save every class's probability"
         )

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from crossent.evaluate.predictions.names import is_score
 from crossent.evaluate.predictions.sources.base import (
-    MOST_DISTINCT,
     ZERO_DECIMALS,
     Block,
     Column,
@@ -98,8 +97,8 @@ class ArraySource(Source):
                 {column: _as_texts(self._arrays[column][rows]) for column in texts},
             )
 
-    def distinct(self, column: Column) -> set[str]:
-        return {str(cell).strip() for cell in np.unique(self._arrays[column])[:MOST_DISTINCT]}
+    def distinct(self, column: Column, most: int) -> set[str]:
+        return {str(cell).strip() for cell in np.unique(self._arrays[column])[:most]}
 
     def fingerprints(self, column: Column) -> NDArray[np.uint64]:
         cells = (

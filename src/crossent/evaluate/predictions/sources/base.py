@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,8 +14,6 @@ from crossent.evaluate.predictions.names import fold, listing
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
 
-# No file has this many classes or groups; a column with more values holds something else.
-MOST_DISTINCT = 1_000_000
 # A data frame writes the id 7 as 7.0 once its column has held a missing value.
 ZERO_DECIMALS = r"\.0$"
 NOT_ONE_HOT = "(not one-hot)"
@@ -47,6 +46,11 @@ class Column:
         return self.numbers is not None and self.numbers.ndim == 2
 
     @property
+    def width(self) -> int:
+        """How many values a cell holds."""
+        return 1 if self.numbers is None else int(self.numbers[0].size)
+
+    @cached_property
     def has_fractions(self) -> bool:
         return self.numbers is not None and bool((np.modf(self.numbers)[0] ** 2 > 0).any())
 
@@ -93,8 +97,8 @@ class Source(ABC):
         """Stream some columns as numbers and some as text."""
 
     @abstractmethod
-    def distinct(self, column: Column) -> set[str]:
-        """The different cells of a whole column, up to `MOST_DISTINCT` of them."""
+    def distinct(self, column: Column, most: int) -> set[str]:
+        """The different cells of a whole column, up to `most` of them."""
 
     @abstractmethod
     def fingerprints(self, column: Column) -> NDArray[np.uint64]:

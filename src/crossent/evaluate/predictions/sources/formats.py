@@ -25,18 +25,21 @@ _JSON = (".json", ".jsonl", ".ndjson")
 @contextmanager
 def open_table(path: Path, name: str, encoding: str, folder: Path) -> Iterator[TableSource]:
     """Open a Parquet, JSON or delimited file, told apart by content. `folder` is for copies."""
+    with path.open("rb") as file:
+        magic = file.read(4)
+    is_parquet = magic == b"PAR1" or path.suffix.lower() == ".parquet"
     settings: dict[str, Any] = {
         "arrow_large_buffer_size": True,
         "autoinstall_known_extensions": False,
+        "enable_external_file_cache": False,
         "temp_directory": str(folder),
-        "threads": crossent.get_num_threads(),
+        # More threads than this outrun the scoring, and each holds a piece of the file in memory.
+        "threads": min(crossent.get_num_threads(), 2 if is_parquet else 4),
     }
     with duckdb.connect(config=settings) as connection:
         connection.execute("SET enable_progress_bar = false")
-        with path.open("rb") as file:
-            magic = file.read(4)
         with table_errors(name):
-            if magic == b"PAR1" or path.suffix.lower() == ".parquet":
+            if is_parquet:
                 scan = _parquet(connection, path)
             else:
                 scan = _TextFile(path, name, encoding, folder, magic).scan(connection)

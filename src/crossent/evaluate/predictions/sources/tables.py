@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from crossent.evaluate.predictions.sources import arrow
 from crossent.evaluate.predictions.sources.base import (
-    MOST_DISTINCT,
     NOT_ONE_HOT,
     ZERO_DECIMALS,
     Block,
@@ -116,7 +115,7 @@ class TableSource(Source):
         for column in texts:
             field = self._fields[column]
             selection += [f"hash({field.expression})", field.as_text()]
-        widths = [c.numbers.shape[1] if c.numbers is not None and c.is_list else 0 for c in numbers]
+        widths = [column.width if column.is_list else 0 for column in numbers]
         step = block_rows(sum(widths) + len(selection))
 
         start = 0
@@ -154,8 +153,8 @@ class TableSource(Source):
         self._fields[merged] = field
         return merged
 
-    def distinct(self, column: Column) -> set[str]:
-        [cells] = self._texts([f"DISTINCT {self._fields[column].as_text()}"], MOST_DISTINCT)
+    def distinct(self, column: Column, most: int) -> set[str]:
+        [cells] = self._texts([f"DISTINCT {self._fields[column].as_text()}"], most)
         return set(cells)
 
     def fingerprints(self, column: Column) -> NDArray[np.uint64]:
@@ -180,7 +179,7 @@ class TableSource(Source):
         with table_errors(self.name), self._connection.cursor() as cursor:
             cursor.execute("SET enable_progress_bar = false")
             # Lets DuckDB's threads read on while the last batch is being scored.
-            cursor.execute("SET streaming_buffer_size = '128MB'")
+            cursor.execute("SET streaming_buffer_size = '32MB'")
             while True:
                 query = f"SELECT {', '.join(selection)} FROM {self._scan.table}"
                 if limit is not None:
