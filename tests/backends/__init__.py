@@ -22,6 +22,8 @@ class Backend:
     has_autograd = True
     has_linear = True
     raises_on_bad_labels = True
+    flushes_below = 0.0
+    """The float32 results that the framework turns into 0."""
     exact_widths = (1, 2, 17, 1000, 50_257)
     """Where to count ulps. Each new width costs some frameworks a compilation."""
     skips = {}  # noqa: RUF012

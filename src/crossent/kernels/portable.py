@@ -59,6 +59,9 @@ class _WholeArray:
                 self.point[name] = xp.astype(value, self.dtype)
             else:
                 self.given[name] = xp.astype(value, self.dtype)[..., None]
+        for name in self.given:
+            if name[:2] == "d_" and not isinstance(self.given[name], float):
+                self.given[name] = self.if_counted(self.given[name])
         self.prepare()
 
     def prepare(self) -> None:
@@ -102,9 +105,11 @@ class _WholeArray:
         # Knuth's exact error of a sum. It is tiny, so exp(error) is 1 + error.
         kept = gap + top
         error = (values - kept) - (top + (gap - kept))
-        error = self.stop_gradient(xp.where(xp.abs(gap) < math.inf, error, 0.0))
+        finite = xp.abs(gap) < math.inf
+        error = self.stop_gradient(xp.where(finite, error, 0.0))
         if scale is not None:
-            gap, error = gap * scale, error * scale
+            # TensorFlow's forward mode gives -inf * scale a NaN tangent.
+            gap, error = xp.where(finite, gap * scale, gap), error * scale
         return xp.exp(gap) * (1.0 + error)
 
     def tally(self, chosen: Array, ones: Array) -> Array:

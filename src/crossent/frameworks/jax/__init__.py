@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
-from jax.sharding import PartitionSpec
 
 from crossent.core.tile import LEADING_INPUTS, Array, Named, Task
 from crossent.core.tiling import LinearSettings
 from crossent.frameworks.jax import linear
 from crossent.frameworks.jax.arrays import ARRAYS, JaxArrays
 from crossent.frameworks.jax.derivatives import differentiable
-from crossent.frameworks.jax.meshes import partitioned, sharding_of, varying_alike
+from crossent.frameworks.jax.meshes import SCALAR, partitioned, sharding_of, varying_alike
 
 _CPU_WORKSPACE, _ACCELERATOR_WORKSPACE = 256 << 20, 2 << 30
 
@@ -50,6 +49,12 @@ class _Jax(JaxArrays):
         results, zero = _linear_loss(inputs | upstream, measures, _workspace(settings))
         return loss(results) + zero
 
+    def take(self, table: Array, indices: Array) -> Array:
+        arrays = {"indices": indices, "table": table}
+        return partitioned(
+            lambda given: given["table"][given["indices"]], arrays, sharding_of(indices)
+        )
+
 
 def _workspace(settings: LinearSettings) -> int:
     on_cpu = jax.default_backend() == "cpu"
@@ -84,7 +89,7 @@ def _linear(
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _linear_loss(inputs: Named, measures: tuple[str, ...], workspace: int) -> Array:
-    specs = dict.fromkeys(measures, sharding_of(inputs["hidden"], rows=True)), PartitionSpec()
+    specs = dict.fromkeys(measures, sharding_of(inputs["hidden"], rows=True)), SCALAR
     return partitioned(
         lambda given: linear.with_early_gradients(varying_alike(given), measures, workspace),
         inputs,

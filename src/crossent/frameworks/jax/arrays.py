@@ -30,10 +30,9 @@ class JaxArrays(Framework):
         """Integers that JAX would wrap stay in NumPy, until they become floats or labels."""
         if isinstance(value, jax.Array):
             return value
-        if (
-            hasattr(value, "__jax_array__")
-            or (isinstance(value, list | tuple)
-            and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)))
+        if hasattr(value, "__jax_array__") or (
+            isinstance(value, list | tuple)
+            and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         ):
             return jnp.asarray(value)
         value = np.asarray(value)
@@ -76,7 +75,7 @@ class JaxArrays(Framework):
 
     def labels(self, array: Array) -> Array:
         """A label too large for the index type becomes its largest value: still out of range."""
-        index = jnp.iinfo(jax.dtypes.canonicalize_dtype(int))
+        index = np.iinfo(jax.dtypes.canonicalize_dtype(int))
         if not np.can_cast(array.dtype, index.dtype):
             lowest = max(index.min, np.iinfo(array.dtype).min)
             array = array.clip(array.dtype.type(lowest), array.dtype.type(index.max))

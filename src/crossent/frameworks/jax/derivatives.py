@@ -43,9 +43,6 @@ def _kernel(inputs: Named, task: Task) -> Named:
 def _rule(task: Task, primals: tuple[Named], tangents: tuple[Named]) -> tuple[Named, Named]:
     inputs, moved = primals[0], moving(tangents[0])
     results = _kernel(inputs, task)
-    if "counted" in inputs:
-        # An ignored row's tangent may be NaN, like its logits.
-        moved = {name: jnp.where(inputs["counted"][..., None], t, 0.0) for name, t in moved.items()}
 
     def gradients(upstream: Named) -> Named:
         if task.fill is None:

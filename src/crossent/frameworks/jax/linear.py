@@ -18,66 +18,78 @@ from crossent.kernels.linear.device import LAYER_INPUTS
 
 _HIDDEN = ("hidden", "q_hidden")
 _HEAD = ("weight", "bias", "q_weight", "q_bias")
-_COPIES = 3
-"""Arrays the size of a chunk's logits that are allowed for: logits, exponentials and gradient."""
 
 
-def scan(
+def _scan(
     inputs: Named, measures: tuple[str, ...], gradients: tuple[str, ...], workspace: int
 ) -> Named:
     """See `Framework.run_linear`. Gradients are left in the type of their sums."""
-    dtype = ARRAYS.result_type(
-        *[inputs[name] for name in inputs if name.endswith(("hidden", "weight"))]
-    )
+    sides = ("", "q_") if "q_hidden" in inputs else ("",)
+    weights = [inputs[side + "weight"] for side in sides]
+    dtype = ARRAYS.result_type(*weights, *[inputs[side + "hidden"] for side in sides])
     rows = inputs["hidden"].shape[:-1]
     inputs = {"counted": jnp.ones_like(inputs["hidden"], bool, rows)} | inputs
+    head = {name: inputs[name].astype(dtype) for name in _HEAD if name in inputs}
     per_row = {
         name: value
         for name, value in inputs.items()
         if name in _HIDDEN or (name not in (*_HEAD, "class_weights") and value.shape == rows)
     }
-    shared = {name: inputs[name] for name in inputs if name not in (*per_row, *_HEAD)}
-    head = {name: inputs[name].astype(dtype) for name in _HEAD if name in inputs}
-    chunks = _Chunks(rows, _most_rows(inputs, dtype.dtype.itemsize, workspace))
-
-    def logits_of(side: str, counted: Array, layer: Named) -> Array:
-        hidden = jnp.where(counted[:, None], layer[side + "hidden"], 0.0)
-        logits = _logits(hidden, inputs[side + "weight"], layer[side + "weight"])
-        return logits + layer[side + "bias"] if side + "bias" in layer else logits
 
     def step(sums: Named, chunk: Named) -> tuple[Named, Named]:
-        layer = head | {name: chunk[name] for name in _HIDDEN if name in chunk}
-        given = shared | {name: chunk[name] for name in chunk if name not in _HIDDEN}
-        upstream = {name[2:]: given.pop(name) for name in list(given) if name[:2] == "d_"}
+        given = inputs | head | chunk
+        options = {name: given[name] for name in given if name not in LAYER_INPUTS}
 
-        def measure(wanted: Named) -> Named:
-            logits = {
-                name.replace("hidden", "logits"): logits_of(
-                    name[:-6], given["counted"], layer | wanted
-                )
-                for name in _HIDDEN
-                if name in layer
-            }
-            return differentiable(given | logits, Task(measures))
+        def logits_of(side: str, wanted: Named) -> Array:
+            layer = given | wanted
+            hidden = jnp.where(given["counted"][:, None], layer[side + "hidden"], 0.0)
+            logits = _logits(hidden, inputs[side + "weight"], layer[side + "weight"])
+            return logits + layer[side + "bias"] if side + "bias" in layer else logits
 
         if not gradients:
-            return sums, measure({})
-        results, backward = jax.vjp(measure, {name: layer[name] for name in gradients})
-        (found,) = backward(
-            {
-                name: jnp.zeros_like(value) + upstream[name].astype(dtype)
-                for name, value in results.items()
-            }
-        )
-        by_row = {f"{name}_gradient": found[name] for name in found if name in _HIDDEN}
-        return {name: sums[name] + found[name] for name in sums}, results | by_row
+            options = {name: options[name] for name in options if name[:2] != "d_"}
+            logits = {side + "logits": logits_of(side, {}) for side in sides}
+            return sums, differentiable(options | logits, Task(measures))
+        tile, backward = jax.vjp(partial(logits_of, ""), {name: given[name] for name in gradients})
+        results = ARRAYS.run(options | {"logits": tile}, Task(measures, "logits_gradient"))
+        (found,) = backward(results.pop("out"))
+        if "hidden" in found:
+            results["hidden_gradient"] = found["hidden"]
+        return {name: sums[name] + found[name] for name in sums}, results
 
-    zeros = {name: jnp.zeros_like(head[name]) for name in gradients if name in head}
-    chunked = {name: chunks.cut(value) for name, value in per_row.items()}
-    sums, results = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), zeros, chunked)
+    # The arrays of a chunk's size that XLA is seen to hold at once, rounded up.
+    copies = 2 if measures == ("surprisal",) and "squeeze" not in inputs else 5
+    chunks = _Chunks(rows, _most_rows(weights, copies * jnp.dtype(dtype).itemsize, workspace))
+    sums, results = jax.lax.scan(
+        jax.checkpoint(step, prevent_cse=False),
+        {name: jnp.zeros_like(head[name]) for name in gradients if name in head},
+        {name: chunks.cut(value) for name, value in per_row.items()},
+    )
     return {name: chunks.join(value) for name, value in results.items()} | {
         f"{name}_gradient": value for name, value in sums.items()
     }
+
+
+# The rule changes no derivative. It hides the scan from differentiation, which would move every
+# constant out of the loop as an array the size of a chunk's logits.
+scan = jax.custom_jvp(_scan, nondiff_argnums=(1, 2, 3))
+
+
+@partial(scan.defjvp, symbolic_zeros=True)
+def _scan_rule(
+    measures: tuple[str, ...],
+    gradients: tuple[str, ...],
+    workspace: int,
+    primals: tuple[Named],
+    tangents: tuple[Named],
+) -> tuple[Named, Named]:
+    inputs, moved = primals[0], moving(tangents[0])
+    _, pushed = jax.jvp(
+        lambda changed: _scan(inputs | changed, measures, gradients, workspace),
+        ({name: inputs[name] for name in moved},),
+        (moved,),
+    )
+    return scan(inputs, measures, gradients, workspace), pushed
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
@@ -134,9 +146,8 @@ _logits.defjvps(
 )
 
 
-def _most_rows(inputs: Named, item_size: int, workspace: int) -> int:
-    weights = [inputs[name] for name in ("weight", "q_weight") if name in inputs]
-    row = sum(_COPIES * item_size * (weight.shape[0] + weight.shape[1]) for weight in weights)
+def _most_rows(weights: list[Array], logit_cost: int, workspace: int) -> int:
+    row = sum(logit_cost * (weight.shape[0] + weight.shape[1]) for weight in weights)
     if workspace < row:
         raise ValueError(f"workspace is {workspace} bytes, but these sizes need at least {row}")
     return int(workspace // row)

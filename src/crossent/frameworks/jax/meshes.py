@@ -13,6 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from crossent.core.tile import Array, Named
 
+SCALAR = PartitionSpec()  # type: ignore[no-untyped-call]
+
 
 def sharding_of(array: Array, *, rows: bool = False) -> PartitionSpec:
     """How `array` is split over explicit axes; with `rows`, leaving out its last axis."""

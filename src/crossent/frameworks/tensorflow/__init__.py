@@ -1,24 +1,20 @@
-"""TensorFlow tensors: the portable back end behind `custom_gradient`.
+"""TensorFlow tensors: the portable back end, on sizes that may be unknown while tracing."""
 
-Higher derivatives come from differentiating that gradient, and forward mode from transposing it.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from crossent.core.derivatives import DIFFERENTIABLE_INPUTS, pull_back, pull_back_fill
 from crossent.core.framework import Framework
 from crossent.core.tile import FULL_INPUTS, LEADING_INPUTS, Array, Named, Task
 from crossent.core.tiling import LinearSettings
+from crossent.frameworks import without_autograph
 from crossent.frameworks.tensorflow import namespace
+from crossent.frameworks.tensorflow.derivatives import differentiable
 from crossent.kernels import portable
 
 _FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
-# Nothing here branches on a tensor, so AutoGraph would only spend seconds rewriting it.
-_as_written: Callable[[Any], Any] = tf.autograph.experimental.do_not_convert
 
 
 class _TensorFlow(Framework):
@@ -26,7 +22,9 @@ class _TensorFlow(Framework):
 
     def asarray(self, value: Any, like: Array = None) -> Array:
         # NumPy keeps Python floats in float64; TensorFlow would round them to float32.
-        is_tensor = any(hasattr(leaf, "__tf_tensor__") for leaf in tf.nest.flatten(value))
+        is_tensor = any(map(tf.is_tensor, tf.nest.flatten(value))) or hasattr(
+            value, "__tf_tensor__"
+        )
         return tf.convert_to_tensor(value if is_tensor else np.asarray(value))
 
     def kind(self, array: Array) -> str:
@@ -39,64 +37,19 @@ class _TensorFlow(Framework):
             return None
         return np.asarray(array)
 
-    @_as_written
+    @without_autograph
     def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
         return self._run(self._checked(inputs), task)
 
-    @_as_written
+    @without_autograph
     def measure(self, inputs: Named, measures: tuple[str, ...]) -> Named:
         if "p" in inputs:
             return self.run(inputs, Task(measures))
-        return self._differentiable(inputs, Task(measures), self._pull_back)
+        return differentiable(self._run, self._checked(inputs), Task(measures))
 
-    @_as_written
+    @without_autograph
     def fill(self, inputs: Named, formula: str, out: Array = None) -> Array:
-        def gradients(inputs: Named, upstream: Named) -> Named:
-            p = self._run(inputs, Task(fill=formula))["out"] if formula == "softmax" else None
-            return {"logits": pull_back_fill(self._run, self.xp, inputs, p, upstream["out"])}
-
-        return self._differentiable(inputs, Task(fill=formula), gradients)["out"]
-
-    def _differentiable(
-        self, inputs: Named, task: Task, gradients: Callable[[Named, Named], Named]
-    ) -> Named:
-        inputs = self._checked(inputs)
-        names = [name for name in (*DIFFERENTIABLE_INPUTS, "class_weights") if name in inputs]
-        names = [name for name in names if inputs[name].dtype.is_floating]
-        outputs = ("out",) if task.fill else task.measures
-
-        def kernel(*tensors: Array) -> tuple[list[Array], Callable[..., list[Array]]]:
-            given = inputs | dict(zip(names, tensors, strict=True))
-            results = self._run(given, task)
-
-            def backward(*upstream: Array) -> list[Array]:
-                dense = {
-                    name: tf.convert_to_tensor(value)
-                    for name, value in zip(outputs, upstream, strict=True)
-                    if value is not None and name != "argmax"
-                }
-                found = gradients(given, dense) if dense else {}
-                return [found.get(name) for name in names]
-
-            return [results[name] for name in outputs], backward
-
-        results = tf.custom_gradient(kernel)(*[inputs[name] for name in names])
-        return dict(zip(outputs, results, strict=True))
-
-    def _pull_back(self, inputs: Named, upstream: Named) -> Named:
-        """TensorFlow does not say which gradients it needs, so none may be refused."""
-        by = [name for name in DIFFERENTIABLE_INPUTS if name in inputs]
-        found = pull_back(
-            self._run, inputs, upstream, [n for n in by if inputs[n].dtype.is_floating]
-        )
-        if "class_weights" in inputs:
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(inputs["class_weights"])
-                results = self._run(inputs, Task(tuple(upstream)))
-            found["class_weights"] = tape.gradient(
-                [results[name] for name in upstream], inputs["class_weights"], [*upstream.values()]
-            )
-        return found
+        return differentiable(self._run, inputs, Task(fill=formula))["out"]
 
     def _run(self, inputs: Named, task: Task) -> Named:
         # `==` on tensors of unknown sizes gives one of unknown rank.

@@ -8,7 +8,7 @@ import tensorflow as tf
 from crossent.core.tile import Array
 
 bool, uint8, int64, float32, float64 = tf.bool, tf.uint8, tf.int64, tf.float32, tf.float64
-abs, exp, log, log1p, tanh = tf.abs, tf.exp, tf.math.log, tf.math.log1p, tf.tanh
+abs, exp, log, log1p = tf.abs, tf.exp, tf.math.log, tf.math.log1p
 expand_dims, ones_like, zeros_like, roll = tf.expand_dims, tf.ones_like, tf.zeros_like, tf.roll
 max, sum = tf.reduce_max, tf.reduce_sum
 
@@ -18,11 +18,22 @@ def astype(array: Array, dtype: Any, copy: object = False) -> Array:
 
 
 def finfo(dtype: Any) -> Any:
-    return ml_dtypes.finfo(dtype.as_numpy_dtype)
+    return ml_dtypes.finfo(dtype.as_numpy_dtype)  # type: ignore[no-untyped-call]
 
 
 def log2(array: Array) -> Array:
     return log(array) / log(tf.constant(2, array.dtype))
+
+
+def tanh(array: Array) -> Array:
+    """Equal values give equal results, which the formulas need of a row's peak.
+
+    In float64 TensorFlow rounds an array's last few elements differently, so those are padding.
+    """
+    if array.dtype != float64:
+        return tf.tanh(array)
+    padded = tf.pad(tf.reshape(array, [-1]), [[0, 16]])
+    return tf.reshape(tf.tanh(padded)[:-16], tf.shape(array))
 
 
 def where(condition: Array, chosen: Array, other: Array) -> Array:
