@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 import crossent
 import reference
@@ -103,6 +104,18 @@ def test_backward_twice_after_scaling_in_place(dtype):
     _, once = crossent.linear_cross_entropy_and_grad(*layer, LABELS)
     for tensor, gradient in zip(layer, once, strict=False):
         torch.testing.assert_close(tensor.grad, 6 * gradient)
+
+
+@pytest.mark.parametrize("workspace", [None, 400])
+def test_activation_checkpointing(workspace):
+    layer = randn(2, 3, 1), randn(9, 1)
+
+    def loss(hidden, weight):
+        return crossent.linear_cross_entropy(hidden, weight, LABELS, workspace=workspace)
+
+    found = torch.autograd.grad(checkpoint(loss, *layer, use_reentrant=False), layer)
+    expected = reference.softmax_cross_entropy(layer[0] @ layer[1].T, LABELS)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, layer))
 
 
 def test_what_has_no_derivative_is_refused():

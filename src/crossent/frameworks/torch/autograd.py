@@ -48,6 +48,7 @@ def _save(ctx: Any, call: Call, tensors: tuple[Tensor, ...], results: Named) -> 
 
 
 def _restore(ctx: Any) -> tuple[Named, Named]:
+    """Once a backward pass: activation checkpointing gives out saved tensors only once."""
     saved = ctx.saved_tensors
     return ctx.call.inputs(saved), dict(
         zip(ctx.statistics, saved[len(ctx.call.names) :], strict=True)
@@ -126,7 +127,7 @@ class MeasureLinear(Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         upstream = {f"d_{name}": value for name, value in _upstream(ctx, gradients).items()}
-        return _ordered(ctx, _recompute_linear(ctx, upstream) if upstream else {})
+        return _ordered(ctx, _recompute_linear(ctx, *_restore(ctx), upstream) if upstream else {})
 
 
 class LinearLoss(Function):
@@ -145,17 +146,17 @@ class LinearLoss(Function):
         return measures[0].new_zeros(()), *measures
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, factor: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
         if factor is None:
             return _ordered(ctx, {})
-        inputs = _restore(ctx)[0]
+        inputs, statistics = _restore(ctx)
         if not ctx.early or _differentiated_again(factor):
             upstream = {
                 name: (factor * value).expand(inputs["labels"].shape)
                 for name, value in inputs.items()
                 if name[:2] == "d_"
             }
-            return _ordered(ctx, _recompute_linear(ctx, upstream))
+            return _ordered(ctx, _recompute_linear(ctx, inputs, statistics, upstream))
         if torch.compiler.is_compiling():
             scaled = {
                 name: (early * factor).to(inputs[name].dtype) for name, early in ctx.early.items()
@@ -180,8 +181,7 @@ def _forward_linear(ctx: Any, call: Call, tensors: tuple[Tensor, ...]) -> Named:
     return results
 
 
-def _recompute_linear(ctx: Any, upstream: Named) -> Named:
-    inputs, statistics = _restore(ctx)
+def _recompute_linear(ctx: Any, inputs: Named, statistics: Named, upstream: Named) -> Named:
     wanted = _wanted(ctx)
     run = ARRAYS.run_linear if _differentiated_again(*upstream.values()) else ops.run_linear
     results = run(inputs | statistics | upstream, (), wanted, ctx.call.settings)
