@@ -74,6 +74,23 @@ def test_float16_tiles_neither_underflow_nor_overflow(device, options, factor, w
     assert max(errors(found, exact_gradients(layer, labels, factor, **options))) < 1e-3
 
 
+def test_float16_tiles_hold_the_steepest_slopes(device):
+    """Logits in the thousands make z-loss and the divergence that much steeper."""
+    (hidden, weight), labels = make_layer(device, torch.float16)
+    layer = [hidden * 20, weight * 20]
+    _, found = crossent.linear_cross_entropy_and_grad(*layer, labels, z_loss=0.05)
+    assert max(errors(found[:2], exact_gradients(layer, labels, z_loss=0.05))) < 1e-3
+
+    layers = [hidden, weight, *layer]
+    found = gradients(crossent.linear_kl_divergence, layers, 0.01)
+    exact = gradients(
+        lambda ph, pw, qh, qw: reference.softmax_kl_divergence(ph @ pw.T, qh @ qw.T),
+        [array.cpu().double() for array in layers],
+        0.01,
+    )
+    assert max(errors(found, exact)) < 1e-3
+
+
 def test_a_row_with_an_infinite_upstream_gradient_spoils_no_other(device):
     layer, labels = make_layer(device, torch.float16)
     factor = torch.ones(len(labels), device=device)

@@ -153,12 +153,9 @@ class _Job:
         if self.budget.factor_type != xp.float16 or not self.count:
             return None
         zeros = self.device.zeros((self.count,), self.budget.sum_type)
-        upstream = {
-            name: zeros + value
-            for name, value in (self.numbers | self.per_row).items()
-            if name[:2] == "d_"
-        }
-        factor = float16_factor(xp, upstream, self.numbers, self.class_weights)
+        given = self.numbers | self.per_row
+        upstream = {name: zeros + value for name, value in given.items() if name[:2] == "d_"}
+        factor = float16_factor(xp, upstream, given, self.class_weights)
         self.per_row |= {name: values * factor for name, values in upstream.items()}
         return xp.astype(factor, self.budget.sum_type)
 

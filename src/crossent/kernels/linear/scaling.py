@@ -8,30 +8,42 @@ products are divided by it.
 
 import math
 
+from crossent.core.measures import Measures
 from crossent.core.tile import Array, Named, Namespace
 
 _TOP = 2.0**15
-# Bounds on a measure's slope by one logit, where that is not 1. The last two hold while the
-# logsumexp is under 2,000 and the divergence under 250 nats.
-_STEEPEST = {
-    "d_spread_surprisal": 2.0,
-    "d_entropy": 32.0,
-    "d_logsumexp_squared": 4096.0,
-    "d_divergence": 512.0,
-}
 
 
-def float16_factor(xp: Namespace, upstream: Named, numbers: Named, class_weights: Array) -> Array:
-    """From the upstream gradients of each row. It stays on the device, so nothing waits."""
+def float16_factor(xp: Namespace, upstream: Named, given: Named, class_weights: Array) -> Array:
+    """From each row's upstream gradients. It stays on the device, so nothing waits.
+
+    `given` holds the transforms, and the statistics if they are known.
+    """
     bound: Array = 0.0
     for name, values in upstream.items():
-        slope = _STEEPEST.get(name, 1.0)
-        if name == "d_spread_surprisal" and class_weights is not None:
-            slope = slope * xp.max(xp.abs(class_weights))
-        bound = bound + xp.abs(values) * slope
-    # A row whose upstream gradient is not finite must not spoil the others.
-    largest = xp.max(xp.where(bound < math.inf, bound, 0.0)) * max(
-        numbers.get(side + "scale", 1.0) * numbers.get(side + "squeeze", 1.0)
+        bound = bound + xp.abs(values) * _steepest(xp, name[2:], given, class_weights)
+    stretch = max(
+        given.get(side + "scale", 1.0) * given.get(side + "squeeze", 1.0)
         for side in (("", "q_") if "d_divergence" in upstream else ("",))
     )
+    largest = xp.max(_finite(xp, bound)) * stretch
     return _TOP / xp.where(largest > 1e-30, largest, _TOP)
+
+
+def _steepest(xp: Namespace, measure: str, given: Named, class_weights: Array) -> Array:
+    """A bound on a measure's slope by one transformed logit."""
+    match measure:
+        case "spread_surprisal":
+            return 2.0 if class_weights is None else 2.0 * xp.max(xp.abs(class_weights))
+        case "entropy":
+            return 32.0  # The entropy is at most the logarithm of the class count.
+        case "logsumexp_squared":
+            return 2.0**17  # Twice the largest logit that float16 could hold.
+        case "divergence":
+            return 2.0 + 2.0 * _finite(xp, Measures(xp, given, given)["divergence"])
+    return 1.0
+
+
+def _finite(xp: Namespace, values: Array) -> Array:
+    """A row that has inf or NaN must not spoil the others."""
+    return xp.where(values < math.inf, values, 0.0)
