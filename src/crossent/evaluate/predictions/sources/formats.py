@@ -4,7 +4,7 @@ import gzip
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -156,15 +156,18 @@ class _TextFile:
 
 def _csv(path: Path, dialect: delimited.Dialect, rows: int | None, is_compressed: bool) -> Scan:
     aliases = [f"c{index}" for index in range(len(dialect.names))]
-    columns = ", ".join(f"{alias}: 'VARCHAR'" for alias in aliases)
-    table = f"""read_csv(
-        {file_literal(path)}, columns = {{{columns}}}, auto_detect = false, header = false,
-        skip = {dialect.lines_before_data}, delim = {literal(dialect.separator)},
-        quote = '"', escape = '"', hive_partitioning = false,
-        max_line_size = {delimited.LONGEST_LINE}, buffer_size = {2 * delimited.LONGEST_LINE},
-        compression = '{"gzip" if is_compressed else "none"}')"""
-    # Leaves out empty rows. The first test settles nearly every row without joining its cells.
-    table += (
-        f" WHERE CASE WHEN c0 >= '!' THEN true ELSE trim(concat({', '.join(aliases)})) != '' END"
-    )
-    return Scan(table, list(map(Field, dialect.names, aliases)), rows, dialect.titles)
+
+    def table(numeric: Collection[str] = ()) -> str:
+        columns = ", ".join(f"{c}: '{'DOUBLE' if c in numeric else 'VARCHAR'}'" for c in aliases)
+        # Empty rows are left out. The first test settles nearly every row without joining cells.
+        filled = "c0 IS NOT NULL" if "c0" in numeric else "c0 >= '!'"
+        return f"""read_csv(
+            {file_literal(path)}, columns = {{{columns}}}, auto_detect = false, header = false,
+            skip = {dialect.lines_before_data}, delim = {literal(dialect.separator)},
+            quote = '"', escape = '"', hive_partitioning = false,
+            max_line_size = {delimited.LONGEST_LINE}, buffer_size = {2 * delimited.LONGEST_LINE},
+            compression = '{"gzip" if is_compressed else "none"}')
+            WHERE CASE WHEN {filled} THEN true ELSE trim(concat({", ".join(aliases)})) != '' END"""
+
+    fields = list(map(Field, dialect.names, aliases))
+    return Scan(table(), fields, rows, dialect.titles, typed=table)

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -53,6 +53,8 @@ class Scan:
     fields: list[Field]
     expected_rows: int | None
     titles: int = 0
+    typed: Callable[[Collection[str]], str] | None = None
+    """A faster `table` that parses some columns as numbers, and fails on any unusual cell."""
     repair: Callable[[], "Scan"] | None = None
     """A slower way to the same rows, for when DuckDB refuses the file."""
 
@@ -119,7 +121,8 @@ class TableSource(Source):
         step = block_rows(sum(widths) + len(selection))
 
         start = 0
-        for batch in self._query(selection):
+        scalars = {self._fields[c] for c in numbers if not c.is_list and c not in texts}
+        for batch in self._query(selection, numeric=scalars):
             arrays: dict[Column, Floats] = {
                 column: _numbers(batch, index, width)
                 for index, (column, width) in enumerate(zip(numbers, widths, strict=True))
@@ -171,9 +174,13 @@ class TableSource(Source):
         return [_strings(batches, index) for index in range(len(selection))]
 
     def _query(
-        self, selection: list[str], limit: int | None = None, offset: int = 0
+        self,
+        selection: list[str],
+        limit: int | None = None,
+        offset: int = 0,
+        numeric: Collection[Field] = (),
     ) -> Iterator[arrow.Batch]:
-        """Stream a query's rows. If the file needs repair, carry on where DuckDB stopped."""
+        """Stream a query's rows. Where DuckDB stops, carry on from that row by a slower way."""
         done = 0
         # A cursor of its own lets other queries run while this one is being read.
         with table_errors(self.name), self._connection.cursor() as cursor:
@@ -181,7 +188,12 @@ class TableSource(Source):
             # Lets DuckDB's threads read on while the last batch is being scored.
             cursor.execute("SET streaming_buffer_size = '32MB'")
             while True:
-                query = f"SELECT {', '.join(selection)} FROM {self._scan.table}"
+                items, table = selection, self._scan.table
+                if numeric and self._scan.typed:
+                    parsed = {field.as_numbers(False): field.expression for field in numeric}
+                    items = [parsed.get(item, item) for item in selection]
+                    table = self._scan.typed(set(parsed.values()))
+                query = f"SELECT {', '.join(items)} FROM {table}"
                 if limit is not None:
                     query += f" LIMIT {limit}"
                 if offset + done:
@@ -192,9 +204,12 @@ class TableSource(Source):
                         done += len(batch)
                     return
                 except _FAILURES:
-                    if self._scan.repair is None:
+                    if numeric and self._scan.typed:
+                        self._scan.typed = None
+                    elif self._scan.repair:
+                        self._scan = self._scan.repair()
+                    else:
                         raise
-                    self._scan = self._scan.repair()
 
 
 def _strings(batches: list[arrow.Batch], column: int) -> list[str]:
