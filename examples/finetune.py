@@ -14,6 +14,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
     set_seed,
 )
@@ -33,7 +34,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def finetune(options: argparse.Namespace) -> Trainer:
+def finetune(options: argparse.Namespace, *callbacks: TrainerCallback) -> Trainer:
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
@@ -60,6 +61,7 @@ def finetune(options: argparse.Namespace) -> Trainer:
             train_dataset=[{"input_ids": row, "labels": row} for row in sequences],
             processing_class=tokenizer,
             data_collator=torch.utils.data.default_collate,
+            callbacks=list(callbacks),
         )
         trainer.train()
     if options.save:

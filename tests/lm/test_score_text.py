@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate import cpu_offload
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
@@ -93,6 +93,11 @@ def test_documents_are_scored_alone_and_padding_changes_nothing():
 def with_head_adapter():
     config = LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
     return get_peft_model(language_model("llama"), config).eval()
+
+
+def with_prompt():
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    return get_peft_model(language_model(), config)
 
 
 def with_hook(kind="llama", **options):
@@ -230,6 +235,7 @@ def test_a_tokenizer_that_loses_text():
         (lambda: {"model": language_model("bert", initializer_range=0.02)}, "not a causal model"),
         (lambda: {"model": language_model(vocab_size=100)}, "do not belong together"),
         (lambda: {"against": language_model(vocab_size=300)}, "cannot be compared"),
+        (lambda: {"model": with_prompt()}, "learned prompt"),
         (lambda: {"tokenizer": None}, "pass its tokenizer"),
         (lambda: {"context": 33}, "at most 32"),
         (lambda: {"stride": 33}, "would skip text"),

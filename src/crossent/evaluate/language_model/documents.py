@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,7 +37,7 @@ def read_documents(
     if format == "text" or (format is None and not looks_like_json):
         return [text]
     # Not `splitlines`: JSON strings may hold other line separators, such as U+2028, unescaped.
-    lines = enumerate(text.split("\n"), start=1)
+    lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
     return [
         _document(line, field or "text", f"{name}, line {number}")
         for number, line in lines

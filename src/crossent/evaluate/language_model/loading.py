@@ -32,6 +32,8 @@ def load(
         model = _load_model(name, _device(device), dtype, trust_remote_code)
     elif device is not None or dtype is not None:
         raise ValueError("device and dtype are for loading a model; move a loaded one yourself")
+    elif getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("a learned prompt takes up context, so such a PEFT model is not supported")
     else:
         model = language_model_in(model)
         name = model.name_or_path

@@ -58,17 +58,17 @@ class Predictor:
     def pieces(self, tokens: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The model's own logits, a few positions at a time. The layers under them run once."""
         length = tokens.shape[1]
-        outputs: list[Any] = []
+        outputs: dict[Any, Any] = {}
         step = max(_LOGITS_IN_A_PIECE // (self.classes * len(tokens)), 1)
 
         def body(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if not outputs:
-                outputs.append(module(*args, **kwargs))
-            whole = outputs[0]
-            if not isinstance(whole, dict) or "last_hidden_state" not in whole:
-                return outputs.pop()
-            hidden = whole["last_hidden_state"][:, piece]
-            return type(whole)(**{**whole, "last_hidden_state": hidden})
+            if module not in outputs:
+                outputs[module] = module(*args, **kwargs)
+            whole = outputs[module]
+            hidden = getattr(whole, "last_hidden_state", None)
+            if hidden is None or hidden.shape[:2] != tokens.shape:
+                return outputs.pop(module)
+            return type(whole)(**{**whole, "last_hidden_state": hidden[:, piece]})
 
         logits = None
         for start in range(0, length, step):
@@ -116,7 +116,7 @@ def _predict_fused(
     def stats_of(logits: DeferredLogits) -> TokenStats:
         def stats(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> TokenStats:
             labels = targets[counted].to(hidden.device)
-            options = logits.options() | {"workspace": workspace}
+            options: dict[str, Any] = logits.options() | {"workspace": workspace}
             return linear_token_stats(hidden, weight, labels, bias=bias, **options)
 
         return TokenStats(*(values.cpu() for values in with_layer(logits, stats)))
