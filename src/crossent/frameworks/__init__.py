@@ -30,12 +30,12 @@ def adopt(first: Any, *others: Any) -> tuple[Framework, Array]:
     """
     for value in (first, *others):
         if type(value) is not np.ndarray and (framework := _framework_of(value)) is not None:
-            return framework, framework.asarray(_unwrapped(first), _unwrapped(value))
+            return framework, framework.asarray(unwrapped(first), unwrapped(value))
     return NUMPY, NUMPY.asarray(first)
 
 
 def _framework_of(value: Any) -> Framework | None:
-    value = _unwrapped(value)
+    value = unwrapped(value)
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         from crossent.frameworks.torch import TORCH
 
@@ -53,7 +53,7 @@ def _framework_of(value: Any) -> Framework | None:
     return None
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """The tensor in a Keras variable, which NumPy would read without its gradient."""
     is_variable = "keras" in sys.modules and isinstance(value, sys.modules["keras"].Variable)
     return value.value if is_variable else value

@@ -65,7 +65,7 @@ class JaxArrays(Framework):
         gradients: tuple[str, ...],
         settings: LinearSettings,
     ) -> Named:
-        raise NotImplementedError
+        raise NotImplementedError("the scan is built on this class, in its subclass")
 
     def widest_type(self, like: Array) -> Any:
         return jax.dtypes.canonicalize_dtype(float)

@@ -10,7 +10,7 @@ from crossent.core.tile import Array
 bool, uint8, int64, float32, float64 = tf.bool, tf.uint8, tf.int64, tf.float32, tf.float64
 abs, exp, log, log1p = tf.abs, tf.exp, tf.math.log, tf.math.log1p
 expand_dims, ones_like, zeros_like, roll = tf.expand_dims, tf.ones_like, tf.zeros_like, tf.roll
-max, sum = tf.reduce_max, tf.reduce_sum
+max = tf.reduce_max
 
 
 def astype(array: Array, dtype: Any, copy: object = False) -> Array:
@@ -23,6 +23,11 @@ def finfo(dtype: Any) -> Any:
 
 def log2(array: Array) -> Array:
     return log(array) / log(tf.constant(2, array.dtype))
+
+
+def sum(array: Array, axis: int | None = None, keepdims: object = False) -> Array:
+    """In float64: TensorFlow's float32 sum of 50,000 terms is off by over 10 ulp."""
+    return tf.cast(tf.reduce_sum(tf.cast(array, float64), axis, keepdims), array.dtype)
 
 
 def tanh(array: Array) -> Array:
