@@ -50,6 +50,7 @@ print(entropy(np.bincount(np.fromfile(sys.argv[1], np.uint8)), base=2))
 
 class Run(NamedTuple):
     seconds: float
+    processor_seconds: float
     mebibytes: int
     output: bytes
 
@@ -62,11 +63,15 @@ def run(command):
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{command} failed")
-    return Run(time.perf_counter() - start, usage.ru_maxrss // 1024, output)
+    seconds = time.perf_counter() - start
+    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024, output)
 
 
 def summary(runs):
-    return statistics.median(r.seconds for r in runs), max(r.mebibytes for r in runs)
+    seconds = statistics.median(r.seconds for r in runs)
+    processor = statistics.median(r.processor_seconds for r in runs)
+    peak = max(r.mebibytes for r in runs)
+    return seconds, f"{seconds:.2f} s ({processor:.2f} s), {peak:,} MiB"
 
 
 def compare(job, arguments, key, script, path, rounds):
@@ -77,13 +82,8 @@ def compare(job, arguments, key, script, path, rounds):
     answers = json.loads(pairs[0][0].output)[key], float(pairs[0][1].output)
     if not math.isclose(*answers, rel_tol=1e-9):
         raise RuntimeError(f"{job}: the answers differ: {answers}")
-    (ours, our_peak), (theirs, their_peak) = map(summary, zip(*pairs, strict=True))
-    return (
-        job,
-        f"{ours:.2f} s, {our_peak:,} MiB",
-        f"{theirs:.2f} s, {their_peak:,} MiB",
-        f"{theirs / ours:.1f}x",
-    )
+    (ours, our_cell), (theirs, their_cell) = map(summary, zip(*pairs, strict=True))
+    return job, our_cell, their_cell, f"{theirs / ours:.1f}x"
 
 
 def measure(jobs, folder, rows, rounds):
@@ -104,8 +104,8 @@ def measure(jobs, folder, rows, rounds):
             yield compare(job, ["entropy"], "entropy", NUMPY_ENTROPY, path, rounds)
     if "explain" in jobs:
         command = [*CROSSENT, "explain", "--logits", "3,1,-3", "--target", "0"]
-        seconds, peak = summary([run(command) for _ in range(6)][1:])
-        yield "explain, after a first start", f"{seconds:.2f} s, {peak:,} MiB", "", ""
+        _, cell = summary([run(command) for _ in range(6)][1:])
+        yield "explain, after a first start", cell, "", ""
 
 
 def main():
@@ -121,7 +121,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         print_table(
-            "Median time and peak resident memory. The script is pandas with scikit-learn for "
+            "Median time (processor time), peak memory. The script is pandas with scikit-learn for "
             "score, and NumPy with SciPy for entropy.",
             ["Job", "crossent", "Script", "Speed-up"],
             measure(options.jobs or jobs, folder, options.rows, options.rounds),
