@@ -10,6 +10,7 @@ from typing import Any
 import numba
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
@@ -38,12 +39,20 @@ def compile_kernel(variant: Variant) -> Callable[..., None]:
     options = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
     dispatcher = CPUDispatcher(kernel, targetoptions=options)
     with suppress(RuntimeError):  # No folder can be written: compile in every process.
-        dispatcher.enable_caching()
+        dispatcher._cache = _QuickCache(kernel)
     with suppress(OSError):  # The disk is full: the kernel is compiled, though not stored.
         dispatcher.compile(signature)
     # The entry point skips Numba's search for a signature, which would double a small call's time.
     entry_point: Callable[..., None] = dispatcher.get_overload(signature)
     return entry_point
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads a kernel without first setting up Numba's compiler, a third of a command's start."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with suppress(OSError):
+            return self._load_overload(signature, context)
 
 
 @cache
