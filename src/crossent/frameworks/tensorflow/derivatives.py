@@ -55,8 +55,9 @@ def _by_class_weights(run: Run, inputs: Named, upstream: Named) -> Array:
     """A class weight is a factor on its class's targets, and smoothing is one more set of those."""
     bare = {name: value for name, value in inputs.items() if name != "class_weights"}
     dtype = next(iter(upstream.values())).dtype
-    parts = []
-    if soft := {n: upstream[n] for n in ("soft_surprisal", "target_weight") if n in upstream}:
+    parts: list[tuple[Array, Named]] = []
+    soft: Named = {n: upstream[n] for n in ("soft_surprisal", "target_weight") if n in upstream}
+    if soft:
         parts.append((tf.cast(inputs["targets"], dtype), soft))
     if "spread_surprisal" in upstream:
         unmasked = tf.cast(tf.not_equal(inputs["logits"], -math.inf), dtype)
