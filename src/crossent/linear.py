@@ -18,9 +18,10 @@ from crossent.core.results import TOKEN_MEASURES, LinearGradients, TokenStats, i
 from crossent.core.targets import add_targets
 from crossent.core.tile import Array, Named
 from crossent.core.tiling import LinearSettings
-from crossent.frameworks import adopt
+from crossent.frameworks import adopt, without_autograph
 
 
+@without_autograph
 def linear_cross_entropy(
     hidden: Any,
     weight: Any,
@@ -44,7 +45,7 @@ def linear_cross_entropy(
 ) -> Array:
     """`softmax_cross_entropy(hidden @ weight.T + bias, targets)`, for class indices.
 
-    Rows that are ignored or have weight 0 cost no matrix product.
+    Rows that are ignored or have weight 0 cost no matrix product, except in JAX.
 
     >>> print(linear_cross_entropy([[1.0, 2.0]], [[2.0, 0.0], [0.0, 1.0]], [0], base=2))
     1.0
@@ -76,6 +77,7 @@ def linear_cross_entropy(
     return framework.linear_loss(inputs, upstream, settings, objective.loss)
 
 
+@without_autograph
 def linear_cross_entropy_and_grad(
     hidden: Any,
     weight: Any,
@@ -139,6 +141,7 @@ def linear_cross_entropy_and_grad(
     return framework.detach(objective.loss(results)), LinearGradients(*gradients)
 
 
+@without_autograph
 def linear_token_stats(
     hidden: Any,
     weight: Any,
@@ -171,6 +174,7 @@ def linear_token_stats(
     )
 
 
+@without_autograph
 def linear_kl_divergence(
     p_hidden: Any,
     p_weight: Any,

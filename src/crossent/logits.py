@@ -14,9 +14,10 @@ from crossent.core.options import Reduction, transform_inputs, unit_of
 from crossent.core.results import TOKEN_MEASURES, TokenStats, in_unit
 from crossent.core.targets import add_targets
 from crossent.core.tile import Array, Named, Task
-from crossent.frameworks import adopt
+from crossent.frameworks import adopt, without_autograph
 
 
+@without_autograph
 def softmax(
     logits: Any,
     *,
@@ -35,6 +36,7 @@ def softmax(
     return _fill(framework, logits, inputs, "softmax", axis, out)
 
 
+@without_autograph
 def log_softmax(
     logits: Any,
     *,
@@ -56,6 +58,7 @@ def log_softmax(
     return _fill(framework, logits, inputs, "log_softmax", axis, out)
 
 
+@without_autograph
 def logsumexp(
     logits: Any,
     *,
@@ -74,6 +77,7 @@ def logsumexp(
     return _measure(framework, inputs, "logsumexp", base)
 
 
+@without_autograph
 def softmax_entropy(
     logits: Any,
     *,
@@ -92,6 +96,7 @@ def softmax_entropy(
     return _measure(framework, inputs, "entropy", base)
 
 
+@without_autograph
 def softmax_kl_divergence(
     p_logits: Any,
     q_logits: Any,
@@ -123,6 +128,7 @@ def softmax_kl_divergence(
     return _measure(framework, inputs, "divergence", base)
 
 
+@without_autograph
 def token_stats(
     logits: Any,
     targets: Any,
@@ -151,6 +157,7 @@ def token_stats(
     return TokenStats.of(framework, framework.measure(inputs, TOKEN_MEASURES), unit)
 
 
+@without_autograph
 def softmax_cross_entropy(
     logits: Any,
     targets: Any,
@@ -208,6 +215,7 @@ def softmax_cross_entropy(
     return objective.loss(framework.measure(inputs, tuple(objective.terms)))
 
 
+@without_autograph
 def softmax_cross_entropy_and_grad(
     logits: Any,
     targets: Any,

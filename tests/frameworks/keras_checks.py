@@ -65,6 +65,11 @@ def check_direct_calls():
     assert keras.ops.is_tensor(crossent.softmax(logits))
     with np.testing.assert_raises_regex(ValueError, r"sample_weight has shape \(1, 1\)"):
         SequenceLoss()([[0, 1]], logits, [[1.0]])
+    if keras.backend.backend() == "torch":  # A variable keeps its gradient in any position.
+        crossent.softmax_kl_divergence(
+            [[[0.0, -np.inf, -np.inf, -np.inf]] * 2], logits
+        ).sum().backward()
+        np.testing.assert_allclose(logits.value.grad[0, 0], [-0.75, 0.25, 0.25, 0.25], rtol=1e-6)
 
 
 def check_replicas(tf):

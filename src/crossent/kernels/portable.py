@@ -35,8 +35,6 @@ def _is_plain_loss(inputs: Named, task: Task) -> bool:
 class _WholeArray:
     """A tile that is its own single block. Values with one entry a row keep the class axis."""
 
-    lift = 1.0
-
     def __init__(self, framework: Framework, inputs: Named) -> None:
         xp = self.xp = framework.xp
         self.stop_gradient = framework.stop_gradient

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from crossent.core.framework import Framework
 from crossent.core.tile import Array, Named, Task
 from crossent.core.tiling import LinearSettings
+from crossent.frameworks import unwrapped
 from crossent.kernels import portable
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -33,6 +34,7 @@ class TorchArrays(Framework):
     xp = xp
 
     def asarray(self, value: Any, like: Array = None) -> Array:
+        value = unwrapped(value)
         if isinstance(value, torch.Tensor):
             return value if like is None or value.device == like.device else value.to(like.device)
         if isinstance(value, float):  # A copy from the host would break a CUDA graph's capture.
