@@ -64,8 +64,8 @@ class Value:
     __floordiv__ = _arithmetic("", "udiv")  # Only sizes and positions are divided.
     __and__, __or__ = _arithmetic("", "and_"), _arithmetic("", "or_")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
-    __lt__, __le__, __eq__ = _comparison("<"), _comparison("<="), _comparison("==")
-    __gt__, __ge__, __ne__ = _comparison(">"), _comparison(">="), _comparison("!=")
+    __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> "Value":
         return self * -1
