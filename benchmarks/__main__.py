@@ -49,9 +49,11 @@ def compare(
         for shape in shapes:
             field = contenders(job, *make_input(shape, dtype))
             first = race({name: field[name] for name in PEERS}, 1, repeat=False)
-            # A peer that is far behind would only make the run long.
-            behind = [name for name in PEERS if first[name] > 2.5 * min(first.values())]
-            times = race({name: field[name] for name in field if name not in behind}, rounds)
+            # SciPy would only make the run long where it is far behind.
+            if first["SciPy"] > 2 * min(first.values()):
+                del field["SciPy"]
+            times = race(field, rounds)
+            in_torch = min(times["PyTorch"], times["torch.compile"])
             best = min((name for name in PEERS if name in times), key=times.get)
             ours = times["crossent"]
             if ratios is not None:
@@ -62,7 +64,7 @@ def compare(
                 f"{ours * 1e3:.3g}",
                 f"{best} {times[best] * 1e3:.3g}",
                 f"{times[best] / ours:.1f}x",
-                f"{times[best] / times['crossent on tensors']:.1f}x",
+                f"{in_torch / times['crossent on tensors']:.1f}x",
                 f"{ours / times['ceiling']:.2f}",
             ]
 

@@ -20,7 +20,6 @@ Contenders = dict[str, Callable[[], object]]
 PEERS = ("PyTorch", "torch.compile", "JAX", "SciPy")
 JOBS = ("loss", "loss and gradient", "entropy", "softmax")
 
-jax.config.update("jax_enable_x64", True)
 warnings.filterwarnings("ignore", module="torch")
 
 
@@ -78,6 +77,7 @@ def contenders(job: str, logits: np.ndarray, labels: np.ndarray) -> Contenders:
     ours, in_torch, in_jax, in_scipy = _FUNCTIONS[job]
     backward = job == "loss and gradient"
     tensors = torch.from_numpy(logits).requires_grad_(backward), torch.from_numpy(labels)
+    jax.config.update("jax_enable_x64", logits.dtype == np.float64)
     arrays, jitted = (jnp.asarray(logits), jnp.asarray(labels)), jax.jit(in_jax)
     torch.compiler.reset()
 

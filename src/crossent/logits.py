@@ -212,7 +212,7 @@ def softmax_cross_entropy(
         normalizer,
         unit_of(base),
     )
-    return objective.loss(framework.measure(inputs, tuple(objective.terms)))
+    return framework.loss(inputs, objective)
 
 
 @without_autograph

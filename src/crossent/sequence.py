@@ -65,7 +65,7 @@ def sequence_loss(
     framework, logits, inputs = read_logits(logits, -1, logit_scale, softcap, temperature, targets)
     if softmax_loss_function is None:
         objective = _objective(framework, inputs, targets, weights, flags, base)
-        return objective.loss(framework.measure(inputs, tuple(objective.terms)))
+        return framework.loss(inputs, objective)
 
     transform = Transform.of(inputs)
     transformed = transform.stretch(transform.squash(framework.xp, logits))

@@ -106,6 +106,15 @@ def test_backward_twice_after_scaling_in_place(dtype):
         torch.testing.assert_close(tensor.grad, 6 * gradient)
 
 
+def test_backward_twice_on_logits():
+    logits = randn(2, 3, 5)
+    loss = crossent.softmax_cross_entropy(logits, LABELS) / 4
+    loss.backward(retain_graph=True)
+    loss.backward()
+    (expected,) = torch.autograd.grad(reference.softmax_cross_entropy(logits, LABELS), logits)
+    torch.testing.assert_close(logits.grad, expected / 2)
+
+
 @pytest.mark.parametrize("workspace", [None, 400])
 def test_activation_checkpointing(workspace):
     layer = randn(2, 3, 1), randn(9, 1)

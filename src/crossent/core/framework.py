@@ -3,12 +3,15 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from crossent.core.tile import Array, Named, Namespace, Task
 from crossent.core.tiling import LinearSettings, Shard
+
+if TYPE_CHECKING:
+    from crossent.core.objective import Objective
 
 
 class Framework(ABC):
@@ -51,6 +54,10 @@ class Framework(ABC):
     def measure(self, inputs: Named, measures: tuple[str, ...]) -> Named:
         """Measures of logits or of probabilities, differentiable."""
         return self.run(inputs, Task(measures))
+
+    def loss(self, inputs: Named, objective: "Objective") -> Array:
+        """An objective on logits, differentiable."""
+        return objective.loss(self.measure(inputs, tuple(objective.terms)))
 
     def fill(self, inputs: Named, formula: str, out: Array = None) -> Array:
         """`softmax` or `log_softmax`, differentiable."""

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from crossent.core.derivatives import check_differentiable
+from crossent.core.objective import Objective, kernel_upstream
 from crossent.core.tile import Array, Named, Task
 from crossent.core.tiling import LinearSettings, Shard
 from crossent.frameworks.torch import autograd, devices, ops
-from crossent.frameworks.torch.arrays import ARRAYS, TorchArrays, is_transformed
+from crossent.frameworks.torch.arrays import ARRAYS, TorchArrays, is_traced, is_transformed
 from crossent.frameworks.torch.group import find_shard, is_dtensor, unwrap_dtensors, wrap_like
 from crossent.kernels.linear.device import LAYER_INPUTS
 
@@ -38,6 +39,17 @@ class _Torch(TorchArrays):
             return ARRAYS.run(inputs, Task(measures))
         return dict(zip(measures, autograd.apply(autograd.Measure, inputs, measures), strict=True))
 
+    def loss(self, inputs: Named, objective: Objective) -> Array:
+        # Forming the gradient now spares a second read of the logits. A 16-bit one could not
+        # be scaled afterwards without losing digits.
+        logits, eager = inputs["logits"], not (is_traced() or is_transformed())
+        fusible = eager and devices.has_cpu_kernels(logits) and logits.dtype.itemsize >= 4
+        if fusible and objective.axis is None and _tracked(inputs) == ("logits",):
+            upstream = kernel_upstream(self, objective.upstream(), inputs)
+            if not _tracked(upstream):
+                return _loss_with_gradients(inputs, upstream, None, ("logits",), objective.loss)
+        return super().loss(inputs, objective)
+
     def fill(self, inputs: Named, formula: str, out: Array = None) -> Array:
         if is_transformed() or not _tracked(inputs):
             return super().fill(inputs, formula, out)
@@ -61,9 +73,7 @@ class _Torch(TorchArrays):
         if is_transformed() or not _tracked(inputs):
             return self.run_linear(inputs, measures, (), settings)
         check_differentiable(_tracked(inputs), LAYER_INPUTS)
-        results = autograd.apply(
-            autograd.MeasureLinear, inputs, measures, _autocast(inputs, settings)
-        )
+        results = autograd.apply(autograd.Measure, inputs, measures, _autocast(inputs, settings))
         return dict(zip(measures, results, strict=True))
 
     def linear_loss(
@@ -77,13 +87,9 @@ class _Torch(TorchArrays):
         if is_transformed() or not gradients or _tracked(upstream):
             return super().linear_loss(inputs, upstream, settings, loss)
         check_differentiable(gradients, LAYER_INPUTS)
-        measures, settings = tuple([name[2:] for name in upstream]), _autocast(inputs, settings)
-        if not devices.has_room_for_rows(inputs["hidden"], settings):
-            gradients = ()
-        zero, *results = autograd.apply(
-            autograd.LinearLoss, inputs | upstream, measures, settings, gradients
-        )
-        return loss(dict(zip(measures, results, strict=True))) + zero
+        settings = _autocast(inputs, settings)
+        early = gradients if devices.has_room_for_rows(inputs["hidden"], settings) else ()
+        return _loss_with_gradients(inputs, upstream, settings, early, loss)
 
     def shard(self, group: Any, inputs: Named, replicated: tuple[Any, ...]) -> Shard:
         if any(is_dtensor(value) for value in replicated):
@@ -112,6 +118,18 @@ class _Torch(TorchArrays):
             raise ValueError(f"out must be a tensor on {logits.device}, like the logits")
         if any(size > 1 and not step for size, step in zip(out.shape, out.stride(), strict=True)):
             raise ValueError("out is an expanded tensor, whose elements share memory")
+
+
+def _loss_with_gradients(
+    inputs: Named,
+    upstream: Named,
+    settings: LinearSettings | None,
+    early: tuple[str, ...],
+    loss: Callable[[Named], Array],
+) -> Array:
+    measures = tuple([name[2:] for name in upstream])
+    zero, *results = autograd.apply(autograd.Loss, inputs | upstream, measures, settings, early)
+    return loss(dict(zip(measures, results, strict=True))) + zero
 
 
 def _autocast(inputs: Named, settings: LinearSettings) -> LinearSettings:

@@ -40,11 +40,32 @@ def apply(function: Any, inputs: Named, *details: Any) -> Any:
     return function.apply(Call(tuple(tensors), numbers, *details), *tensors.values())
 
 
-def _save(ctx: Any, call: Call, tensors: tuple[Tensor, ...], results: Named) -> None:
-    """Keep the inputs, and the statistics that spare the backward pass a sweep."""
-    ctx.call, ctx.statistics = call, statistics_for_gradient(call.results)
-    ctx.save_for_backward(*tensors, *[results[name] for name in ctx.statistics])
+def _forward(ctx: Any, call: Call, tensors: tuple[Tensor, ...]) -> Named:
+    """Run the call. Keep its inputs, and the statistics that spare the backward pass a sweep."""
+    inputs, statistics = call.inputs(tensors), statistics_for_gradient(call.results)
+    if call.settings is not None:
+        measures = (*call.results, *statistics)
+        results = ops.run_linear(inputs, measures, call.early, call.settings, unrounded=True)
+    elif call.early:
+        results, statistics = ops.run(inputs, Task(call.results, "logits_gradient")), ()
+        results["logits_gradient"] = results["out"]
+    else:
+        results = ops.run(inputs, Task((*call.results, *statistics)))
+    ctx.call, ctx.statistics = call, statistics
+    ctx.save_for_backward(*tensors, *[results[name] for name in statistics])
     ctx.set_materialize_grads(False)
+    return results
+
+
+def _backward(ctx: Any, inputs: Named, statistics: Named, upstream: Named) -> Named:
+    wanted, back_end = _wanted(ctx), ARRAYS if _differentiated_again(*upstream.values()) else ops
+    if back_end is ops:  # A second derivative has to pass through the statistics.
+        inputs = inputs | statistics
+    if ctx.call.settings is None:
+        return pull_back(back_end.run, inputs, upstream, wanted)
+    inputs = inputs | {f"d_{name}": value for name, value in upstream.items()}
+    results = back_end.run_linear(inputs, (), wanted, ctx.call.settings)
+    return {name: results[f"{name}_gradient"] for name in wanted}
 
 
 def _restore(ctx: Any) -> tuple[Named, Named]:
@@ -64,11 +85,6 @@ def _ordered(ctx: Any, gradients: Named) -> tuple[Tensor | None, ...]:
     return None, *[gradients.get(name) for name in ctx.call.names]
 
 
-def _upstream(ctx: Any, gradients: tuple[Tensor | None, ...]) -> Named:
-    pairs = zip(ctx.call.results, gradients, strict=True)
-    return {name: value for name, value in pairs if value is not None and name != "argmax"}
-
-
 def _differentiated_again(*upstream: Tensor) -> bool:
     """Whether the backward pass must itself be differentiable, or runs under `vmap`."""
     if torch.compiler.is_compiling():
@@ -78,23 +94,18 @@ def _differentiated_again(*upstream: Tensor) -> bool:
 
 
 class Measure(Function):
-    """Measures of logits."""
+    """Measures of logits, or of a linear layer's if the call has `settings`."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        task = Task((*call.results, *statistics_for_gradient(call.results)))
-        results = ops.run(call.inputs(tensors), task)
-        _save(ctx, call, tensors, results)
+        results = _forward(ctx, call, tensors)
         return tuple([results[name] for name in call.results])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (inputs, statistics), upstream = _restore(ctx), _upstream(ctx, gradients)
-        if not upstream:
-            return _ordered(ctx, {})
-        if _differentiated_again(*upstream.values()):
-            return _ordered(ctx, pull_back(ARRAYS.run, inputs, upstream, _wanted(ctx)))
-        return _ordered(ctx, pull_back(ops.run, inputs | statistics, upstream, _wanted(ctx)))
+        pairs = zip(ctx.call.results, gradients, strict=True)
+        upstream = {name: value for name, value in pairs if value is not None and name != "argmax"}
+        return _ordered(ctx, _backward(ctx, *_restore(ctx), upstream) if upstream else {})
 
 
 class Fill(Function):
@@ -116,22 +127,8 @@ class Fill(Function):
         )
 
 
-class MeasureLinear(Function):
-    """Measures of a linear layer's logits."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _forward_linear(ctx, call, tensors)
-        return tuple([results[name] for name in call.results])
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = {f"d_{name}": value for name, value in _upstream(ctx, gradients).items()}
-        return _ordered(ctx, _recompute_linear(ctx, *_restore(ctx), upstream) if upstream else {})
-
-
-class LinearLoss(Function):
-    """As `MeasureLinear`, for a loss whose upstream gradients are known up to a factor.
+class Loss(Function):
+    """As `Measure`, for a loss whose upstream gradients are known up to a factor.
 
     The first result is a zero that the caller adds to the loss, so its gradient is that factor.
     The measures that follow carry no gradient.
@@ -139,7 +136,7 @@ class LinearLoss(Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _forward_linear(ctx, call, tensors)
+        results = _forward(ctx, call, tensors)
         ctx.early = {name: results[f"{name}_gradient"] for name in call.early}
         measures = [results[name] for name in call.results]
         ctx.mark_non_differentiable(*measures)
@@ -151,12 +148,11 @@ class LinearLoss(Function):
             return _ordered(ctx, {})
         inputs, statistics = _restore(ctx)
         if not ctx.early or _differentiated_again(factor):
+            rows = inputs["logits" if ctx.call.settings is None else "hidden"].shape[:-1]
             upstream = {
-                name: (factor * value).expand(inputs["labels"].shape)
-                for name, value in inputs.items()
-                if name[:2] == "d_"
+                name: (factor * inputs[f"d_{name}"]).expand(rows) for name in ctx.call.results
             }
-            return _ordered(ctx, _recompute_linear(ctx, inputs, statistics, upstream))
+            return _ordered(ctx, _backward(ctx, inputs, statistics, upstream))
         if torch.compiler.is_compiling():
             scaled = {
                 name: (early * factor).to(inputs[name].dtype) for name, early in ctx.early.items()
@@ -169,23 +165,6 @@ class LinearLoss(Function):
                 early.mul_(factor)
             gradients[name] = early.to(inputs[name].dtype)
         return _ordered(ctx, gradients)
-
-
-def _forward_linear(ctx: Any, call: Call, tensors: tuple[Tensor, ...]) -> Named:
-    assert call.settings is not None
-    measures = (*call.results, *statistics_for_gradient(call.results))
-    results = ops.run_linear(
-        call.inputs(tensors), measures, call.early, call.settings, unrounded=True
-    )
-    _save(ctx, call, tensors, results)
-    return results
-
-
-def _recompute_linear(ctx: Any, inputs: Named, statistics: Named, upstream: Named) -> Named:
-    wanted = _wanted(ctx)
-    run = ARRAYS.run_linear if _differentiated_again(*upstream.values()) else ops.run_linear
-    results = run(inputs | statistics | upstream, (), wanted, ctx.call.settings)
-    return {name: results[f"{name}_gradient"] for name in wanted}
 
 
 class Total(Function):

@@ -14,7 +14,14 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def as_arrays(inputs: Named) -> Named:
-    return {name: v if isinstance(v, float) else as_array(v) for name, v in inputs.items()}
+    def convert(name: str, value: Array) -> Array:
+        if isinstance(value, float):
+            return value
+        # The upstream gradient of a sum is one number, expanded.
+        uniform = name[:2] == "d_" and value.numel() > 1 and not any(value.stride())
+        return float(value[(0,) * value.ndim]) if uniform else as_array(value)
+
+    return {name: convert(name, value) for name, value in inputs.items()}
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -110,9 +110,12 @@ class VectorTile(ABC):
         return chosen
 
     def fill(self, formula: Callable[[Point], Value]) -> None:
+        # Given their statistics, the rows have not been read yet.
+        fetched = ["out", *self.full_inputs] if "peak" in self.names else ["out"]
+
         def visit(points: list[_Point], state: State) -> State:
-            if len(points) > 1:
-                self.fetch_ahead("out", points[0].position)
+            for name in fetched if len(points) > 1 else ():
+                self.fetch_ahead(name, points[0].position)
             # Compute before writing: the output may be an input.
             for at, value in [(at, formula(at)) for at in points]:
                 self.write(value, at.position, at.left)
