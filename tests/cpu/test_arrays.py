@@ -116,3 +116,16 @@ def test_every_16_bit_value_converts_exactly(dtype):
         expected = values.astype(dtype).astype(np.float32)
     np.testing.assert_array_equal(convert(every, np.float32), wide)
     np.testing.assert_array_equal(convert(values, dtype).astype(np.float32), expected)
+
+
+def test_an_unaligned_weight_is_not_copied_whole():
+    weight = np.random.default_rng(4).standard_normal((20_000, 100), np.float32)
+    hidden = weight[:8] / 20
+    arguments = hidden, unaligned(weight), np.arange(8)
+    expected = crossent.linear_cross_entropy(hidden, weight, np.arange(8), workspace=2**20)
+    tracemalloc.start()
+    loss = crossent.linear_cross_entropy(*arguments, workspace=2**20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert loss == pytest.approx(expected, rel=1e-6)
+    assert peak < 1.2 * 2**20

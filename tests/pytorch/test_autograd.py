@@ -167,6 +167,12 @@ def test_autocast_and_no_grad():
         assert crossent.linear_cross_entropy(hidden.bfloat16(), weight, LABELS) == loss
 
 
+def test_inputs_can_still_be_resized():
+    inputs = torch.ones(6, 4), torch.ones(5, 4), torch.zeros(6, dtype=torch.int64)
+    crossent.linear_cross_entropy(*inputs)
+    assert all(tensor.untyped_storage().resizable() for tensor in inputs)
+
+
 def test_large_results_are_ordinary_tensors():
     logits = randn(1100, 1000).detach().float().T.requires_grad_()
     log_p = crossent.log_softmax(logits)

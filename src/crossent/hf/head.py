@@ -84,9 +84,6 @@ def through_head(
         weight, bias = layer.weight, layer.bias
         if not _is_plain(weight):
             raise NotFusable("its head is split over devices by tensor parallelism")
-        if weight.is_cpu and getattr(layer, "_is_fsdp_managed_module", False):
-            # FSDP frees a weight by resizing its storage, which a NumPy view forbids for good.
-            weight, bias = weight.clone(), None if bias is None else bias.clone()
         return function(hidden, weight, bias)
 
     with shadowed(layer, _forward_name(layer), forward):

@@ -11,6 +11,7 @@ from crossent.core.framework import Framework
 from crossent.core.tile import Array, Named, Task
 from crossent.core.tiling import LinearSettings
 from crossent.frameworks import unwrapped
+from crossent.frameworks.torch.views import as_array
 from crossent.kernels import portable
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -55,7 +56,7 @@ class TorchArrays(Framework):
             return None
         if torch._C._are_functorch_transforms_active() or not (wait or array.is_cpu):
             return None
-        return array.numpy(force=True)
+        return as_array(array.cpu())
 
     def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
         results = portable.run(self, inputs, task)

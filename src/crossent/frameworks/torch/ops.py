@@ -15,7 +15,7 @@ from crossent.core.tile import FILL_TYPES, LEADING_INPUTS, Array, Named, Task
 from crossent.core.tiling import LinearSettings, Shard
 from crossent.frameworks.torch import devices
 from crossent.frameworks.torch.arrays import ARRAYS, is_traced
-from crossent.frameworks.torch.views import allocate_like
+from crossent.frameworks.torch.views import allocate_like, as_array
 
 _NAMED = "Tensor[] tensors, float[] numbers, str names, str measures"
 _library: Any = torch.library.Library("crossent", "DEF")  # type: ignore[no-untyped-call]
@@ -130,7 +130,8 @@ def _per_row(leading: list[Tensor], measures: str) -> list[Tensor]:
 
 def _total(values: Tensor, axis: int | None) -> Tensor:
     # PyTorch's own sum on the CPU depends on the thread count, and first copies to float64.
-    return torch.from_numpy(np.asarray(np.add.reduce(values.numpy(), axis, np.float64), order="C"))
+    total = np.add.reduce(as_array(values), axis, np.float64)
+    return torch.from_numpy(np.asarray(total, order="C"))
 
 
 def _total_shape(values: Tensor, axis: int | None) -> Tensor:

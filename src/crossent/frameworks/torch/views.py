@@ -2,15 +2,18 @@
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from crossent.core.tile import Array, Named
 from crossent.kernels.cpu.variant import BFLOAT16_BITS
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.uint16).numpy().view(BFLOAT16_BITS)
-    return tensor.numpy(force=True)
+    # `numpy()` forbids resizing a storage for good, which FSDP needs; a DLPack twin has its own.
+    twin = from_dlpack(to_dlpack(tensor.detach().resolve_neg()))
+    if twin.dtype == torch.bfloat16:
+        return twin.view(torch.uint16).numpy().view(BFLOAT16_BITS)
+    return twin.numpy()
 
 
 def as_arrays(inputs: Named) -> Named:

@@ -35,9 +35,9 @@ class _Cpu:
         return np.zeros(shape, dtype)
 
     def is_operand(self, array: Array, dtype: Any) -> bool:
-        return bool(
-            array.dtype == dtype and (array.flags.forc or array.strides[-1] == array.itemsize)
-        )
+        # NumPy would copy all of an unaligned array, such as a weight mapped from its file.
+        has_rows = array.flags.forc or array.strides[-1] == array.itemsize
+        return bool(array.dtype == dtype and array.flags.aligned and has_rows)
 
     def convert(self, source: Array, out: Array) -> Array:
         if source.itemsize == 2 or out.itemsize == 2:  # NumPy has no bfloat16, and slow float16.
