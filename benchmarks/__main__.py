@@ -102,7 +102,7 @@ def into(options: argparse.Namespace) -> None:
 
 
 def float64(options: argparse.Namespace) -> None:
-    print_table("float64", HEADER, compare(options.jobs, SHAPES[::2], options.rounds, np.float64))
+    print_table("float64", HEADER, compare(options.jobs, SHAPES[:3:2], options.rounds, np.float64))
 
 
 def sizes(options: argparse.Namespace) -> None:
@@ -156,7 +156,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--jobs", nargs="+", default=JOBS, choices=JOBS)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", default=Path(__file__).parents[1] / "docs/images/speed.png")
     arguments = parser.parse_args()
     for part in arguments.parts:

@@ -36,7 +36,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("width", [6, 40, 600])
+@pytest.mark.parametrize("width", [6, 40, 600, 4200])
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_strides(view, width, monkeypatch):
     monkeypatch.setattr(cpu, "_PIECE_ELEMENTS", 1000)
@@ -46,13 +46,13 @@ def test_any_strides(view, width, monkeypatch):
     before = logits.copy()
     loss, gradient = crossent.softmax_cross_entropy_and_grad(logits, labels, reduction="none")
     log_p = scipy.special.log_softmax(before.astype(np.float64), -1)
-    one_hot = np.eye(logits.shape[-1])[labels]
+    one_hot = np.arange(logits.shape[-1]) == labels[..., None]
     assert_relative(np.asarray(loss), -(log_p * one_hot).sum(-1))
     assert_rowwise(gradient, np.exp(log_p) - one_hot)
     np.testing.assert_array_equal(logits, before)
 
 
-@pytest.mark.parametrize("width", [6, 40, 600])
+@pytest.mark.parametrize("width", [6, 40, 256, 600, 2048, 4200])
 def test_out_touches_nothing_around_it(width):
     memory = np.random.default_rng(1).standard_normal((21, width + 2), np.float32)
     expected = memory.copy()

@@ -47,7 +47,7 @@ def test_conformance_on_target(name, features):
 
 
 @pytest.mark.parametrize(("stored", "dtype"), [("float16", "float32"), ("float64", "float64")])
-@pytest.mark.parametrize("layout", ["few", "narrow", "wide", "column"])
+@pytest.mark.parametrize("layout", ["few", "narrow", "medium", "wide", "column"])
 def test_compiles_to_neon(layout, stored, dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -37,7 +37,7 @@ def _default_threads():
     crossent.set_num_threads(None)
 
 
-@pytest.mark.parametrize("shape", [(70_001, 10), (5_003, 131), (301, 3_001)])
+@pytest.mark.parametrize("shape", [(70_001, 10), (5_003, 131), (301, 5_001)])
 def test_bits_do_not_depend_on_the_threads(shape):
     rng = np.random.default_rng(0)
     logits, labels = rng.standard_normal(shape), rng.integers(shape[1], size=shape[0])

@@ -11,6 +11,7 @@ from crossent.kernels.cpu.threads import run_on_threads
 from crossent.kernels.cpu.variant import (
     FULL_ARRAYS,
     MOST_FEW_CLASSES,
+    MOST_MEDIUM_CLASSES,
     MOST_NARROW_CLASSES,
     Variant,
     result_type,
@@ -118,7 +119,9 @@ def _fit(inputs: Named, shape: tuple[int, int, int]) -> tuple[list[Any], tuple[s
         return operands, ("column", 0) if rows_adjacent else None
     if classes <= MOST_FEW_CLASSES:
         return operands, ("few", classes)
-    return operands, ("narrow" if classes <= MOST_NARROW_CLASSES else "wide", 0)
+    if classes <= MOST_NARROW_CLASSES:
+        return operands, ("narrow", 0)
+    return operands, ("medium" if classes <= MOST_MEDIUM_CLASSES else "wide", 0)
 
 
 def _launch_in_pieces(

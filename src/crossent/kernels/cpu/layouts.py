@@ -1,4 +1,4 @@
-"""Four ways to lay rows over vector lanes."""
+"""Ways to lay rows over vector lanes."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from collections.abc import Callable
 from crossent.core.tile import Point
 from crossent.kernels.cpu import functions as xp
 from crossent.kernels.cpu.tile import GROUP, Frame, UnrolledBlock, VectorTile
-from crossent.kernels.cpu.variant import MOST_NARROW_CLASSES
+from crossent.kernels.cpu.variant import MOST_MEDIUM_CLASSES, MOST_NARROW_CLASSES
 from crossent.kernels.cpu.vectors import CACHE_LINE, Value, each, prefetch, stack_space
 
 _PAGE = 4096
+_BLOCK_CLASSES = 2048
 
 
 class WideTile(VectorTile):
@@ -19,7 +20,7 @@ class WideTile(VectorTile):
     """
 
     rows_in_lanes = False
-    block_classes = 2048
+    block_classes: int | None = _BLOCK_CLASSES
 
     def address(self, name: str, position: Value) -> Value:
         return self.matrices[name].address + position * self.matrices[name].storage.itemsize
@@ -32,8 +33,15 @@ class WideTile(VectorTile):
 
     def fetch_ahead(self, name: str, position: Value) -> None:
         # Over a block ahead, so that the next block has arrived when its maximum is taken.
-        ahead = self.address(name, position + self.block_classes * 3 // 2)
+        ahead = self.address(name, position + _BLOCK_CLASSES * 3 // 2)
         prefetch(ahead, GROUP * self.step * self.matrices[name].storage.itemsize)
+
+
+class MediumTile(WideTile):
+    """A row that is a single block."""
+
+    block_classes = None
+    most_classes = MOST_MEDIUM_CLASSES
 
 
 class ColumnTile(VectorTile):
@@ -79,6 +87,8 @@ class _TransposedTile(VectorTile):
 
 class NarrowTile(_TransposedTile):
     """The transposed classes lie on the stack."""
+
+    most_classes = MOST_NARROW_CLASSES
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
@@ -152,6 +162,7 @@ class FewTile(_TransposedTile):
 LAYOUTS: dict[str, type[VectorTile]] = {
     "few": FewTile,
     "narrow": NarrowTile,
+    "medium": MediumTile,
     "wide": WideTile,
     "column": ColumnTile,
 }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from crossent.core.tile import FULL_INPUTS, Named, Namespace, Point
 from crossent.kernels.cpu import functions as xp
+from crossent.kernels.cpu.memo import ExpMemo
 from crossent.kernels.cpu.storage import Storage, carrier, first_lanes
 from crossent.kernels.cpu.vectors import (
     BOOL,
@@ -56,13 +57,23 @@ class VectorTile(ABC):
     wide = FLOAT64
     rows_in_lanes = True
     block_classes: int | None = None
+    most_classes: int | None = None
+    """Where rows are one block of bounded size, their exponentials are kept for `fill`."""
 
     def __init__(self, frame: Frame) -> None:
         self.frame, self.matrices = frame, frame.matrices
         self.names, self.given, self.dtype = frame.names, frame.given, frame.dtype
         self.step = 1 if self.rows_in_lanes else frame.lanes
         self.full_inputs = [name for name in frame.names if name in FULL_INPUTS]
+        self.memo = ExpMemo(self._room_for_exps(), frame.lanes * frame.dtype.itemsize // self.step)
         self.whole: _Block = _Block(self, frame.classes.constant(0), frame.classes)
+
+    def _room_for_exps(self) -> dict[str, Value]:
+        frame = self.frame
+        if self.most_classes is None or "out" not in self.matrices or "peak" in self.names:
+            return {}
+        size = self.most_classes * frame.lanes * frame.dtype.itemsize // self.step
+        return {"logits": stack_space(frame.classes.builder, size)}
 
     @abstractmethod
     def read(self, name: str, position: Value, left: Value | None) -> Value:
@@ -104,7 +115,7 @@ class VectorTile(ABC):
         return xp.where(index < 0, -math.inf, found)
 
     def exp(self, values: Value, top: Value, scale: Value | None) -> Value:
-        return xp.lifted_exp(values, top, scale)
+        return self.memo.exp(values, lambda: xp.lifted_exp(values, top, scale))
 
     def tally(self, chosen: Value, ones: Value) -> Value:
         return chosen
@@ -121,7 +132,8 @@ class VectorTile(ABC):
                 self.write(value, at.position, at.left)
             return state
 
-        self.whole.scan({}, visit)
+        with self.memo.recalling():
+            self.whole.scan({}, visit)
 
 
 class _Point(NamedTuple):
@@ -139,7 +151,9 @@ class _Point(NamedTuple):
             weights = frame.matrices[name]
             address = weights.address + self.position * weights.storage.itemsize
             return weights.storage._replace(lanes=1).read(address).astype(tile.dtype)
-        return tile.read(name, self.position, self.left).astype(tile.dtype)
+        value = tile.read(name, self.position, self.left).astype(tile.dtype)
+        tile.memo.reads.append((value, name, self.position))
+        return value
 
     def or_else(self, value: Value, neutral: float) -> Value:
         """`value`, with `neutral` in the lanes past the end of the row."""
@@ -199,7 +213,8 @@ class _Block(NamedTuple):
             name: term.constant([0] * term.lanes, tile.dtype if term.dtype == BOOL else tile.wide)
             for name, term in terms(self._sample()).items()
         }
-        sums = self.scan(zeros, visit)
+        with tile.memo.keeping():
+            sums = self.scan(zeros, visit)
         return {name: self._per_row(sums[name], operator.add).astype(tile.wide) for name in sums}
 
     def _sample(self) -> _Point:

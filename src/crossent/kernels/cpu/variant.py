@@ -13,6 +13,7 @@ BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
 """How to pass bfloat16 without ml_dtypes."""
 MOST_FEW_CLASSES = 16
 MOST_NARROW_CLASSES = 256
+MOST_MEDIUM_CLASSES = 2048
 
 
 class Variant(NamedTuple):
