@@ -48,7 +48,7 @@ def compare(
     for job in jobs:
         for shape in shapes:
             field = contenders(job, *make_input(shape, dtype))
-            first = race({name: field[name] for name in PEERS}, 1, repeat=False)
+            first = race({name: field[name] for name in PEERS}, 1)
             # SciPy would only make the run long where it is far behind.
             if first["SciPy"] > 2 * min(first.values()):
                 del field["SciPy"]

@@ -5,21 +5,16 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 
-def race(
-    contenders: dict[str, Callable[[], object]], rounds: int, *, repeat: bool = True
-) -> dict[str, float]:
+def race(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Each contender's median seconds a call. They take turns, so all meet the same noise.
 
-    With `repeat` a turn is two calls and the second is timed, which spares it the previous
-    contender's spinning threads.
+    A turn is two calls, and the second is timed. The first compiles, outlasts the previous
+    contender's spinning threads, and leaves memory as a loop of such calls would find it.
     """
-    for function in contenders.values():
-        function()  # Compiles.
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
-            if repeat:
-                function()
+            function()
             start = time.perf_counter()
             result = function()
             times[name].append(time.perf_counter() - start)

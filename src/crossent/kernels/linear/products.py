@@ -20,7 +20,7 @@ class Products:
 
     def logits(self, side: str, hidden: Array, classes: slice) -> Array:
         logits = self._tile(self._logits[side], len(hidden), classes.stop - classes.start)
-        for block in self._blocks(logits, self.budget.converts):
+        for block in self._blocks(logits):
             weights = self._weight_block(side, classes, block)
             self.device.multiply(hidden, weights.T, logits[:, block], None, add=False)
             if side + "bias" in self.layer:
@@ -34,7 +34,7 @@ class Products:
     def hidden_gradient(self, side: str, gradient: Array, classes: slice) -> Array:
         shape = (len(gradient), self.layer[side + "weight"].shape[1])
         total = self.device.empty(shape, self.budget.sum_type)
-        for block in self._blocks(gradient, self.budget.converts):
+        for block in self._blocks(gradient):
             weights = self._weight_block(side, classes, block)
             self.device.multiply(
                 gradient[:, block], weights, total, self._scratch, add=block.start > 0
@@ -42,7 +42,7 @@ class Products:
         return total
 
     def weight_gradient(self, gradient: Array, hidden: Array, total: Array, *, add: bool) -> None:
-        for block in self._blocks(gradient, add):
+        for block in self._blocks(gradient):
             self.device.multiply(gradient[:, block].T, hidden, total[block], self._scratch, add=add)
 
     def _tile(self, flat: Array, rows: int, classes: int) -> Array:
@@ -50,15 +50,15 @@ class Products:
         padded = min(classes + -classes % self.device.alignment, self.plan.classes)
         return _matrix(flat, rows, padded)[:, :classes]
 
-    def _blocks(self, tile: Array, buffered: bool) -> list[slice]:
-        """One product, unless it is `buffered`: its weights or its result pass through a block.
+    def _blocks(self, tile: Array) -> list[slice]:
+        """Blocks bound the buffers of a product, those inside the BLAS too.
 
         Classes past the last aligned one, such as 17 of 50,257, get a product of their own.
         """
         classes = tile.shape[1]
         aligned = self.budget.aligned(classes)
         rest = [slice(aligned, classes)] if aligned < classes else []
-        return spans(aligned, self.plan.block if buffered else self.plan.classes) + rest
+        return spans(aligned, self.plan.block) + rest
 
     def _weight_block(self, side: str, classes: slice, block: slice) -> Array:
         weight = self.layer[side + "weight"]
