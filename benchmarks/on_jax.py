@@ -39,7 +39,7 @@ def loss_rows(rounds: int) -> Iterator[list[str]]:
             calls = {
                 n: partial(wait_for, jax.jit(job(f)), logits, labels) for n, f in losses.items()
             }
-            ours, theirs = race(calls, rounds, repeat=False).values()
+            ours, theirs = race(calls, rounds).values()
             row += [f"{ours * 1e3:.3g} / {theirs * 1e3:.3g}", f"{ours / theirs:.2f}x"]
         yield row
 
@@ -61,7 +61,7 @@ def linear_rows(rounds: int) -> Iterator[list[str]]:
     ours, theirs = (step.memory_analysis().temp_size_in_bytes / 1e6 for step in steps.values())
     yield ["temporary memory, MB", f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}x"]
     calls = {name: partial(wait_for, step, *arrays) for name, step in steps.items()}
-    ours, theirs = race(calls, rounds, repeat=False).values()
+    ours, theirs = race(calls, rounds).values()
     yield ["time, s", f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}x"]
 
 
