@@ -5,20 +5,16 @@ import os
 import subprocess
 import sys
 import time
-import timeit
 import tracemalloc
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
-import torch
 
 import crossent
-from benchmarks.chart import draw
 from benchmarks.contenders import JOBS, PEERS, contenders, softmax_into
 from benchmarks.timing import print_table, race
 
-SHAPES = [(1_000_000, 10), (131_072, 128), (16_384, 1_000), (2_048, 50_257), (512, 151_936)]
+SHAPES = [(1_000_000, 10), (100_000, 100), (16_384, 1_000), (2_048, 50_257), (512, 151_936)]
 HEADER = [
     "job",
     "shape",
@@ -26,7 +22,7 @@ HEADER = [
     "fastest peer, ms",
     "ratio",
     "on tensors",
-    "time / ceiling",
+    "time / plain pass",
 ]
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
@@ -42,9 +38,7 @@ def label(shape: tuple[int, int]) -> str:
     return f"{shape[0]:,} x {shape[1]:,}"
 
 
-def compare(
-    jobs, shapes, rounds: int, dtype: type = np.float32, ratios=None
-) -> Iterator[list[str]]:
+def compare(jobs, shapes, rounds: int, dtype: type = np.float32) -> Iterator[list[str]]:
     for job in jobs:
         for shape in shapes:
             field = contenders(job, *make_input(shape, dtype))
@@ -56,8 +50,6 @@ def compare(
             in_torch = min(times["PyTorch"], times["torch.compile"])
             best = min((name for name in PEERS if name in times), key=times.get)
             ours = times["crossent"]
-            if ratios is not None:
-                ratios[job, label(shape)] = times[best] / ours
             yield [
                 job,
                 label(shape),
@@ -65,15 +57,12 @@ def compare(
                 f"{best} {times[best] * 1e3:.3g}",
                 f"{times[best] / ours:.1f}x",
                 f"{in_torch / times['crossent on tensors']:.1f}x",
-                f"{ours / times['ceiling']:.2f}",
+                f"{ours / times['plain pass']:.2f}",
             ]
 
 
 def main_table(options: argparse.Namespace) -> None:
-    ratios = {}
-    print_table("float32", HEADER, compare(options.jobs, SHAPES, options.rounds, ratios=ratios))
-    if tuple(options.jobs) == JOBS:
-        draw(ratios, options.chart)
+    print_table("float32", HEADER, compare(options.jobs, SHAPES, options.rounds))
 
 
 def huge_pages(options: argparse.Namespace) -> None:
@@ -88,16 +77,16 @@ def huge_pages(options: argparse.Namespace) -> None:
 def into(options: argparse.Namespace) -> None:
     def row(shape):
         times = race(softmax_into(make_input(shape)[0]), 2 * options.rounds)
-        ours, theirs, ceiling = times.values()
+        ours, theirs, plain = times.values()
         return [
             label(shape),
             f"{ours * 1e3:.3g}",
             f"{theirs * 1e3:.3g}",
             f"{theirs / ours:.2f}x",
-            f"{ours / ceiling:.2f}",
+            f"{ours / plain:.2f}",
         ]
 
-    header = ["shape", "crossent, ms", "ONNX Runtime, ms", "ratio", "time / ceiling"]
+    header = ["shape", "crossent, ms", "ONNX Runtime, ms", "ratio", "time / plain pass"]
     print_table("softmax with out=", header, map(row, SHAPES))
 
 
@@ -114,18 +103,7 @@ def sizes(options: argparse.Namespace) -> None:
 
 
 def small(options: argparse.Namespace) -> None:
-    logits, labels = make_input((32, 10))
-    tensors = torch.from_numpy(logits), torch.from_numpy(labels)
-    calls = {
-        "crossent": lambda: crossent.softmax_cross_entropy(logits, labels),
-        "crossent on tensors": lambda: crossent.softmax_cross_entropy(*tensors),
-        "PyTorch": lambda: torch.nn.functional.cross_entropy(*tensors),
-    }
-    times = race(
-        {name: lambda c=call: timeit.timeit(c, number=1000) for name, call in calls.items()}, 21
-    )
-    rows = [[f"32 x 10 loss, {name}", f"{seconds * 1e3:.1f} us"] for name, seconds in times.items()]
-
+    rows = []
     for shape in SHAPES[0], SHAPES[3]:
         logits, labels = make_input(shape)
         crossent.softmax_cross_entropy(logits, labels)
@@ -157,7 +135,6 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--jobs", nargs="+", default=JOBS, choices=JOBS)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--chart", default=Path(__file__).parents[1] / "docs/images/speed.png")
     arguments = parser.parse_args()
     for part in arguments.parts:
         PARTS[part](arguments)

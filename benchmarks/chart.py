@@ -1,22 +1,27 @@
 """The README's chart."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
 
-def draw(ratios: dict[tuple[str, str], float], path: str | Path) -> None:
-    """A panel for each job, and a bar for each shape."""
-    jobs = list(dict.fromkeys(job for job, _ in ratios))
-    figure = Figure(figsize=(10, 2.7), layout="constrained")
-    panels = figure.subplots(1, len(jobs), sharex=True, sharey=True)
-    for job, panel in zip(jobs, panels, strict=True):
-        found = {shape: ratio for (name, shape), ratio in ratios.items() if name == job}
-        bars = panel.barh(list(found), list(found.values()), color="#2b6cb0", height=0.65)
-        panel.bar_label(bars, fmt="%.1fx", padding=3)
-        panel.axvline(1, color="#c05621", linewidth=1.2)
-        panel.set(title=job, xticks=[], xlim=(0, 1.25 * max(ratios.values())))
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.suptitle("Speed over the fastest of PyTorch, torch.compile, JAX and SciPy (the line)")
+def draw(outcomes: Sequence, path: str) -> None:
+    """A panel for each interface, and a dot for each case of the breadth benchmark."""
+    interfaces = list(dict.fromkeys(outcome.interface for outcome in outcomes))
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    panels = figure.subplots(1, len(interfaces), sharex=True, sharey=True, squeeze=False)[0]
+    for interface, panel in zip(interfaces, panels, strict=True):
+        own = [outcome for outcome in outcomes if outcome.interface == interface]
+        peers, ratios = [one.peer * 1e3 for one in own], [one.ratio for one in own]
+        panel.scatter(peers, ratios, s=9, color="#2b6cb0", alpha=0.6, linewidths=0)
+        panel.axhline(1, color="#c05621", linewidth=1.2)
+        panel.set(title=interface, xscale="log", yscale="log")
+        panel.set_xticks([0.01, 1, 100], ["10 µs", "1 ms", "0.1 s"])
+        panel.set_yticks(ticks := [0.25, 0.5, 1, 2, 5, 10, 30], [f"{tick:g}x" for tick in ticks])
+        for axis in panel.xaxis, panel.yaxis:
+            axis.set_minor_locator(NullLocator())
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("crossent's speed over the line that it replaces, one dot a call")
+    figure.supxlabel("time of that line", fontsize="medium")
     figure.savefig(path, dpi=110)

@@ -94,11 +94,13 @@ def contenders(job: str, logits: np.ndarray, labels: np.ndarray) -> Contenders:
         "JAX": lambda: jax.block_until_ready(jitted(*arrays)),
         "SciPy": lambda: in_scipy(logits, labels),
     }
-    # The ceiling: a job that writes a full array cannot beat a copy, nor any other a read.
+    # A yardstick: PyTorch's copy for a job that writes a full array, and its sum for the others.
     flat = tensors[0].detach().view(-1)
     if job in ("loss", "entropy"):
-        return found | {"ceiling": flat.sum}
-    return found | {"ceiling": lambda: torch.from_numpy(np.empty_like(logits)).view(-1).copy_(flat)}
+        return found | {"plain pass": flat.sum}
+    return found | {
+        "plain pass": lambda: torch.from_numpy(np.empty_like(logits)).view(-1).copy_(flat)
+    }
 
 
 def softmax_into(logits: np.ndarray) -> Contenders:
@@ -110,7 +112,7 @@ def softmax_into(logits: np.ndarray) -> Contenders:
     return {
         "crossent": lambda: crossent.softmax(logits, out=out),
         "ONNX Runtime": lambda: session.run_with_iobinding(binding),
-        "ceiling": lambda: torch.from_numpy(out).copy_(torch.from_numpy(logits)),
+        "plain pass": lambda: torch.from_numpy(out).copy_(torch.from_numpy(logits)),
     }
 
 

@@ -1,25 +1,42 @@
 """Interleaved timing, and tables."""
 
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+_SHORTEST_TURN = 0.005
 
 
 def race(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Each contender's median seconds a call. They take turns, so all meet the same noise.
 
-    A turn is two calls, and the second is timed. The first compiles, outlasts the previous
-    contender's spinning threads, and leaves memory as a loop of such calls would find it.
+    A turn has two halves, each of one call or of 5 ms, and the second is timed. The first compiles,
+    outlasts the previous contender's spinning threads, and leaves memory as a loop would find it.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
-            function()
-            start = time.perf_counter()
-            result = function()
-            times[name].append(time.perf_counter() - start)
-            del result
+            _half_turn(function)
+            times[name].append(_half_turn(function))
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+def _half_turn(function: Callable[[], object]) -> float:
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < _SHORTEST_TURN:
+        function()
+        calls += 1
+    return elapsed / calls
+
+
+def processor() -> str:
+    if not (description := Path("/proc/cpuinfo")).exists():
+        return platform.processor()
+    fields = re.findall(r"^(?:model name|cpu family|model)\s*: (.*)", description.read_text(), re.M)
+    return "{2}, family {0}, model {1}".format(*fields) if len(fields) > 2 else platform.machine()
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

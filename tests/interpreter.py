@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from crossent.frameworks.torch.arrays import TorchArrays
+from backends.on_torch import choosing
 from crossent.kernels.gpu import kernel
 
 H100_PROCESSORS = 132
@@ -98,9 +98,8 @@ def _product(total, left, right, out_dtype, *, beta=1, alpha=1, out):
 def launching_with(launch):
     """CPU tensors take the path of an H100's, as far as the launch of each kernel."""
     with (
-        mock.patch("crossent.frameworks.torch.devices.has_cpu_kernels", return_value=False),
-        mock.patch("crossent.frameworks.torch.devices.has_gpu_kernels", return_value=True),
-        mock.patch("crossent.kernels.gpu.count_processors", return_value=H100_PROCESSORS),
+        choosing(has_cpu_kernels=False, has_gpu_kernels=True, is_at_hand=False),
+        mock.patch("crossent.kernels.gpu.calls.count_processors", return_value=H100_PROCESSORS),
         mock.patch.dict("crossent.kernels.gpu.layout._plans", clear=True),
         mock.patch.object(kernel, "launch", launch),
     ):
@@ -110,15 +109,8 @@ def launching_with(launch):
 @contextmanager
 def as_gpu():
     pytest.importorskip("triton", "3.9")  # Earlier interpreters cannot loop under NumPy 2.4.
-    host = TorchArrays.host
     with (
         launching_with(_interpret),
-        # Labels on a GPU are not looked at.
-        mock.patch.object(
-            TorchArrays,
-            "host",
-            lambda *given, wait=False: host(*given, wait=True) if wait else None,
-        ),
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.multiple(
             tl,

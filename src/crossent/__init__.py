@@ -3,7 +3,6 @@
 from importlib import import_module
 from types import ModuleType
 
-from crossent.core.results import LinearGradients, TokenStats
 from crossent.kernels.cpu.threads import get_num_threads, set_num_threads
 from crossent.linear import (
     linear_cross_entropy,
@@ -22,6 +21,7 @@ from crossent.logits import (
     token_stats,
 )
 from crossent.probabilities import cross_entropy, entropy, information, kl_divergence
+from crossent.results import LinearGradients, TokenStats
 from crossent.sequence import sequence_loss, sequence_loss_and_grad
 
 __version__ = "0.1.0"

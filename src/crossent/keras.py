@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from crossent.core.checks import check_shape
-from crossent.core.tile import Array
+from crossent.arguments.argument import check_shape
+from crossent.arguments.sequences import FLAGS, check_flags
 from crossent.extras import needs_extra
-from crossent.frameworks import adopt
-from crossent.sequence import FLAGS, check_flags, sequence_loss
+from crossent.formulas.operands import Array
+from crossent.frameworks.dispatch import engine_for
+from crossent.sequence import sequence_loss
 
 with needs_extra("keras"):
     import keras
@@ -43,7 +44,7 @@ class SequenceLoss(keras.losses.Loss):  # type: ignore[misc]
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
         """Keras's own `__call__` would round labels to floats, and reduce in another way."""
         logits = ops.convert_to_tensor(y_pred)
-        y_true = adopt(y_true, logits)[1]
+        y_true = engine_for([logits]).arrays.adopt([logits, y_true])[1]
         weights = _AsGiven(reduction=None)(ops.ones_like(logits[..., 0]), y_pred)
         if sample_weight is not None:
             weights = _weigh(weights, ops.convert_to_tensor(sample_weight))
@@ -95,6 +96,6 @@ def _as_labels(labels: Array) -> Array:
 def _weigh(mask: Array, sample_weight: Array) -> Array:
     by_sequence = len(sample_weight.shape) == 1
     expected = mask.shape[:1] if by_sequence else mask.shape
-    check_shape("sample_weight", sample_weight, expected, "a batch", mask)
+    check_shape("sample_weight", sample_weight.shape, expected, "a batch", mask.shape)
     weights = sample_weight[:, None] if by_sequence else sample_weight
     return ops.where(mask != 0, weights, ops.zeros_like(weights))

@@ -6,19 +6,16 @@ and `bias` are this rank's classes, in rank order, and all else is the same on e
 """
 
 import math
-import operator
 from collections.abc import Collection
 from typing import Any
 
-from crossent.core.checks import check_shape, real
-from crossent.core.framework import Framework
-from crossent.core.objective import EACH_ROW, cross_entropy_objective, kernel_upstream
-from crossent.core.options import Reduction, transform_inputs, unit_of
-from crossent.core.results import TOKEN_MEASURES, LinearGradients, TokenStats, in_unit
-from crossent.core.targets import add_targets
-from crossent.core.tile import Array, Named
-from crossent.core.tiling import LinearSettings
-from crossent.frameworks import adopt, without_autograph
+from crossent.arguments import layers as read
+from crossent.arguments.losses import checked_normalizer
+from crossent.arguments.options import Reduction
+from crossent.formulas.operands import Array
+from crossent.frameworks.dispatch import evaluate, without_autograph
+from crossent.frameworks.shards import local_parts, placed_like
+from crossent.results import LinearGradients, TokenStats
 
 
 @without_autograph
@@ -50,31 +47,11 @@ def linear_cross_entropy(
     >>> print(linear_cross_entropy([[1.0, 2.0]], [[2.0, 0.0], [0.0, 1.0]], [0], base=2))
     1.0
     """
-    framework, hidden = adopt(hidden, weight)
-    inputs = _read_layer(framework, hidden, weight, bias) | transform_inputs(
-        logit_scale, softcap, temperature
-    )
-    settings = _settings(framework, inputs, workspace, group, targets, weights)
-    classes = settings.shard.all_classes
-    weights = add_targets(
-        framework, inputs, hidden, classes, targets, weights, ignore_index, shift, of="hidden"
-    )
-    objective = cross_entropy_objective(
-        framework,
-        inputs,
-        classes,
-        weights,
-        class_weights,
-        label_smoothing,
-        z_loss,
-        reduction,
-        normalizer,
-        unit_of(base),
-    )
-    if objective.axis is EACH_ROW:
-        return objective.loss(framework.measure_linear(inputs, tuple(objective.terms), settings))
-    upstream = kernel_upstream(framework, objective.upstream(), inputs)
-    return framework.linear_loss(inputs, upstream, settings, objective.loss)
+    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
+    values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
+    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    options = workspace, shard, (logit_scale, softcap, temperature), loss
+    return evaluate(read.loss, values, options)
 
 
 @without_autograph
@@ -110,35 +87,13 @@ def linear_cross_entropy_and_grad(
     """
     if any(name not in LinearGradients._fields for name in wrt):
         raise ValueError(f'wrt must be a list of "hidden", "weight" and "bias"; got {wrt!r}')
-    framework, hidden = adopt(hidden, weight)
-    inputs = _read_layer(framework, hidden, weight, bias) | transform_inputs(
-        logit_scale, softcap, temperature
-    )
-    settings = _settings(framework, inputs, workspace, group, targets, weights)
-    classes = settings.shard.all_classes
-    weights = add_targets(
-        framework, inputs, hidden, classes, targets, weights, ignore_index, shift, of="hidden"
-    )
-    objective = cross_entropy_objective(
-        framework,
-        inputs,
-        classes,
-        weights,
-        class_weights,
-        label_smoothing,
-        z_loss,
-        reduction,
-        normalizer,
-        unit_of(base),
-    )
-    inputs |= kernel_upstream(framework, objective.upstream(), inputs)
-    wanted = tuple(name for name in LinearGradients._fields if name in wrt and name in inputs)
-    results = framework.run_linear(inputs, tuple(objective.terms), wanted, settings)
-    gradients = [
-        framework.placed_like(results[f"{name}_gradient"], given) if name in wanted else None
-        for name, given in zip(LinearGradients._fields, (hidden, weight, bias), strict=True)
-    ]
-    return framework.detach(objective.loss(results)), LinearGradients(*gradients)
+    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
+    values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
+    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    wanted = tuple(name in wrt for name in LinearGradients._fields)
+    options = workspace, shard, (logit_scale, softcap, temperature), loss, wanted
+    value, gradients = evaluate(read.loss_and_gradients, values, options)
+    return value, LinearGradients(*map(placed_like, gradients, (hidden, weight, bias)))
 
 
 @without_autograph
@@ -162,16 +117,10 @@ def linear_token_stats(
     >>> linear_token_stats([[1.0, 2.0]], [[2.0, 0.0], [0.0, 1.0]], [0], base=2).log_prob
     array([-1.])
     """
-    framework, hidden = adopt(hidden, weight)
-    inputs = _read_layer(framework, hidden, weight, bias) | transform_inputs(
-        logit_scale, softcap, temperature
-    )
-    settings = _settings(framework, inputs, workspace, group, targets)
-    unit, classes = unit_of(base), settings.shard.all_classes
-    add_targets(framework, inputs, hidden, classes, targets, None, ignore_index, shift, of="hidden")
-    return TokenStats.of(
-        framework, framework.measure_linear(inputs, TOKEN_MEASURES, settings), unit
-    )
+    layer, shard = local_parts((hidden, weight, bias), group, (targets,))
+    options = workspace, shard, (logit_scale, softcap, temperature), base, ignore_index, shift
+    stats: TokenStats = evaluate(read.token_stats, (*layer, targets), options)
+    return stats
 
 
 @without_autograph
@@ -197,45 +146,6 @@ def linear_kl_divergence(
     >>> linear_kl_divergence([[1.0]], [[0.0], [0.0]], [[1.0, 1.0]], [[1.0, 0.0], [0.0, 1.0]])
     array([0.])
     """
-    framework, p_hidden = adopt(p_hidden, p_weight, q_hidden, q_weight)
-    p = _read_layer(framework, p_hidden, p_weight, p_bias, "p_")
-    q = _read_layer(framework, framework.asarray(q_hidden, p_hidden), q_weight, q_bias, "q_")
-    rows, width = p_hidden.shape[:-1], q["hidden"].shape[-1]
-    check_shape("q_hidden", q["hidden"], (*rows, width), "p_hidden", p_hidden)
-    check_shape("q_weight", q["weight"], (p["weight"].shape[0], width), "p_weight", p["weight"])
-    inputs = p | {f"q_{name}": value for name, value in q.items()}
-    inputs |= transform_inputs(p_logit_scale, p_softcap, temperature, "p_")
-    inputs |= transform_inputs(q_logit_scale, q_softcap, temperature, "q_")
-    unit, settings = unit_of(base), _settings(framework, inputs, workspace, group)
-    measures = framework.measure_linear(inputs, ("divergence",), settings)
-    return in_unit(framework, measures["divergence"], unit)
-
-
-def _read_layer(
-    framework: Framework, hidden: Array, weight: Any, bias: Any, prefix: str = ""
-) -> Named:
-    given = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
-    layer = {
-        name: real(framework, prefix + name, framework.asarray(value, hidden))
-        for name, value in given.items()
-    }
-    weight = layer["weight"]
-    if len(weight.shape) != 2 or not hidden.shape or hidden.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"shape mismatch: {prefix}hidden has shape {tuple(hidden.shape)} and {prefix}weight "
-            f"has shape {tuple(weight.shape)}; they must be [..., hidden] and [classes, hidden]"
-        )
-    if bias is not None:
-        check_shape(prefix + "bias", layer["bias"], weight.shape[:1], prefix + "weight", weight)
-    return layer
-
-
-def _settings(
-    framework: Framework, inputs: Named, workspace: int | None, group: Any, *replicated: Any
-) -> LinearSettings:
-    if workspace is not None and operator.index(workspace) < 1:
-        raise ValueError(f"workspace must be a positive number of bytes; got {workspace}")
-    shard = framework.shard(group, inputs, replicated)
-    if not shard.all_classes:
-        raise ValueError(f"weight of shape {tuple(inputs['weight'].shape)} has no classes")
-    return LinearSettings(shard, workspace)
+    layers, shard = local_parts((p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, ())
+    transforms = (p_logit_scale, p_softcap, temperature), (q_logit_scale, q_softcap, temperature)
+    return evaluate(read.divergence, layers, (workspace, shard, base, *transforms))

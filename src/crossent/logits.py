@@ -7,21 +7,20 @@ All take `logit_scale`, `softcap` and `temperature`, which turn each logit x int
 import math
 from typing import Any
 
-from crossent.core.checks import check_out, check_shape, classes_last, real
-from crossent.core.framework import Framework
-from crossent.core.objective import Objective, cross_entropy_objective, kernel_upstream
-from crossent.core.options import Reduction, transform_inputs, unit_of
-from crossent.core.results import TOKEN_MEASURES, TokenStats, in_unit
-from crossent.core.targets import add_targets
-from crossent.core.tile import Array, Named, Task
-from crossent.frameworks import adopt, without_autograph
+from crossent.arguments import logits as read
+from crossent.arguments.axes import Axis
+from crossent.arguments.losses import checked_normalizer
+from crossent.arguments.options import Reduction
+from crossent.formulas.operands import Array
+from crossent.frameworks.dispatch import evaluate, evaluate_into, without_autograph
+from crossent.results import TokenStats
 
 
 @without_autograph
 def softmax(
     logits: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     logit_scale: float | None = None,
     softcap: float | None = None,
     temperature: float | None = None,
@@ -32,15 +31,14 @@ def softmax(
     >>> softmax([3.0, 1.0, -3.0]).round(6)
     array([0.878878, 0.118943, 0.002179])
     """
-    framework, logits, inputs = read_logits(logits, axis, logit_scale, softcap, temperature)
-    return _fill(framework, logits, inputs, "softmax", axis, out)
+    return evaluate_into(out, read.softmax, (logits,), (axis, (logit_scale, softcap, temperature)))
 
 
 @without_autograph
 def log_softmax(
     logits: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
@@ -52,17 +50,16 @@ def log_softmax(
     >>> print(f"{log_softmax([50.0, 0.0])[0]:.5e}")
     -1.92875e-22
     """
-    framework, logits, inputs = read_logits(logits, axis, logit_scale, softcap, temperature)
-    if (unit := unit_of(base)) != 1.0:
-        inputs["unit"] = unit
-    return _fill(framework, logits, inputs, "log_softmax", axis, out)
+    options = axis, base, (logit_scale, softcap, temperature)
+    return evaluate_into(out, read.log_softmax, (logits,), options)
 
 
 @without_autograph
 def logsumexp(
     logits: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
+    keepdims: bool = False,
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
@@ -73,15 +70,16 @@ def logsumexp(
     >>> print(f"{logsumexp([1000.0, 1000.0]):.6f}")
     1000.693147
     """
-    framework, _, inputs = read_logits(logits, axis, logit_scale, softcap, temperature)
-    return _measure(framework, inputs, "logsumexp", base)
+    options = axis, keepdims, base, (logit_scale, softcap, temperature)
+    return evaluate(read.logsumexp, (logits,), options)
 
 
 @without_autograph
 def softmax_entropy(
     logits: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
+    keepdims: bool = False,
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
@@ -92,8 +90,8 @@ def softmax_entropy(
     >>> print(softmax_entropy([7.0, 7.0, -math.inf], base=2))
     1.0
     """
-    framework, _, inputs = read_logits(logits, axis, logit_scale, softcap, temperature)
-    return _measure(framework, inputs, "entropy", base)
+    options = axis, keepdims, base, (logit_scale, softcap, temperature)
+    return evaluate(read.softmax_entropy, (logits,), options)
 
 
 @without_autograph
@@ -101,7 +99,8 @@ def softmax_kl_divergence(
     p_logits: Any,
     q_logits: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
+    keepdims: bool = False,
     base: float = math.e,
     p_logit_scale: float | None = None,
     q_logit_scale: float | None = None,
@@ -114,18 +113,8 @@ def softmax_kl_divergence(
     >>> print(f"{softmax_kl_divergence([0.0, 0.0], [0.0, math.log(3)], base=2):.6f}")
     0.207519
     """
-    framework, p_logits = adopt(p_logits, q_logits)
-    q_logits = framework.asarray(q_logits, p_logits)
-    check_shape("q_logits", q_logits, p_logits.shape, "p_logits", p_logits)
-    inputs = {
-        "logits": classes_last(framework, "p_logits", real(framework, "p_logits", p_logits), axis),
-        "q_logits": classes_last(
-            framework, "q_logits", real(framework, "q_logits", q_logits), axis
-        ),
-        **transform_inputs(p_logit_scale, p_softcap, temperature, "p_"),
-        **transform_inputs(q_logit_scale, q_softcap, temperature, "q_"),
-    }
-    return _measure(framework, inputs, "divergence", base)
+    transforms = (p_logit_scale, p_softcap, temperature), (q_logit_scale, q_softcap, temperature)
+    return evaluate(read.divergence, (p_logits, q_logits), (axis, keepdims, base, *transforms))
 
 
 @without_autograph
@@ -133,7 +122,8 @@ def token_stats(
     logits: Any,
     targets: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
+    keepdims: bool = False,
     base: float = math.e,
     ignore_index: int | None = -100,
     shift: bool = False,
@@ -149,12 +139,9 @@ def token_stats(
     >>> stats.log_prob, stats.entropy
     (array([-1.,  0.]), array([1., 0.]))
     """
-    framework, logits, inputs = read_logits(
-        logits, axis, logit_scale, softcap, temperature, targets
-    )
-    unit, classes = unit_of(base), logits.shape[axis]
-    add_targets(framework, inputs, logits, classes, targets, None, ignore_index, shift, axis)
-    return TokenStats.of(framework, framework.measure(inputs, TOKEN_MEASURES), unit)
+    options = axis, keepdims, base, ignore_index, shift, (logit_scale, softcap, temperature)
+    stats: TokenStats = evaluate(read.token_stats, (logits, targets), options)
+    return stats
 
 
 @without_autograph
@@ -162,7 +149,7 @@ def softmax_cross_entropy(
     logits: Any,
     targets: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     base: float = math.e,
     weights: Any = None,
     class_weights: Any = None,
@@ -193,26 +180,9 @@ def softmax_cross_entropy(
     >>> print(f"{softmax_cross_entropy([[3.0, 1.0, -3.0]], [0], base=2):.6f}")
     0.186265
     """
-    framework, logits, inputs = read_logits(
-        logits, axis, logit_scale, softcap, temperature, targets
-    )
-    classes = logits.shape[axis]
-    weights = add_targets(
-        framework, inputs, logits, classes, targets, weights, ignore_index, shift, axis, soft=True
-    )
-    objective = cross_entropy_objective(
-        framework,
-        inputs,
-        classes,
-        weights,
-        class_weights,
-        label_smoothing,
-        z_loss,
-        reduction,
-        normalizer,
-        unit_of(base),
-    )
-    return framework.loss(inputs, objective)
+    values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
+    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    return evaluate(read.loss, values, (axis, (logit_scale, softcap, temperature), loss))
 
 
 @without_autograph
@@ -220,7 +190,7 @@ def softmax_cross_entropy_and_grad(
     logits: Any,
     targets: Any,
     *,
-    axis: int = -1,
+    axis: Axis = -1,
     base: float = math.e,
     weights: Any = None,
     class_weights: Any = None,
@@ -243,74 +213,8 @@ def softmax_cross_entropy_and_grad(
     >>> gradient
     array([[ 0.5, -0.5]])
     """
-    framework, logits, inputs = read_logits(
-        logits, axis, logit_scale, softcap, temperature, targets
-    )
-    classes = logits.shape[axis]
-    weights = add_targets(
-        framework, inputs, logits, classes, targets, weights, ignore_index, shift, axis, soft=True
-    )
-    objective = cross_entropy_objective(
-        framework,
-        inputs,
-        classes,
-        weights,
-        class_weights,
-        label_smoothing,
-        z_loss,
-        reduction,
-        normalizer,
-        unit_of(base),
-    )
-    return loss_and_gradient(objective, logits, inputs, axis, out)
-
-
-def read_logits(
-    logits: Any,
-    axis: int,
-    logit_scale: float | None,
-    softcap: float | None,
-    temperature: float | None,
-    beside: Any = None,
-) -> tuple[Framework, Array, Named]:
-    """The call's framework, the logits as one of its float arrays, and the kernel's inputs."""
-    framework, logits = adopt(logits) if beside is None else adopt(logits, beside)
-    logits = real(framework, "logits", logits)
-    inputs = transform_inputs(logit_scale, softcap, temperature)
-    inputs["logits"] = classes_last(framework, "logits", logits, axis)
-    return framework, logits, inputs
-
-
-def loss_and_gradient(
-    objective: Objective, logits: Array, inputs: Named, axis: int, out: Array
-) -> tuple[Array, Array]:
-    framework = objective.framework
-    inputs = inputs | kernel_upstream(framework, objective.upstream(), inputs)
-    task = Task(tuple(objective.terms), "logits_gradient")
-    results = framework.run(inputs, task, _out_view(framework, logits, axis, out))
-    loss = framework.detach(objective.loss(results))
-    return loss, _restore_axis(framework, results["out"], axis) if out is None else out
-
-
-def _measure(framework: Framework, inputs: Named, name: str, base: float) -> Array:
-    unit = unit_of(base)
-    return in_unit(framework, framework.measure(inputs, (name,))[name], unit)
-
-
-def _fill(
-    framework: Framework, logits: Array, inputs: Named, formula: str, axis: int, out: Array
-) -> Array:
-    filled = framework.fill(inputs, formula, _out_view(framework, logits, axis, out))
-    return _restore_axis(framework, filled, axis) if out is None else out
-
-
-def _out_view(framework: Framework, logits: Array, axis: int, out: Array) -> Array:
-    if out is None:
-        return None
-    framework.check_writable(out, logits)
-    check_out(out, logits)
-    return classes_last(framework, "out", out, axis)
-
-
-def _restore_axis(framework: Framework, array: Array, axis: int) -> Array:
-    return array if axis in (-1, len(array.shape) - 1) else framework.xp.moveaxis(array, -1, axis)
+    values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
+    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    options = axis, (logit_scale, softcap, temperature), loss
+    both: tuple[Array, Array] = evaluate_into(out, read.loss_and_gradient, values, options)
+    return both

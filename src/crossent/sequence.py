@@ -4,25 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from crossent.core.checks import check_shape, real, same_shape
-from crossent.core.framework import Framework
-from crossent.core.objective import EACH_ROW, Objective, share
-from crossent.core.options import unit_of
-from crossent.core.targets import add_targets
-from crossent.core.tile import Array, Named
-from crossent.core.transform import Transform
-from crossent.frameworks import without_autograph
-from crossent.logits import loss_and_gradient, read_logits
-
-FLAGS = (
-    "average_across_timesteps",
-    "average_across_batch",
-    "sum_over_timesteps",
-    "sum_over_batch",
-)
-_AXES = {(True, True): None, (True, False): 1, (False, True): 0, (False, False): EACH_ROW}
+from crossent.arguments import sequences as read
+from crossent.formulas.operands import Array
+from crossent.frameworks.dispatch import evaluate, evaluate_into, without_autograph
 
 
 @without_autograph
@@ -62,16 +46,12 @@ def sequence_loss(
     1.0
     """
     flags = (average_across_timesteps, average_across_batch, sum_over_timesteps, sum_over_batch)
-    framework, logits, inputs = read_logits(logits, -1, logit_scale, softcap, temperature, targets)
+    options = read.check_flags(flags), base, (logit_scale, softcap, temperature)
     if softmax_loss_function is None:
-        objective = _objective(framework, inputs, targets, weights, flags, base)
-        return framework.loss(inputs, objective)
-
-    transform = Transform.of(inputs)
-    transformed = transform.stretch(transform.squash(framework.xp, logits))
-    return _custom_loss(
-        framework, transformed, targets, weights, flags, base, softmax_loss_function
-    )
+        return evaluate(read.loss, (logits, targets, weights), options)
+    labels, rows = evaluate(read.flat_rows, (logits, targets, weights), options)
+    losses = softmax_loss_function(labels=labels, logits=rows)
+    return evaluate(read.given_losses, (logits, losses, weights), options)
 
 
 @without_autograph
@@ -106,91 +86,7 @@ def sequence_loss_and_grad(
             "the gradient of a softmax_loss_function is not known; "
             "use sequence_loss with your framework's autograd"
         )
-    framework, logits, inputs = read_logits(logits, -1, logit_scale, softcap, temperature, targets)
-    objective = _objective(framework, inputs, targets, weights, flags, base)
-    return loss_and_gradient(objective, logits, inputs, -1, out)
-
-
-def check_flags(flags: tuple[Any, ...]) -> None:
-    for name, flag in zip(FLAGS, flags, strict=True):
-        if callable(flag):
-            raise ValueError(
-                f"{name} must be True or False. TensorFlow took the loss function in this "
-                "position up to 1.13; pass it by keyword, as softmax_loss_function="
-            )
-        if not isinstance(flag, bool | np.bool_):
-            raise ValueError(f"{name} must be True or False; got {flag!r}")
-    if any(flags[:2]) and any(flags[2:]):
-        chosen = " and ".join(name for name, flag in zip(FLAGS, flags, strict=True) if flag)
-        raise ValueError(
-            f"{chosen} cannot be combined: to use a sum_over_* flag, "
-            "set average_across_timesteps=False and average_across_batch=False"
-        )
-
-
-def _objective(
-    framework: Framework,
-    inputs: Named,
-    targets: Any,
-    weights: Any,
-    flags: tuple[Any, ...],
-    base: float,
-) -> Objective:
-    """Adds the targets to `inputs`."""
-    logits = inputs["logits"]
-    weights = _read_weights(framework, logits, weights)
-    weights = add_targets(framework, inputs, logits, logits.shape[-1], targets, weights, soft=True)
-    measure = "surprisal" if "labels" in inputs else "soft_surprisal"
-    return _reduce(framework, measure, weights, flags, base)
-
-
-def _read_weights(framework: Framework, logits: Array, weights: Any) -> Array:
-    if len(logits.shape) != 3:
-        raise ValueError(f"logits must be [batch, time, classes]; got shape {tuple(logits.shape)}")
-    if weights is None:
-        return framework.xp.ones_like(logits[..., 0], dtype=framework.result_type(logits))
-    weights = real(framework, "weights", framework.asarray(weights, logits))
-    check_shape("weights", weights, logits.shape[:2], "logits", logits)
-    return framework.sized_like("weights", weights, logits, [0, 1])
-
-
-def _reduce(
-    framework: Framework, measure: str, weights: Array, flags: tuple[Any, ...], base: float
-) -> Objective:
-    check_flags(flags)
-    by_count = any(flags[2:])
-    over_time, over_batch = flags[2:] if by_count else flags[:2]
-    axis, factor = _AXES[bool(over_time), bool(over_batch)], unit_of(base)
-    if not isinstance(axis, str):
-        factor = share(
-            framework, factor, framework.total(weights != 0 if by_count else weights, axis)
-        )
-    return Objective(framework, {measure: weights}, axis, factor)
-
-
-def _custom_loss(
-    framework: Framework,
-    logits: Array,
-    targets: Any,
-    weights: Any,
-    flags: tuple[Any, ...],
-    base: float,
-    function: Callable[..., Array],
-) -> Array:
-    xp, weights = framework.xp, _read_weights(framework, logits, weights)
-    objective = _reduce(framework, "custom", weights, flags, base)
-    targets = framework.asarray(targets, logits)
-    if not same_shape(targets.shape, logits.shape):
-        check_shape("targets", targets, logits.shape[:2], "logits", logits)
-    targets = framework.sized_like("targets", targets, logits, range(len(targets.shape)))
-
-    def flat(array: Array) -> Array:
-        """Rows of weight 0 become zeros, so that padding cannot upset the function."""
-        counted = weights != 0 if len(array.shape) == 2 else weights[..., None] != 0
-        return framework.flatten_rows(xp.where(counted, array, xp.zeros_like(array)))
-
-    labels = flat(targets)
-    losses = framework.asarray(function(labels=labels, logits=flat(logits)), logits)
-    check_shape("softmax_loss_function's result", losses, labels.shape[:1], "logits", logits)
-    losses = framework.reshape_like(xp.astype(losses, framework.result_type(logits)), weights)
-    return objective.loss({"custom": losses})
+    options = read.check_flags(flags), base, (logit_scale, softcap, temperature)
+    values = logits, targets, weights
+    both: tuple[Array, Array] = evaluate_into(out, read.loss_and_gradient, values, options)
+    return both

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from crossent.arguments import logits as read
+from crossent.arguments.argument import Argument, same_shape
+from crossent.arguments.losses import LossOptions
+from crossent.arguments.recipe import Recipe
 from crossent.extras import needs_extra
-from crossent.logits import softmax_cross_entropy
+from crossent.frameworks.dispatch import evaluate
 
 with needs_extra("torch"):
     import torch
@@ -26,23 +30,37 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
-    axis = 1 if input.ndim > 1 else 0
-    soft = target.shape == input.shape and (input.shape != (1,) or target.is_floating_point())
-    if input.ndim == 1 and target.shape == (1,) and not soft:
-        target = target[0]
-    # For soft targets PyTorch's mean divides by the row count, whatever the class weights.
-    by_rows = soft and reduction == "mean" and input.shape[axis] > 0
-    loss: Tensor = softmax_cross_entropy(
-        input,
-        target,
-        axis=axis,
-        class_weights=weight,
+    if isinstance(label_smoothing, Tensor):
+        label_smoothing = label_smoothing.item()  # As PyTorch does, so it gets no gradient.
+    options = ignore_index, reduction, label_smoothing
+    loss: Tensor = evaluate(_read_loss, (input, target, weight), options)
+    return loss
+
+
+def _read_loss(
+    logits: Argument,
+    target: Argument,
+    weight: Argument | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Recipe:
+    is_one_label = len(logits.shape) == 1 and target.shape == (1,) and target.kind != "f"
+    if is_one_label:
+        target = target.then(lambda labels: labels[0], shape=())
+    elif same_shape(target.shape, logits.shape) and target.kind != "f":
+        raise ValueError(
+            f"target has the shape of input, {logits.shape}, so it must hold probabilities in a "
+            f"float type; got {target.dtype}. Class indices have no class axis"
+        )
+    options = LossOptions(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         reduction=reduction,
-        normalizer=input.numel() // input.shape[axis] if by_rows else None,
+        soft_mean_by_rows=True,
     )
-    return loss
+    axis = 1 if len(logits.shape) > 1 else 0
+    return read.loss(logits, target, None, weight, None, axis, (None, None, None), options)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

@@ -26,8 +26,8 @@ class Backend:
     """The float32 results that the framework turns into 0."""
     exact_widths = (1, 2, 17, 1000, 50_257)
     """Where to count ulps. Each new width costs some frameworks a compilation."""
-    skips = {}  # noqa: RUF012
-    """Test ids (or parts of them) that the framework cannot express, and why."""
+    lifts_exponentials = True
+    """Whether terms that would be subnormal keep their digits."""
 
     def array(self, values):
         raise NotImplementedError

@@ -8,17 +8,13 @@ from backends import Backend
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-FLUSHED = "the framework's CPU code flushes subnormal numbers to 0"
-
 
 class Jax(Backend):
     """Values without `jit` and gradients with it; 64-bit types only for a call that needs them."""
 
     name = "jax"
     flushes_below = 2.0**-126
-    skips = dict.fromkeys(
-        ["subnormal_terms", "information_subnormal", "kl_ratio_overflow]"], FLUSHED
-    )
+    lifts_exponentials = False
 
     def array(self, values):
         # JAX would wrap a wide integer before crossent saw it.

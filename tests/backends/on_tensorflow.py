@@ -8,7 +8,8 @@ from backends.on_jax import Jax
 class TensorFlow(Backend):
     name = "tensorflow"
     has_linear = False
-    flushes_below, skips = Jax.flushes_below, Jax.skips
+    flushes_below = Jax.flushes_below
+    lifts_exponentials = False
 
     def array(self, values):
         return tf.constant(values)

@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from unittest import mock
 
 import ml_dtypes
@@ -5,6 +6,16 @@ import numpy as np
 import torch
 
 from backends import Backend
+from crossent.frameworks.torch import devices
+from crossent.frameworks.torch.engine import ENGINE
+
+
+@contextmanager
+def choosing(**answers):
+    """Make up the answers by which tensors get their back end. Plans would remember them."""
+    fakes = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
+    with mock.patch.multiple(devices, **fakes), mock.patch.object(ENGINE, "plans", {}):
+        yield
 
 
 class Torch(Backend):
@@ -38,10 +49,10 @@ class TorchPortable(Torch):
     """The path of devices without a kernel, taken by CPU tensors."""
 
     name = "portable"
-    skips = {"subnormal_terms": "the portable exp is not lifted clear of subnormal numbers"}  # noqa: RUF012
+    lifts_exponentials = False
 
     def context(self):
-        return mock.patch("crossent.frameworks.torch.devices.has_cpu_kernels", return_value=False)
+        return choosing(has_cpu_kernels=False)
 
 
 BACKENDS = [Torch(), TorchPortable()]

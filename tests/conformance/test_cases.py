@@ -25,6 +25,10 @@ def argument(name, values, dtype):
     return np.array(values) if is_labels else floats(values, dtype)
 
 
+def has_subnormals(array):
+    return array.dtype == np.float64 and ((array != 0) & (abs(array) < 2.0**-1022)).any()
+
+
 def check_gradients(backend, name, logits, arguments, expected):
     _, gradient = backend.call(getattr(crossent, f"{name}_and_grad"), logits, **arguments)
     assert gradient.dtype == logits.dtype
@@ -38,6 +42,8 @@ def check_gradients(backend, name, logits, arguments, expected):
 def test_hard_case(backend, case):
     function = getattr(crossent, case["op"])
     arguments = {name: argument(name, v, case["dtype"]) for name, v in case["args"].items()}
+    if backend.flushes_below and any(map(has_subnormals, arguments.values())):
+        pytest.skip("the framework's CPU code flushes subnormal numbers to 0")
     arguments |= case["kwargs"]
     if case.get("raises") == "label out of range" and not backend.raises_on_bad_labels:
         assert np.isnan(backend.call(function, **arguments))
@@ -51,6 +57,17 @@ def test_hard_case(backend, case):
         check_gradients(backend, case["op"], logits, arguments, floats(case["expected_grad"]))
 
 
+MESSAGES = {
+    "flags": "cannot be combined",
+    "logits": r"logits must be \[batch, time, classes\]",
+    "target": "label out of range",
+    "targets": "shape mismatch: targets",
+    "time": "shape mismatch: (targets|weights)",
+    "weights": "shape mismatch: weights",
+}
+"""By the first word of a case's name."""
+
+
 @pytest.mark.parametrize("case", cases("sequence_loss"))
 def test_sequence_case(backend, case):
     logits = floats(case["logits"], "float32")
@@ -60,7 +77,7 @@ def test_sequence_case(backend, case):
         assert np.isnan(backend.call(crossent.sequence_loss, logits, **arguments))
     elif "raises" in case:
         for function in (crossent.sequence_loss, crossent.sequence_loss_and_grad):
-            with pytest.raises(ValueError, match=r"shape|range|cannot be combined"):
+            with pytest.raises(ValueError, match=MESSAGES[case["id"].partition("_")[0]]):
                 backend.call(function, logits, **arguments)
     else:
         # TensorFlow's float32 answers are themselves off by about 1e-7 of the logits' size.

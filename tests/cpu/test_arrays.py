@@ -9,8 +9,8 @@ import scipy.special
 
 import crossent
 from compare import assert_relative, assert_rowwise
-from crossent.core.tile import Task
-from crossent.kernels import cpu
+from crossent.frameworks.numpy import ARRAYS, CPU
+from crossent.kernels.cpu import calls
 
 
 def unaligned(array):
@@ -39,7 +39,7 @@ VIEWS = {
 @pytest.mark.parametrize("width", [6, 40, 600, 4200])
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_strides(view, width, monkeypatch):
-    monkeypatch.setattr(cpu, "_PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(calls, "_PIECE_ELEMENTS", 1000)
     rng = np.random.default_rng(0)
     logits = VIEWS[view](rng.standard_normal((2, 3, 19, width), np.float32))
     labels = rng.integers(logits.shape[-1], size=logits.shape[:-1][::-1]).T
@@ -105,7 +105,7 @@ def test_more_than_2_to_the_31_elements():
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_every_16_bit_value_converts_exactly(dtype):
     def convert(values, to):
-        return cpu.run({"logits": values}, Task(fill="copy"), np.empty(values.shape, to))["out"]
+        return CPU.convert(values, np.empty(values.shape, to))
 
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
     with np.errstate(all="ignore"):
@@ -123,9 +123,24 @@ def test_an_unaligned_weight_is_not_copied_whole():
     hidden = weight[:8] / 20
     arguments = hidden, unaligned(weight), np.arange(8)
     expected = crossent.linear_cross_entropy(hidden, weight, np.arange(8), workspace=2**20)
+    crossent.linear_cross_entropy(*arguments, workspace=2**20)  # Compiles.
     tracemalloc.start()
     loss = crossent.linear_cross_entropy(*arguments, workspace=2**20)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert loss == pytest.approx(expected, rel=1e-6)
     assert peak < 1.2 * 2**20
+
+
+def test_the_address_is_the_one_that_numpy_reports():
+    array = np.zeros((5, 7))
+    for view in (array, array[2:, ::-1], unaligned(array), np.zeros(())):
+        assert ARRAYS.address(view) == view.ctypes.data
+
+
+def test_a_plan_is_not_reused_for_other_strides_or_options():
+    logits = np.random.default_rng(5).standard_normal((40, 40))
+    for array in (logits, logits.T, logits[::-1], logits.astype(">f8")):
+        for temperature in (1.0, 2.0, 2):
+            expected = scipy.special.logsumexp(array / temperature, -1)
+            assert_relative(crossent.logsumexp(array, temperature=temperature), expected)

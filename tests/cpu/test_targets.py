@@ -9,13 +9,12 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from llvmlite import ir
 
-from crossent.core.tile import Task
+from crossent.formulas.measures import ARGMAX, ENTROPY, SURPRISAL
+from crossent.formulas.operands import LABELS, LOGITS
 from crossent.kernels.cpu.kernel import record_kernel
-from crossent.kernels.cpu.storage import Processor
-from crossent.kernels.cpu.variant import Variant
-from crossent.kernels.cpu.vectors import INT64, Value
+from crossent.kernels.cpu.processor import Processor
+from crossent.kernels.cpu.variant import Slot, Variant
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 CHECKS = (
@@ -47,32 +46,28 @@ def test_conformance_on_target(name, features):
 
 
 @pytest.mark.parametrize(("stored", "dtype"), [("float16", "float32"), ("float64", "float64")])
-@pytest.mark.parametrize("layout", ["few", "narrow", "medium", "wide", "column"])
+@pytest.mark.parametrize("layout", ["few", "narrow", "medium", "wide", "shared", "column"])
 def test_compiles_to_neon(layout, stored, dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = "aarch64-unknown-linux-gnu"
-    inputs = (("logits", stored), ("labels", "int64"), ("d_surprisal", dtype), ("out", stored))
-    task = Task(("surprisal", "entropy", "argmax"), "logits_gradient")
-    variant = Variant(task, inputs, dtype, False, layout, 10 if layout == "few" else 0)
-    names = ["slabs", "rows", "classes", "threads", "counter", *dict(inputs)]
-    names += [f"result.{measure}" for measure in task.measures]
-    names += [f"{name}.stride{axis}" for name in ("logits", "out") for axis in range(3)]
-
-    module = ir.Module()
-    module.triple = triple
-    function = ir.Function(
-        module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(names)), "f"
+    arrays = Slot(LABELS, "int64"), Slot(LOGITS, stored), Slot(SURPRISAL.gradient, dtype)
+    types = {SURPRISAL: dtype, ENTROPY: dtype, ARGMAX: "int64", LOGITS.gradient: stored}
+    variant = Variant(
+        tuple(types),
+        tuple(slot.operand for slot in arrays),
+        arrays,
+        tuple(Slot(*item) for item in types.items()),
+        (),
+        dtype,
+        layout,
+        10 if layout == "few" else 0,
     )
-    builder = ir.IRBuilder(function.append_basic_block())
-    arguments = {
-        name: Value(builder, v, INT64) for name, v in zip(names, function.args, strict=True)
-    }
-    record_kernel(variant, Processor.of(triple, "+neon"), arguments)
-    builder.ret_void()
-
+    module = record_kernel("f", variant, Processor.of(triple, "+neon"))
+    module.triple = triple
     machine = llvm.Target.from_triple(triple).create_target_machine(features="+neon")
     assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
     lanes = ".4s" if np.dtype(dtype).itemsize == 4 else ".2d"
     assert any("fmla" in line and lanes in line for line in assembly.splitlines())
-    assert "\tbl\t" not in assembly, "a kernel must call no library"
+    called = [line.split()[1] for line in assembly.splitlines() if line.startswith("\tbl\t")]
+    assert all(name.startswith("private") for name in called), "a kernel must call no library"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import crossent
+from crossent.kernels.cpu.quota import processors_in_quota
 
 PROLOGUE = """
 import multiprocessing, os, sys
@@ -37,7 +38,9 @@ def _default_threads():
     crossent.set_num_threads(None)
 
 
-@pytest.mark.parametrize("shape", [(70_001, 10), (5_003, 131), (301, 5_001)])
+@pytest.mark.parametrize(
+    "shape", [(70_001, 10), (5_003, 131), (301, 5_001), (1, 151_936), (3, 70_001)]
+)
 def test_bits_do_not_depend_on_the_threads(shape):
     rng = np.random.default_rng(0)
     logits, labels = rng.standard_normal(shape), rng.integers(shape[1], size=shape[0])
@@ -83,16 +86,69 @@ def test_thread_count():
         crossent.set_num_threads(0)
 
 
-def test_no_folder_can_be_written():
-    # Permissions do not bind root, so refuse what Numba tries a cache folder with.
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/pod/job", {"pod/cpu.max": "50000 100000", "pod/job/cpu.max": "max 100000"}, 1),
+        (
+            "3:cpu,cpuacct:/docker/a",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_a_containers_quota(tmp_path, membership, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert processors_in_quota(tmp_path) == expected
+
+
+def test_the_quota_caps_the_default_thread_count():
     code = """
-import tempfile
-def refuse(*args, **kwargs): raise PermissionError("read-only")
-tempfile.TemporaryFile = refuse
-print(loss())"""
-    assert run(code) == run("print(loss())")
+from crossent.kernels.cpu import threads
+threads._quota = lambda: 1
+print(threads.get_num_threads())"""
+    assert run(code) == ["1"]
+
+
+def test_no_folder_can_be_written(tmp_path):
+    (tmp_path / "a file").touch()
+    assert run("print(loss())", NUMBA_CACHE_DIR=str(tmp_path / "a file")) == run("print(loss())")
+
+
+@pytest.mark.parametrize("kept", [0, 100])
+def test_a_cut_file_in_the_cache_is_rebuilt(tmp_path, kept):
+    expected = run("print(loss())", NUMBA_CACHE_DIR=str(tmp_path))
+    files = {file: file.read_bytes() for file in tmp_path.rglob("*.kernel")}
+    assert files
+    for file, whole in files.items():
+        file.write_bytes(whole[:kept])
+    assert run("print(loss())", NUMBA_CACHE_DIR=str(tmp_path)) == expected
+    assert all(len(file.read_bytes()) == len(whole) for file, whole in files.items())
+
+
+def test_two_kinds_of_processor_share_no_file(tmp_path):
+    run("loss()", NUMBA_CACHE_DIR=str(tmp_path))
+    native = set(tmp_path.rglob("*.kernel"))
+    run("loss()", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
+    added = set(tmp_path.rglob("*.kernel")) - native
+    assert len(added) == len(native)
+    assert all(file.name.startswith("generic-") for file in added)
+
+
+def test_the_first_call_on_a_tensor_imports_no_compiler():
+    code = """
+import torch, crossent
+crossent.softmax_cross_entropy(torch.tensor(logits).requires_grad_(), labels).backward()
+print("torch._dynamo" in sys.modules)"""
+    assert run(code) == ["False"]
 
 
 def test_import_is_light():
-    heavy = "{'numba', 'torch', 'jax', 'tensorflow', 'keras', 'triton', 'duckdb', 'typer'}"
+    heavy = "{'llvmlite', 'torch', 'jax', 'tensorflow', 'keras', 'triton', 'duckdb', 'typer'}"
     assert run(f"import crossent; print(*{heavy} & set(sys.modules))") == []

@@ -168,7 +168,7 @@ def test_a_confident_log_softmax_keeps_its_gradient():
 
 
 @pytest.mark.parametrize("targets", [LABELS, SOFT], ids=["labels", "soft"])
-def test_the_gradient_by_class_weights_is_right_or_refused(targets):
+def test_the_gradient_by_class_weights_is_right(targets):
     def function(lib, class_weights, there=lambda value: value):
         options = {"class_weights": class_weights, "label_smoothing": 0.1}
         return lib.softmax_cross_entropy(there(LOGITS), there(targets), **options)
@@ -182,5 +182,6 @@ def test_the_gradient_by_class_weights_is_right_or_refused(targets):
     (expected,) = reference.evaluate(textbook, [class_weights])[1]
     np.testing.assert_allclose(tape.gradient(value, variable), expected, rtol=1e-12)
     np.testing.assert_allclose(forward.jvp(value), expected @ DIRECTION[0], rtol=1e-12)
-    with pytest.raises(NotImplementedError, match="no derivative by class_weights"):
-        jax.jit(jax.grad(partial(function, crossent, there=jnp.asarray)))(class_weights)
+    with jax.enable_x64(True):
+        found = jax.jit(jax.grad(partial(function, crossent, there=jnp.asarray)))(class_weights)
+    np.testing.assert_allclose(found, expected, rtol=1e-12)

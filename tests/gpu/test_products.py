@@ -12,9 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 import crossent
 import reference
-from crossent.core.tiling import LinearSettings, Shard
+from crossent.formulas.divergence import DIVERGENCE
+from crossent.formulas.layers import LAYER, Q_LAYER
+from crossent.formulas.losses import reduced, row_loss
+from crossent.formulas.measures import ENTROPY, LOGSUMEXP, SURPRISAL
+from crossent.formulas.operands import CLASS_WEIGHTS, LABELS, SMOOTHING, Z_LOSS
 from crossent.frameworks.torch import devices
 from crossent.frameworks.torch.products import CudaDevice
+from crossent.kernels.linear.tiling import LinearSettings, Shard
 
 MIB = 1 << 20
 
@@ -106,9 +111,7 @@ def test_a_row_with_an_infinite_upstream_gradient_spoils_no_other(device):
 def autocast(device, dtype):
     if device == "cuda":
         return torch.autocast(device, dtype)
-    return mock.patch(
-        "crossent.frameworks.torch._autocast", lambda _, found: found._replace(product_type=dtype)
-    )
+    return mock.patch("crossent.frameworks.torch.engine._autocast_type", return_value=dtype)
 
 
 @pytest.mark.parametrize("workspace", [None, 12_000])
@@ -164,11 +167,12 @@ def dry_run(rows, hidden, classes, workspace, product_type=None):
 
     dtype = torch.bfloat16 if product_type is None else torch.float32
     layer = {
-        "hidden": torch.empty(rows, hidden, dtype=dtype, device="meta"),
-        "weight": torch.empty(classes, hidden, dtype=dtype, device="meta"),
+        LAYER.hidden: torch.empty(rows, hidden, dtype=dtype, device="meta"),
+        LAYER.weight: torch.empty(classes, hidden, dtype=dtype, device="meta"),
     }
     labels = torch.empty(rows, dtype=torch.int64, device="meta")
-    inputs = layer | {"labels": labels, "d_surprisal": 1 / rows}
+    loss = reduced(row_loss(SURPRISAL), None)
+    inputs = layer | {LABELS: labels, loss.gradient: 1 / rows}
     settings = LinearSettings(Shard.whole(classes), workspace, product_type)
     products = []
 
@@ -176,20 +180,21 @@ def dry_run(rows, hidden, classes, workspace, product_type=None):
         products.append([(m.shape, m.stride(), m.storage_offset()) for m in (left, right, out)])
 
     def every_row(counted):
-        return torch.zeros(rows, dtype=torch.int64), torch.arange(rows)
+        return (torch.arange(rows),)
 
     with (
         launching_with(lambda *_: None),
         # All meta tensors have the address 0, and would seem to overlap.
-        mock.patch("crossent.kernels.gpu._safe_from", lambda out, name, value: value),
+        mock.patch("crossent.kernels.gpu.calls._safe_from", lambda out, name, value: value),
         mock.patch.object(CudaDevice, "multiply", multiply),
-        mock.patch.object(CudaDevice.xp, "nonzero", every_row),
+        mock.patch.object(CudaDevice.arrays.xp, "nonzero", every_row),
         PeakMemory() as memory,
     ):
-        early = devices.has_room_for_rows(layer["hidden"], settings)
-        found = devices.run_linear(inputs, ("surprisal",), tuple(layer), settings, early)
-        for name in layer:
-            found[name] = found.pop(f"{name}_gradient").to(dtype)
+        early = devices.has_room_for_rows(layer[LAYER.hidden], settings)
+        wanted = (loss, *(part.gradient for part in layer))
+        found = devices.run_linear(wanted, inputs, settings._replace(unrounded=early))
+        for gradient in wanted[1:]:
+            found[gradient] = found.pop(gradient).to(dtype)
     return products, memory.peak - sum(array.nbytes for array in layer.values())
 
 
@@ -223,18 +228,19 @@ def test_products_are_aligned_with_an_odd_vocabulary(workspace):
 @pytest.mark.parametrize("function", ["loss", "token_stats", "divergence"])
 def test_the_portable_path_keeps_to_its_workspace(function):
     (hidden, weight), labels = make_layer("cpu", torch.float32, rows=256, classes=4000)
-    inputs = {"hidden": hidden, "weight": weight, "scale": 9.0, "squeeze": 0.1}
+    inputs = {}
+    for layer in (LAYER, Q_LAYER) if function == "divergence" else (LAYER,):
+        inputs |= {layer.hidden: hidden, layer.weight: weight}
+        inputs |= {layer.side.scale: 9.0, layer.side.squeeze: 0.1}
+    if function != "divergence":
+        inputs |= {LABELS: labels, CLASS_WEIGHTS: torch.ones(4000), SMOOTHING: 0.1, Z_LOSS: 0.1}
     measures = {
-        "loss": ("surprisal", "spread_surprisal", "logsumexp_squared"),
-        "token_stats": ("surprisal", "entropy", "logsumexp"),
-        "divergence": ("divergence",),
+        "loss": (row_loss(SURPRISAL, smoothed=True, z_loss=True),),
+        "token_stats": (SURPRISAL, ENTROPY, LOGSUMEXP),
+        "divergence": (DIVERGENCE,),
     }[function]
-    if function == "divergence":
-        inputs |= {f"q_{name}": value for name, value in inputs.items()}
-    else:
-        inputs |= {"labels": labels, "class_weights": torch.ones(4000)}
-    inputs |= {f"d_{name}": 1.0 for name in measures}
+    inputs |= {measure.gradient: 1.0 for measure in measures}
     settings = LinearSettings(Shard.whole(4000), 8 * MIB)
     with mock.patch.object(devices, "has_cpu_kernels", return_value=False), PeakMemory() as memory:
-        devices.run_linear(inputs, measures, ("hidden", "weight"), settings, False)
+        devices.run_linear((LAYER.hidden.gradient, LAYER.weight.gradient), inputs, settings)
     assert 2 * MIB < memory.peak - hidden.nbytes - weight.nbytes <= 8 * MIB

@@ -129,10 +129,6 @@ def test_activation_checkpointing(workspace):
 
 def test_what_has_no_derivative_is_refused():
     logits = randn(2, 3, 5)
-    with pytest.raises(NotImplementedError, match="class_weights"):
-        crossent.softmax_cross_entropy(
-            logits, LABELS, class_weights=randn(5), label_smoothing=0.1
-        ).backward()
     with pytest.raises(ValueError, match="temperature must be a Python number"):
         crossent.softmax(logits, temperature=randn())
     with pytest.raises(ValueError, match="out= cannot be differentiated"):

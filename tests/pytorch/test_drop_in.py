@@ -51,3 +51,32 @@ def test_older_ways_to_call_it():
         torch.testing.assert_close(
             crossent.torch.cross_entropy(*arguments), F.cross_entropy(*arguments)
         )
+
+
+def test_integer_targets_shaped_like_the_logits_are_refused():
+    logits, labels = torch.randn(4, 1), torch.tensor([[1], [0], [1], [0]])
+    with pytest.raises(RuntimeError):
+        torch.nn.functional.cross_entropy(logits, labels)
+    with pytest.raises(ValueError, match="must hold probabilities in a float type"):
+        crossent.torch.cross_entropy(logits, labels)
+
+
+def test_a_tensor_as_label_smoothing_and_logits_changed_after_the_loss():
+    weight, labels = torch.randn(4, 3, requires_grad=True), torch.tensor([0, 2, 1, 1])
+
+    def gradient(function):
+        logits = weight * 2
+        loss = function(logits, labels, label_smoothing=torch.tensor(0.25))
+        logits.zero_()
+        return torch.autograd.grad(loss, weight)
+
+    expected = gradient(torch.nn.functional.cross_entropy)
+    torch.testing.assert_close(gradient(crossent.torch.cross_entropy), expected)
+
+
+def test_changed_logits_are_refused_where_the_backward_pass_reads_them():
+    logits = torch.randn(4, 3, requires_grad=True) * 2
+    losses = crossent.torch.cross_entropy(logits, torch.tensor([0, 2, 1, 1]), reduction="none")
+    logits.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        losses.sum().backward()

@@ -81,8 +81,6 @@ def test_opcheck_on_the_calls_that_are_made():
     with Record():
         step(training_losses, 3)
         step(lambda h, w, y: [crossent.linear_token_stats(h.bfloat16(), w, y).entropy], 3)
-    assert {function.name() for function, _ in calls} == {
-        f"crossent::{n}" for n in ("rows", "linear", "total")
-    }
+    assert {function.name() for function, _ in calls} == {"crossent::rows", "crossent::linear"}
     for function, args in calls:
         torch.library.opcheck(function, args)

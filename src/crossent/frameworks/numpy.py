@@ -1,64 +1,118 @@
 """NumPy arrays, and whatever NumPy can read."""
 
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from crossent.core.framework import Framework
-from crossent.core.tile import Array, Named, Task
-from crossent.core.tiling import LinearSettings
-from crossent.kernels import cpu, linear
-from crossent.kernels.cpu.products import CPU
-from crossent.kernels.cpu.variant import result_type
+from crossent.arguments.recipe import Reader, Recipe
+from crossent.formulas.operands import Array, Operand, Values
+from crossent.frameworks.conversion import to_numpy
+from crossent.frameworks.engine import Engine
+from crossent.kernels.cpu import calls
+from crossent.kernels.cpu.memory import Layout, Memory
+from crossent.kernels.cpu.products import CpuDevice
+from crossent.kernels.linear import layer
+from crossent.kernels.stages import Kernel
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
+_DATA_OFFSET = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
 
 
-class _NumPy(Framework):
+class _Arrays(Memory):
     xp = np
+    index_types = (np.int64, np.int32)
 
-    def asarray(self, value: Any, like: Array = None) -> Array:
-        if type(value) is np.ndarray:
-            return value
-        if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
-            raise ValueError("a masked array's mask would be lost; fill it first, logits with -inf")
-        return np.asarray(value)
+    def adopt(self, values: Sequence[Any]) -> list[Array]:
+        return [v if v is None or type(v) is np.ndarray else to_numpy(v) for v in values]
 
-    def kind(self, array: Array) -> str:
-        return _KINDS.get(array.dtype.char) or ("f" if array.dtype.name == "bfloat16" else "other")
+    def kind(self, dtype: Any) -> str:
+        return _KINDS.get(dtype.char) or ("f" if dtype.name == "bfloat16" else "other")
 
-    def host(self, array: Array, *, wait: bool = False) -> Any:
-        return array
-
-    def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
-        return cpu.run(inputs, task, out)
-
-    def run_linear(
-        self,
-        inputs: Named,
-        measures: tuple[str, ...],
-        gradients: tuple[str, ...],
-        settings: LinearSettings,
-    ) -> Named:
-        return linear.run(CPU, inputs, measures, gradients, settings)
-
-    def total(self, values: Array, axis: int | None = None) -> Array:
-        return np.add.reduce(values, axis, np.float64)
-
-    def cast(self, value: Array, dtype: Any) -> Array:
-        """A result without axes is a NumPy scalar, as from NumPy's own reductions."""
-        return dtype.type(value) if not value.ndim else value.astype(dtype, copy=False)
-
-    def result_type(self, *arrays: Array) -> Any:
-        return result_type(*(array.dtype for array in arrays))
-
-    def precision(self, array: Array) -> tuple[float, float]:
+    def precision(self, dtype: Any) -> tuple[float, float]:
         # NumPy does not know ml_dtypes' bfloat16.
-        return (2.0**-7, 2.0**-126) if array.dtype.kind == "V" else super().precision(array)
+        return (2.0**-7, 2.0**-126) if np.dtype(dtype).kind == "V" else super().precision(dtype)
 
-    def check_writable(self, out: Array, logits: Array) -> None:
+    def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        return np.asarray(np.add.reduce(values, axis, np.float64))
+
+    def working_type(self, *arrays: Array) -> Any:
+        return np.dtype(np.float64 if any(array.itemsize == 8 for array in arrays) else np.float32)
+
+    def result_type(self, result: Operand, inputs: Values) -> Any:
+        dtype = np.dtype(super().result_type(result, inputs))
+        return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+    def check_writable(self, out: Any, logits: Any) -> None:
         if not isinstance(out, np.ndarray) or not out.flags.writeable:
             raise ValueError("out must be a NumPy array that can be written to")
+
+    def stored(self, dtype: Any) -> tuple[str, int]:
+        return "bfloat16" if dtype.kind == "V" else dtype.name, dtype.itemsize
+
+    def layout(self, array: Array) -> Layout:
+        return array.dtype, array.shape, array.strides
+
+    def byte_strides(self, array: Array) -> tuple[int, ...] | None:
+        return array.strides if array.dtype.isnative else None
+
+    @staticmethod
+    def address(array: Array) -> int:
+        """The field that NumPy's `PyArray_DATA` reads, five times as fast as `array.ctypes`."""
+        return _pointer_at(id(array) + _DATA_OFFSET).value
+
+    def allocator(
+        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+    ) -> Callable[[], Array]:
+        strides = tuple(step * dtype.itemsize for step in steps)
+        return partial(np.ndarray, shape, dtype, None, 0, strides)  # type: ignore[arg-type]
+
+    def copy(self, array: Array) -> Array:
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+ARRAYS = _Arrays()
+CPU = CpuDevice(ARRAYS)
+
+
+class _NumPy(Engine):
+    arrays = ARRAYS
+
+    def evaluate(self, read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
+        return _with_scalars(super().evaluate(read, values, options))
+
+    def signature(self, values: Sequence[Any]) -> list[Any] | None:
+        found: list[Any] = []
+        for value in values:
+            if type(value) is np.ndarray:
+                found += value.dtype, value.shape, value.strides
+            elif value is None:
+                found.append(None)
+            else:
+                return None
+        return found
+
+    def may_raise(self, like: Array, *, wait: bool) -> bool:
+        return True
+
+    def kernel(
+        self, recipe: Recipe, wanted: tuple[Operand, ...], inputs: Values, out: Array
+    ) -> Kernel:
+        if (settings := recipe.linear) is not None:
+            return lambda inputs, out: layer.run(CPU, wanted, inputs, settings)
+        return calls.kernel_for(ARRAYS, wanted, inputs, out)
+
+
+def _with_scalars(found: Any) -> Any:
+    """A result without axes is a NumPy scalar, as from NumPy's own reductions."""
+    if type(found) is np.ndarray:
+        return found if found.ndim else found[()]
+    if not isinstance(found, tuple):
+        return found
+    return tuple.__new__(type(found), map(_with_scalars, found))
 
 
 NUMPY = _NumPy()

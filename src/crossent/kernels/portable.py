@@ -1,101 +1,153 @@
-"""The portable back end: the formulas run directly on whole arrays, through the array API.
-
-Everything here is smooth where the mathematics is, so frameworks may differentiate it again.
-"""
+"""The portable back end: the formulas run directly on whole arrays, through the array API."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from crossent.core.framework import Framework
-from crossent.core.program import evaluate
-from crossent.core.statistics import spoil
-from crossent.core.tile import FILL_TYPES, FULL_INPUTS, LEADING_INPUTS, Array, Named, Point, Task
-from crossent.core.transform import Centre
+from crossent.arrays import Arrays, is_number, leaders
+from crossent.formulas.operands import LABELS, Array, Holds, Kind, Operand, Total, Values
+from crossent.formulas.program import Program
+from crossent.formulas.rows import COUNTED, counted
+from crossent.formulas.scopes import BY_CLASS, Row
+from crossent.formulas.statistics import merge
+from crossent.formulas.tile import Block, Point, Summary
+from crossent.kernels.derivatives import with_idle_rows
+from crossent.kernels.stages import Results, run_in_stages
 
 
-def run(framework: Framework, inputs: Named, task: Task) -> Named:
-    """The task's measures by name, and its full-size result as `out`."""
-    xp = framework.xp
-    tile = (_LabelApart if _is_plain_loss(inputs, task) else _WholeArray)(framework, inputs)
-    measures, formula = evaluate(tile, task)
-    results = {name: value[..., 0] for name, value in measures.items()}
-    if formula is not None and task.fill is not None:
-        results["out"] = xp.astype(tile.fill(formula), inputs[FILL_TYPES[task.fill]].dtype)
-    return results
+def run(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """For values alone: differentiating this would carry NaN out of rows that are not counted."""
+    return run_in_stages(partial(run_rows, arrays), partial(reduce, arrays), wanted, inputs)
 
 
-def _is_plain_loss(inputs: Named, task: Task) -> bool:
-    """Whether all that is wanted is the surprisal of whole rows, a z-loss, and their gradient."""
-    measures = {*task.measures, *[name[2:] for name in inputs if name[:2] == "d_"]}
-    whole = not task.part and "peak" not in inputs
-    return whole and "surprisal" in measures and measures <= {"surprisal", "logsumexp_squared"}
+def run_smooth(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """As `run`, and smooth where the mathematics is, so that a framework may differentiate it."""
+
+    def run_on_constants(wanted: tuple[Operand, ...], given: Values) -> Results:
+        stopped = {o: v if is_number(v) else arrays.stop_gradient(v) for o, v in given.items()}
+        return run(arrays, wanted, stopped)
+
+    inputs = with_idle_rows(arrays, run_on_constants, wanted, inputs)
+    counts = counted(Row(_WholeArray(arrays, inputs), frozenset(inputs)))
+    if counts is not None:
+        cleared = {o: _cleared(arrays, o, value, counts) for o, value in inputs.items()}
+        inputs = cleared | {COUNTED: counts[..., 0]}
+    return run(arrays, wanted, inputs)
+
+
+def _cleared(arrays: Arrays, operand: Operand, value: Array, counts: Array) -> Array:
+    """With zeros in the rows that are not counted."""
+    if operand.kind is Kind.FULL:
+        return arrays.xp.where(counts, value, arrays.xp.zeros_like(value))
+    if operand.kind is not Kind.PER_ROW or is_number(value):
+        return value
+    return arrays.xp.where(counts[..., 0], value, arrays.xp.zeros_like(value))
+
+
+def run_rows(arrays: Arrays, program: Program, inputs: Values) -> Results:
+    is_wide = any(statistic.holds is Holds.WIDE for statistic in program.statistics)
+    tile = _WholeArray(arrays, inputs, is_wide=is_wide)
+    row = Row(tile, program.given)
+    found = {result: value[..., 0] for result, value in program.measure(row).items()}
+    for result, value in program.fill(row, tile).items():
+        found[result] = arrays.xp.astype(value, arrays.result_type(result, inputs), copy=False)
+    return found
+
+
+def reduce(
+    arrays: Arrays, terms: Mapping[Total, Array], scalars: tuple[Operand, ...], inputs: Values
+) -> Results:
+    totals: Results = {total: arrays.total(values) for total, values in terms.items()}
+    known = {**inputs, **totals}
+    row = Row(_WholeArray(arrays, known), frozenset(known))
+    return totals | {scalar: row[scalar] for scalar in scalars}
+
+
+def merge_parts(arrays: Arrays, inputs: Values, parts: Sequence[Values]) -> Results:
+    """The statistics of whole rows, from those of their parts in order."""
+    row, merged = Row(_WholeArray(arrays, inputs), frozenset(inputs)), dict(parts[0])
+    for part in parts[1:]:
+        merged = merge(row, merged, part)
+    return merged
+
+
+class _Given(dict[Operand, Array]):
+    """Converts an input when a formula first asks for it."""
+
+    def __init__(self, convert: Callable[[Operand], Array]) -> None:
+        self.convert = convert
+
+    def __missing__(self, operand: Operand) -> Array:
+        return self.setdefault(operand, self.convert(operand))
 
 
 class _WholeArray:
-    """A tile that is its own single block. Values with one entry a row keep the class axis."""
+    """A tile that is its own one block and point. Per-row values keep the class axis."""
 
-    def __init__(self, framework: Framework, inputs: Named) -> None:
-        xp = self.xp = framework.xp
-        self.stop_gradient = framework.stop_gradient
-        leading = [inputs[name] for name in LEADING_INPUTS if name in inputs]
-        self.dtype = framework.result_type(*leading)
-        # Probabilities are computed in the wide type throughout; logits do not need it.
-        self.wide = framework.widest_type(leading[0]) if "p" in inputs else self.dtype
-        self.names = list(inputs)
-        self.given: Named = {}
-        self.point: Named = {"index": framework.class_indices(leading[0])}
-        for name, value in inputs.items():
-            if isinstance(value, float):
-                self.given[name] = value
-            elif name == "counted":
-                self.given[name] = value[..., None]
-            elif name == "labels":
-                inside = (value >= 0) & (value <= self.point["index"][-1])
-                self.given[name] = xp.where(inside, value, -1)[..., None]
-            elif name in FULL_INPUTS or name == "class_weights":
-                self.point[name] = xp.astype(value, self.dtype)
-            else:
-                self.given[name] = xp.astype(value, self.dtype)[..., None]
-        for name in self.given:
-            if name[:2] == "d_" and not isinstance(self.given[name], float):
-                self.given[name] = self.if_counted(self.given[name])
-        self.prepare()
+    def __init__(self, arrays: Arrays, inputs: Values, *, is_wide: bool = False) -> None:
+        self.arrays, self.xp, self.inputs = arrays, arrays.xp, inputs
+        self.lead = leaders(inputs)[0]
+        self.dtype = arrays.working_type(*leaders(inputs))
+        self.wide = arrays.widest_type(self.lead) if is_wide else self.dtype
+        self.given = _Given(self._convert)
 
-    def prepare(self) -> None:
-        for name in FULL_INPUTS:
-            if name in self.point:
-                self.point[name] = self.if_counted(self.point[name])
+    def _convert(self, operand: Operand) -> Array:
+        arrays, value = self.arrays, self.inputs[operand]
+        if is_number(value):
+            return arrays.number(value, self.lead) if operand.holds is Holds.WIDE else value
+        if operand is LABELS:
+            value = arrays.labels(value)
+        elif operand.holds in (Holds.REAL, Holds.WIDE):
+            dtype = self.dtype if operand.holds is Holds.REAL else arrays.widest_type(self.lead)
+            value = self.xp.astype(value, dtype, copy=False)
+        if operand.kind is Kind.PER_CLASS:
+            return self._along_classes(value)
+        return value[..., None] if operand.kind is Kind.PER_ROW else value
 
-    def if_counted(self, values: Array) -> Array:
-        """Differentiation would carry NaN back out of a row whose result is only overwritten."""
-        counted = self.given.get("counted")
-        return values if counted is None else self.xp.where(counted, values, 0.0)
+    def _along_classes(self, values: Array) -> Array:
+        return values[(None,) * (len(self.lead.shape) - 1)]
 
-    def fill(self, formula: Callable[[Point], Array]) -> Array:
-        return formula(self.point)
+    @property
+    def classes(self) -> Array:
+        return self.arrays.shape(self.lead)[-1]
 
-    def fold(self, summarise: Callable[[Any], Named], merge: Callable[..., Named]) -> Named:
+    @cached_property
+    def _ones(self) -> Array:
+        return self.xp.ones_like(self.lead[..., :1], dtype=self.dtype)
+
+    def ones(self) -> Array:
+        return self._ones
+
+    def __getitem__(self, operand: Operand) -> Array:
+        assert operand.kind in BY_CLASS
+        return self.given[operand]
+
+    def is_class(self, index: Array) -> Array:
+        return self._along_classes(self.arrays.class_indices(self.lead)) == index
+
+    def fold(self, summarise: Callable[[Block], Summary], merge: Any) -> Summary:
         return summarise(self)
 
-    def max(self, name: str) -> Array:
-        return self.xp.max(self.point[name], axis=-1, keepdims=True)
+    def max(self, operand: Operand) -> Array:
+        return self.xp.max(self[operand], axis=-1, keepdims=True)
 
     def first(self, test: Callable[[Point], Array]) -> Array:
-        xp = self.xp
-        return xp.argmax(xp.astype(test(self.point), xp.uint8), axis=-1, keepdims=True)
+        return self.xp.argmax(self.xp.astype(test(self), self.xp.uint8), axis=-1, keepdims=True)
 
-    def sum(self, terms: Callable[[Point], Named]) -> Named:
+    def sum(self, terms: Callable[[Point], Sequence[Array]]) -> list[Array]:
         xp = self.xp
-        return {
-            name: xp.sum(xp.astype(term, self.wide), axis=-1, keepdims=True)
-            for name, term in terms(self.point).items()
-        }
+        wide = [xp.astype(term, self.wide, copy=False) for term in terms(self)]
+        return [xp.sum(term, axis=-1, keepdims=True) for term in wide]
 
-    def pick(self, name: str, index: Array) -> Array:
-        xp = self.xp
-        picked = xp.take_along_axis(self.point[name], xp.where(index < 0, 0, index), axis=-1)
-        return xp.where(index < 0, -math.inf, picked)
+    def pick(self, operand: Operand, index: Array) -> Array:
+        xp, inside = self.xp, (index >= 0) & (index < self.classes)
+        index = xp.where(inside, index, 0)
+        if operand.kind is Kind.PER_CLASS:
+            picked = self.arrays.take(xp.reshape(self[operand], (-1,)), index)
+        else:
+            picked = self.arrays.pick(self[operand], index)
+        return xp.where(inside, picked, operand.masked)
 
     def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
         xp = self.xp
@@ -104,47 +156,11 @@ class _WholeArray:
         kept = gap + top
         error = (values - kept) - (top + (gap - kept))
         finite = xp.abs(gap) < math.inf
-        error = self.stop_gradient(xp.where(finite, error, 0.0))
+        error = self.arrays.stop_gradient(xp.where(finite, error, 0.0))
         if scale is not None:
             # TensorFlow's forward mode gives -inf * scale a NaN tangent.
             gap, error = xp.where(finite, gap * scale, gap), error * scale
         return xp.exp(gap) * (1.0 + error)
 
-    def tally(self, chosen: Array, ones: Array) -> Array:
+    def count_term(self, chosen: Array, ones: Array) -> Array:
         return self.xp.where(chosen, ones, 0.0)
-
-
-class _LabelApart(_WholeArray):
-    """Rows as two points: the label's class, and all the others.
-
-    A loss is tiny only where the label leads, so its term can stand in for the peak's as the one
-    kept out of the sum. No ties need counting then, and the sum and the gradient share one array
-    of exponentials, which a compiler turns into the gradient in place.
-    """
-
-    def prepare(self) -> None:
-        xp, labels = self.xp, self.given["labels"]
-        target = self.if_counted(self.pick("logits", labels))
-        peak = self.if_counted(self.stop_gradient(self.max("logits")))
-        # Results do not depend on the peak's slope, except where the label is known to hold it.
-        peak = xp.where(target == peak, target, peak)
-
-        self.is_label = absent = self.point["index"] == labels
-        if "counted" in self.given:
-            absent = absent | ~self.given["counted"]
-        # To the formulas the label is class 0 and any other is class 1, which a compiler can fold.
-        self.given["labels"] = first = xp.zeros_like(labels)
-        self.label = {"logits": target, "index": first}
-        self.point = {
-            "logits": xp.where(absent, -math.inf, self.point["logits"]),
-            "index": first + 1,
-        }
-
-        centre = Centre(self, "", peak)
-        others = xp.sum(centre.exp(self.point["logits"]), axis=-1, keepdims=True)
-        statistics = {"peak": peak, "rest": others + (centre.exp(target) - 1.0), "target": target}
-        self.given |= spoil(xp, statistics, labels < 0)
-        self.names += statistics
-
-    def fill(self, formula: Callable[[Point], Array]) -> Array:
-        return self.xp.where(self.is_label, formula(self.label), formula(self.point))

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crossent.core.results import TokenStats
 from crossent.hf.deferred import DeferredLogits, logits_deferred
 from crossent.hf.head import through_head
 from crossent.hf.standins import body_replaced
 from crossent.linear import linear_kl_divergence, linear_token_stats
 from crossent.logits import softmax_kl_divergence, token_stats
+from crossent.results import TokenStats
 
 IGNORED = -100
 _LOGITS_IN_A_PIECE = 1 << 23

@@ -1,15 +1,15 @@
 """JAX arrays through the array API, with no rule for differentiation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from crossent.core.framework import Framework
-from crossent.core.tile import Array, Named, Task
-from crossent.core.tiling import LinearSettings
-from crossent.kernels import portable
+from crossent.arrays import Arrays
+from crossent.formulas.operands import Array
+from crossent.frameworks.conversion import leaf_types, to_numpy, unwrapped
 
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
@@ -23,49 +23,35 @@ class _Namespace:
         return jnp.asarray(array, dtype) if isinstance(array, np.ndarray) else array.astype(dtype)
 
 
-class JaxArrays(Framework):
+class _Arrays(Arrays):
     xp = _Namespace()
 
-    def asarray(self, value: Any, like: Array = None) -> Array:
+    def adopt(self, values: Sequence[Any]) -> list[Array]:
+        return [None if value is None else self._array(unwrapped(value)) for value in values]
+
+    def _array(self, value: Any) -> Array:
         """Integers that JAX would wrap stay in NumPy, until they become floats or labels."""
         if isinstance(value, jax.Array):
             return value
-        if hasattr(value, "__jax_array__") or (
-            isinstance(value, list | tuple)
-            and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        if any(
+            issubclass(kind, jax.core.Tracer) or hasattr(kind, "__jax_array__")
+            for kind in leaf_types(value)
         ):
             return jnp.asarray(value)
-        value = np.asarray(value)
+        value = to_numpy(value)
         if value.dtype.kind in "iu":
             narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
             if narrow is not value and (narrow != value).any():
                 return value
         return jnp.asarray(value)
 
-    def kind(self, array: Array) -> str:
-        if array.dtype in _FLOATS:
+    def kind(self, dtype: Any) -> str:
+        if dtype in _FLOATS:
             return "f"
-        return {"b": "b", "i": "i", "u": "i"}.get(array.dtype.kind, "other")
+        return {"b": "b", "i": "i", "u": "i"}.get(dtype.kind, "other")
 
-    def host(self, array: Array, *, wait: bool = False) -> Any:
-        if isinstance(array, np.ndarray):
-            return array
-        if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
-            return None
-        on_cpu = all(device.platform == "cpu" for device in array.devices())
-        return np.asarray(array) if wait or on_cpu else None
-
-    def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
-        return portable.run(self, inputs, task)
-
-    def run_linear(
-        self,
-        inputs: Named,
-        measures: tuple[str, ...],
-        gradients: tuple[str, ...],
-        settings: LinearSettings,
-    ) -> Named:
-        raise NotImplementedError("the scan is built on this class, in its subclass")
+    def host(self, array: Array) -> Any:
+        return np.asarray(jax.lax.stop_gradient(array) if isinstance(array, jax.Array) else array)
 
     def widest_type(self, like: Array) -> Any:
         return jax.dtypes.canonicalize_dtype(float)
@@ -82,4 +68,4 @@ class JaxArrays(Framework):
         return self.xp.astype(array, index.dtype)
 
 
-ARRAYS = JaxArrays()
+ARRAYS = _Arrays()

@@ -5,29 +5,49 @@ it again, which gives back the gradient formula that keeps a confident row's dig
 derivatives come from differentiating the rule.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from crossent.core.derivatives import pull_back, pull_back_fill
-from crossent.core.tile import FULL_INPUTS, Array, Named, Task
+from crossent.arrays import leaders
+from crossent.formulas.operands import Array, Holds, Kind, Operand, Values
 from crossent.frameworks.jax.arrays import ARRAYS
+from crossent.kernels import portable
+from crossent.kernels.derivatives import pull_back
+from crossent.kernels.stages import Results
 
 
-def differentiable(inputs: Named, task: Task) -> Named:
-    """Measures of logits, or their `softmax` or `log_softmax`."""
+def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """JAX differentiates this by itself."""
+    found = portable.run_smooth(ARRAYS, wanted, inputs)
+    return {result: found[result] for result in wanted}
+
+
+def measure(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """For results that have slopes."""
     # Widened outside the rule, 16-bit logits have their gradient rounded once.
-    dtype = ARRAYS.result_type(*(inputs[name] for name in ("logits", "q_logits") if name in inputs))
-    wide = {name: inputs[name].astype(dtype) for name in FULL_INPUTS if name in inputs}
-    results: Named = _kernel(inputs | wide, task)
-    return {"out": results["out"].astype(inputs["logits"].dtype)} if task.fill else results
+    dtype = ARRAYS.working_type(*leaders(inputs))
+    wide = {o: value.astype(dtype) for o, value in inputs.items() if o.kind is Kind.FULL}
+    results: Results = _measure(wanted, {**inputs, **wide})
+    return results | {
+        r: results[r].astype(inputs[r.like].dtype) for r in wanted if r.like and r.like in inputs
+    }
 
 
-def moving(tangents: Named) -> Named:
+def moving(tangents: Values) -> Results:
     """The tangents of the inputs that are being differentiated."""
-    return {name: t for name, t in tangents.items() if not isinstance(t, SymbolicZero)}
+    return {operand: t for operand, t in tangents.items() if not isinstance(t, SymbolicZero)}
+
+
+def push(
+    function: Callable[[Values], Results], inputs: Values, moved: Values
+) -> tuple[Results, Results]:
+    """A function's results, and their tangents."""
+    varied = {operand: inputs[operand] for operand in moved}
+    return jax.jvp(lambda changed: function({**inputs, **changed}), (varied,), (moved,))
 
 
 def at_rest(array: Array) -> Array:
@@ -35,27 +55,25 @@ def at_rest(array: Array) -> Array:
     return SymbolicZero(jax.typeof(array).to_tangent_aval())
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _kernel(inputs: Named, task: Task) -> Named:
-    return ARRAYS.run(inputs, task)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _measure(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    found = portable.run(ARRAYS, wanted, inputs)
+    return {result: found[result] for result in wanted}
 
 
-def _rule(task: Task, primals: tuple[Named], tangents: tuple[Named]) -> tuple[Named, Named]:
+def _rule(
+    wanted: tuple[Operand, ...], primals: tuple[Values], tangents: tuple[Values]
+) -> tuple[Results, Results]:
     inputs, moved = primals[0], moving(tangents[0])
-    results = _kernel(inputs, task)
+    results = _measure(wanted, inputs)
 
-    def gradients(upstream: Named) -> Named:
-        if task.fill is None:
-            return pull_back(ARRAYS.run, inputs, upstream, moved)
-        probabilities = results["out"] if task.fill == "softmax" else None
-        return {
-            "logits": pull_back_fill(ARRAYS.run, ARRAYS.xp, inputs, probabilities, upstream["out"])
-        }
+    def gradients(upstream: Values) -> Results:
+        return pull_back(ARRAYS, run, inputs, {}, upstream, moved)
 
-    zeros = {name: jnp.zeros_like(value) for name, value in results.items() if name != "argmax"}
+    zeros = {r: jnp.zeros_like(value) for r, value in results.items() if r.holds is Holds.REAL}
     found, transposed = jax.vjp(gradients, zeros)
-    (pushed,) = transposed({name: moved[name] for name in found})
-    return results, {name: at_rest(value) for name, value in results.items()} | pushed
+    (pushed,) = transposed({operand: moved[operand] for operand in found})
+    return results, {result: at_rest(value) for result, value in results.items()} | pushed
 
 
-_kernel.defjvp(_rule, symbolic_zeros=True)
+_measure.defjvp(_rule, symbolic_zeros=True)

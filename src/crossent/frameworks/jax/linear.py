@@ -10,122 +10,134 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from crossent.core.derivatives import check_differentiable
-from crossent.core.tile import Array, Named, Task
+from crossent.arrays import leaders
+from crossent.formulas.layers import LAYER, Layer, as_logits, layers_in
+from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values
+from crossent.formulas.program import Program, program_for
+from crossent.formulas.rows import COUNTED
+from crossent.formulas.sides import P
+from crossent.frameworks.jax import derivatives
 from crossent.frameworks.jax.arrays import ARRAYS
-from crossent.frameworks.jax.derivatives import at_rest, differentiable, moving
-from crossent.kernels.linear.device import LAYER_INPUTS
+from crossent.frameworks.jax.derivatives import at_rest, moving
+from crossent.kernels import portable
+from crossent.kernels.linear.whole import with_stand_ins, without_stray_rows
+from crossent.kernels.stages import Results, run_in_stages
 
-_HIDDEN = ("hidden", "q_hidden")
-_HEAD = ("weight", "bias", "q_weight", "q_bias")
+Operands = tuple[Operand, ...]
 
 
-def _scan(
-    inputs: Named, measures: tuple[str, ...], gradients: tuple[str, ...], workspace: int
-) -> Named:
-    """See `Framework.run_linear`. Gradients are left in the type of their sums."""
-    sides = ("", "q_") if "q_hidden" in inputs else ("",)
-    weights = [inputs[side + "weight"] for side in sides]
-    dtype = ARRAYS.result_type(*weights, *[inputs[side + "hidden"] for side in sides])
-    rows = inputs["hidden"].shape[:-1]
-    inputs = {"counted": jnp.ones_like(inputs["hidden"], bool, rows)} | inputs
-    head = {name: inputs[name].astype(dtype) for name in _HEAD if name in inputs}
-    per_row = {
-        name: value
-        for name, value in inputs.items()
-        if name in _HIDDEN or (name not in (*_HEAD, "class_weights") and value.shape == rows)
+def run(wanted: Operands, workspace: int, inputs: Values) -> Results:
+    by = {r: r.by for r in wanted if isinstance(r, Gradient)}
+    if wanted[0].kind is Kind.SCALAR and not by:
+        results: Results = _with_early_gradients(wanted, workspace, inputs)
+        return results
+    results = _evaluate(wanted, workspace, inputs)
+    return results | {
+        gradient: results[gradient].astype(inputs[by[gradient]].dtype) for gradient in by
     }
 
-    def step(sums: Named, chunk: Named) -> tuple[Named, Named]:
-        given = inputs | head | chunk
-        options = {name: given[name] for name in given if name not in LAYER_INPUTS}
 
-        def logits_of(side: str, wanted: Named) -> Array:
-            layer = given | wanted
-            hidden = jnp.where(given["counted"][:, None], layer[side + "hidden"], 0.0)
-            logits = _logits(hidden, inputs[side + "weight"], layer[side + "weight"])
-            return logits + layer[side + "bias"] if side + "bias" in layer else logits
+def _evaluate(wanted: Operands, workspace: int, inputs: Values) -> Results:
+    """Gradients are left in the type of their sums."""
+    by = tuple(result.by for result in wanted if isinstance(result, Gradient))
+    inputs = without_stray_rows(ARRAYS, inputs)
 
-        if not gradients:
-            options = {name: options[name] for name in options if name[:2] != "d_"}
-            logits = {side + "logits": logits_of(side, {}) for side in sides}
-            return sums, differentiable(options | logits, Task(measures))
-        tile, backward = jax.vjp(partial(logits_of, ""), {name: given[name] for name in gradients})
-        results = ARRAYS.run(options | {"logits": tile}, Task(measures, "logits_gradient"))
-        (found,) = backward(results.pop("out"))
-        if "hidden" in found:
-            results["hidden_gradient"] = found["hidden"]
-        return {name: sums[name] + found[name] for name in sums}, results
+    def run_rows(program: Program, known: Values) -> Results:
+        if not program.visits_classes:
+            return derivatives.run(program.per_row, known)
+        given = {o: v for o, v in {**inputs, **known}.items() if o.kind is not Kind.FULL}
+        results: Results = _hidden_scan(program.per_row, by, workspace, given)
+        return results
+
+    stand_ins = with_stand_ins(ARRAYS, inputs)
+    found = run_in_stages(run_rows, partial(portable.reduce, ARRAYS), as_logits(wanted), stand_ins)
+    return {result: found[result] for result in wanted}
+
+
+def _scan(per_row: Operands, by: Operands, workspace: int, inputs: Values) -> Results:
+    layers, dtype = layers_in(inputs), ARRAYS.working_type(*leaders(inputs))
+    states, weights = [layer.hidden for layer in layers], [inputs[layer.weight] for layer in layers]
+    head = {
+        o: v.astype(dtype) for o, v in inputs.items() if o.kind is Kind.LAYER and o not in states
+    }
+    rows = inputs[LAYER.hidden].shape[:-1]
+    cut = [
+        o for o, v in inputs.items() if o in states or (o.kind is Kind.PER_ROW and v.shape == rows)
+    ]
+
+    def step(sums: Values, chunk: Values) -> tuple[Values, Results]:
+        given = {**inputs, **head, **chunk}
+        options = {operand: v for operand, v in given.items() if operand.kind is not Kind.LAYER}
+
+        def logits_of(layer: Layer, varied: Values) -> Array:
+            parts = {**given, **varied}
+            logits = _logits(parts[layer.hidden], inputs[layer.weight], parts[layer.weight])
+            return logits + parts[layer.bias][None] if layer.bias in parts else logits
+
+        if not by:
+            logits = {layer.side.logits: logits_of(layer, {}) for layer in layers}
+            return sums, derivatives.measure(per_row, logits | options)
+        tile, backward = jax.vjp(partial(logits_of, LAYER), {part: given[part] for part in by})
+        results = derivatives.run((*per_row, P.logits.gradient), {P.logits: tile, **options})
+        (found,) = backward(results.pop(P.logits.gradient))
+        if LAYER.hidden in found:
+            results[LAYER.hidden.gradient] = found[LAYER.hidden]
+        return {part: sums[part] + found[part] for part in sums}, results
 
     # The arrays of a chunk's size that XLA is seen to hold at once, rounded up.
-    copies = 2 if measures == ("surprisal",) and "squeeze" not in inputs else 5
-    chunks = _Chunks(rows, _most_rows(weights, copies * jnp.dtype(dtype).itemsize, workspace))
+    is_light = (
+        len(program_for(per_row, as_logits(inputs)).statistics) <= 3 and P.squeeze not in inputs
+    )
+    cost = (2 if is_light else 5) * jnp.dtype(dtype).itemsize
+    chunks = _Chunks(rows, _most_rows(weights, cost, workspace))
     sums, results = jax.lax.scan(
         jax.checkpoint(step, prevent_cse=False),
-        {name: jnp.zeros_like(head[name]) for name in gradients if name in head},
-        {name: chunks.cut(value) for name, value in per_row.items()},
+        {part: jnp.zeros_like(head[part]) for part in by if part in head},
+        {operand: chunks.cut(inputs[operand]) for operand in cut},
     )
-    return {name: chunks.join(value) for name, value in results.items()} | {
-        f"{name}_gradient": value for name, value in sums.items()
-    }
+    joined = {result: chunks.join(value) for result, value in results.items()}
+    return joined | {part.gradient: value for part, value in sums.items()}
 
 
 # The rule changes no derivative. It hides the scan from differentiation, which would move every
 # constant out of the loop as an array the size of a chunk's logits.
-scan = jax.custom_jvp(_scan, nondiff_argnums=(1, 2, 3))
+_hidden_scan = jax.custom_jvp(_scan, nondiff_argnums=(0, 1, 2))
 
 
-@partial(scan.defjvp, symbolic_zeros=True)
+@partial(_hidden_scan.defjvp, symbolic_zeros=True)
 def _scan_rule(
-    measures: tuple[str, ...],
-    gradients: tuple[str, ...],
-    workspace: int,
-    primals: tuple[Named],
-    tangents: tuple[Named],
-) -> tuple[Named, Named]:
-    inputs, moved = primals[0], moving(tangents[0])
-    _, pushed = jax.jvp(
-        lambda changed: _scan(inputs | changed, measures, gradients, workspace),
-        ({name: inputs[name] for name in moved},),
-        (moved,),
-    )
-    return scan(inputs, measures, gradients, workspace), pushed
+    per_row: Operands, by: Operands, workspace: int, primals: tuple[Values], tangents: tuple[Values]
+) -> tuple[Results, Results]:
+    scan = partial(_scan, per_row, by, workspace)
+    _, pushed = derivatives.push(scan, primals[0], moving(tangents[0]))
+    return _hidden_scan(per_row, by, workspace, primals[0]), pushed
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def with_early_gradients(
-    inputs: Named, measures: tuple[str, ...], workspace: int
-) -> tuple[Named, Array]:
-    """The measures of a loss whose upstream gradients are among the inputs, and a zero.
-
-    Added to the loss, the zero carries its whole derivative by the layer; the measures carry none.
-    """
-    results = scan(inputs, measures, (), workspace)
-    return results, jnp.zeros_like(results[measures[0]], shape=())
+_with_early_gradients = jax.custom_jvp(_evaluate, nondiff_argnums=(0, 1))
 
 
+@partial(_with_early_gradients.defjvp, symbolic_zeros=True)
 def _early_rule(
-    measures: tuple[str, ...], workspace: int, primals: tuple[Named], tangents: tuple[Named]
-) -> tuple[tuple[Named, Array], tuple[Named, Array]]:
-    inputs = primals[0]
-    moved = {name: t for name, t in moving(tangents[0]).items() if name[:2] != "d_"}
-    check_differentiable(moved, LAYER_INPUTS)
-    found = scan(inputs, measures, tuple(moved), workspace)
-    results = {name: found[name] for name in measures}
-    slope = zero = jnp.zeros_like(results[measures[0]], shape=())
-    for name, tangent in moved.items():
-        if name == "hidden" and "counted" in inputs:
-            tangent = jnp.where(inputs["counted"][..., None], tangent, 0.0)
-        slope = slope + jnp.sum(found[f"{name}_gradient"] * tangent.astype(zero.dtype))
-    return (results, zero), (jax.tree.map(at_rest, results), slope)
-
-
-with_early_gradients.defjvp(_early_rule, symbolic_zeros=True)
+    wanted: Operands, workspace: int, primals: tuple[Values], tangents: tuple[Values]
+) -> tuple[Results, Results]:
+    inputs, moved, loss = primals[0], moving(tangents[0]), wanted[0]
+    if any(operand.kind is not Kind.LAYER for operand in moved):
+        return derivatives.push(partial(_evaluate, wanted, workspace), inputs, moved)
+    seeded = {**inputs, loss.gradient: jnp.ones_like(inputs[LAYER.hidden], jnp.float32, shape=())}
+    found = _evaluate((*wanted, *(part.gradient for part in moved)), workspace, seeded)
+    results = {result: found[result] for result in wanted}
+    slope = zero = jnp.zeros_like(results[loss])
+    for part, tangent in moved.items():
+        if part is LAYER.hidden:
+            counted = portable.run(ARRAYS, (COUNTED,), with_stand_ins(ARRAYS, inputs))[COUNTED]
+            tangent = jnp.where(counted[..., None], tangent, 0.0)
+        slope = slope + jnp.sum(found[part.gradient] * tangent.astype(zero.dtype))
+    return results, jax.tree.map(at_rest, results) | {loss: slope}
 
 
 def _product(hidden: Array, weight: Array) -> Array:
     """By default an accelerator would round float32 factors to fewer bits."""
-    dtype = ARRAYS.result_type(hidden, weight)
+    dtype = ARRAYS.working_type(hidden, weight)
     exact = None if jnp.bfloat16 in (hidden.dtype, weight.dtype) else "highest"
     return jnp.einsum("rh,ch->rc", hidden, weight, precision=exact, preferred_element_type=dtype)
 

@@ -11,7 +11,7 @@ from functools import partial
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from crossent.core.tile import Array, Named
+from crossent.formulas.operands import Array, Values
 
 SCALAR = PartitionSpec()  # type: ignore[no-untyped-call]
 
@@ -22,7 +22,7 @@ def sharding_of(array: Array, *, rows: bool = False) -> PartitionSpec:
     return PartitionSpec(*spec[:-1]) if rows else spec  # type: ignore[no-untyped-call]
 
 
-def partitioned(function: Callable[[Named], Array], inputs: Named, specs: object) -> Array:
+def partitioned(function: Callable[[Values], Array], inputs: Values, specs: object) -> Array:
     """`function(inputs)`. `specs` are the shardings of its results on explicit axes."""
     for value in inputs.values():
         mesh = jax.typeof(value).sharding.mesh
@@ -32,7 +32,7 @@ def partitioned(function: Callable[[Named], Array], inputs: Named, specs: object
     return function(inputs)
 
 
-def varying_alike(inputs: Named) -> Named:
+def varying_alike(inputs: Values) -> Values:
     """Inside `shard_map`, mark each input as differing between devices wherever any does.
 
     Otherwise a scan's sums would change type, and gradients be added over devices too early.

@@ -3,70 +3,55 @@
 Higher derivatives come from differentiating that gradient, and forward mode from transposing it.
 """
 
-import math
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from crossent.core.derivatives import DIFFERENTIABLE_INPUTS, Run, pull_back, pull_back_fill
-from crossent.core.tile import Array, Named, Task
-from crossent.core.transform import times
-from crossent.frameworks.tensorflow import namespace
+from crossent.arrays import leaders
+from crossent.formulas.operands import Array, Holds, Kind, Operand, Values
+from crossent.frameworks.tensorflow.arrays import ARRAYS
+from crossent.kernels import portable
+from crossent.kernels.derivatives import pull_back
+from crossent.kernels.stages import Results
 
 
-def differentiable(run: Run, inputs: Named, task: Task) -> Named:
-    """Measures of logits, or their `softmax` or `log_softmax`."""
-    names = [name for name in (*DIFFERENTIABLE_INPUTS, "class_weights") if name in inputs]
-    names = [name for name in names if inputs[name].dtype.is_floating]
-    outputs = ("out",) if task.fill else task.measures
+def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """TensorFlow differentiates this by itself."""
+    return _with_shapes(wanted, inputs, portable.run_smooth(ARRAYS, wanted, inputs))
+
+
+def measure(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """For results that have slopes."""
+    by = [o for o, value in inputs.items() if tf.is_tensor(value) and value.dtype.is_floating]
 
     def forward(*tensors: Array) -> tuple[list[Array], Callable[..., list[Array]]]:
-        given = inputs | dict(zip(names, tensors, strict=True))
+        given = {**inputs, **dict(zip(by, tensors, strict=True))}
         # Otherwise a tape would keep every intermediate array.
-        results = run(given | {name: tf.stop_gradient(given[name]) for name in names}, task)
+        stopped = given | {operand: tf.stop_gradient(given[operand]) for operand in by}
+        results = _with_shapes(wanted, inputs, portable.run(ARRAYS, wanted, stopped))
 
         def backward(*gradients: Array) -> list[Array]:
             upstream = {
-                name: tf.convert_to_tensor(gradient)  # It may be sparse.
-                for name, gradient in zip(outputs, gradients, strict=True)
-                if gradient is not None and name != "argmax"
+                result: tf.convert_to_tensor(gradient)  # It may be sparse.
+                for result, gradient in zip(wanted, gradients, strict=True)
+                if gradient is not None and result.holds is Holds.REAL
             }
-            found = _gradients(run, task, given, upstream, names) if upstream else {}
-            return [found.get(name) for name in names]
+            # One at a time, so that a graph drops those that it does not use.
+            return [pull_back(ARRAYS, run, given, {}, upstream, [o]).get(o) for o in by]
 
-        return [results[name] for name in outputs], backward
+        return [results[result] for result in wanted], backward
 
-    results = tf.custom_gradient(forward)(*[inputs[name] for name in names])
-    return dict(zip(outputs, results, strict=True))
-
-
-def _gradients(run: Run, task: Task, inputs: Named, upstream: Named, by: list[str]) -> Named:
-    if task.fill is not None:
-        probabilities = run(inputs, task)["out"] if task.fill == "softmax" else None
-        return {"logits": pull_back_fill(run, namespace, inputs, probabilities, upstream["out"])}
-    found = pull_back(run, inputs, upstream, [name for name in by if name != "class_weights"])
-    if "class_weights" in by:
-        # TensorFlow does not say which gradients it needs, so this one cannot be refused.
-        found["class_weights"] = _by_class_weights(run, inputs, upstream)
-    return found
+    results = tf.custom_gradient(forward)(*[inputs[operand] for operand in by])
+    return dict(zip(wanted, results, strict=True))
 
 
-def _by_class_weights(run: Run, inputs: Named, upstream: Named) -> Array:
-    """A class weight is a factor on its class's targets, and smoothing is one more set of those."""
-    bare = {name: value for name, value in inputs.items() if name != "class_weights"}
-    dtype = next(iter(upstream.values())).dtype
-    parts: list[tuple[Array, Named]] = []
-    soft: Named = {n: upstream[n] for n in ("soft_surprisal", "target_weight") if n in upstream}
-    if soft:
-        parts.append((tf.cast(inputs["targets"], dtype), soft))
-    if "spread_surprisal" in upstream:
-        unmasked = tf.cast(tf.not_equal(inputs["logits"], -math.inf), dtype)
-        spread = unmasked / tf.reduce_sum(unmasked, -1, keepdims=True)
-        parts.append((spread, {"soft_surprisal": upstream["spread_surprisal"]}))
-    total = tf.zeros_like(inputs["class_weights"])
-    for targets, slopes in parts:
-        gradient = pull_back(run, bare | {"targets": targets}, slopes, ["targets"])["targets"]
-        rows = list(range(len(targets.shape) - 1))
-        by_class = tf.reduce_sum(times(namespace, gradient, targets), rows)
-        total += tf.cast(by_class, total.dtype)
-    return total
+def _with_shapes(wanted: tuple[Operand, ...], inputs: Values, results: Values) -> Results:
+    """`==` on tensors of unknown sizes gives one of unknown rank."""
+    shape = leaders(inputs)[0].shape
+    shapes = {Kind.SCALAR: (), Kind.PER_ROW: shape[:-1]}
+    return {
+        result: results[result]
+        if results[result].shape.is_fully_defined()
+        else tf.ensure_shape(results[result], shapes.get(result.kind, shape))
+        for result in wanted
+    }

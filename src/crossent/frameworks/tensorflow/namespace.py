@@ -5,12 +5,13 @@ from typing import Any
 import ml_dtypes
 import tensorflow as tf
 
-from crossent.core.tile import Array
+from crossent.formulas.operands import Array
 
 bool, uint8, int64, float32, float64 = tf.bool, tf.uint8, tf.int64, tf.float32, tf.float64
 abs, exp, log, log1p = tf.abs, tf.exp, tf.math.log, tf.math.log1p
 expand_dims, ones_like, zeros_like, roll = tf.expand_dims, tf.ones_like, tf.zeros_like, tf.roll
-max = tf.reduce_max
+max, maximum = tf.reduce_max, tf.maximum
+broadcast_to, permute_dims, reshape = tf.broadcast_to, tf.transpose, tf.reshape
 
 
 def astype(array: Array, dtype: Any, copy: object = False) -> Array:
@@ -25,7 +26,7 @@ def log2(array: Array) -> Array:
     return log(array) / log(tf.constant(2, array.dtype))
 
 
-def sum(array: Array, axis: int | None = None, keepdims: object = False) -> Array:
+def sum(array: Array, axis: Any = None, keepdims: object = False) -> Array:
     """In float64: TensorFlow's float32 sum of 50,000 terms is off by over 10 ulp."""
     return tf.cast(tf.reduce_sum(tf.cast(array, float64), axis, keepdims), array.dtype)
 
@@ -50,13 +51,3 @@ def where(condition: Array, chosen: Array, other: Array) -> Array:
 def argmax(array: Array, axis: int, keepdims: object) -> Array:
     first = tf.argmax(array, axis)
     return tf.expand_dims(first, axis) if keepdims else first
-
-
-def take_along_axis(array: Array, indices: Array, axis: int) -> Array:
-    return tf.gather(array, indices, axis=axis, batch_dims=len(indices.shape) - 1)
-
-
-def moveaxis(array: Array, source: int, destination: int) -> Array:
-    order = list(range(len(array.shape)))
-    order.insert(destination % len(array.shape), order.pop(source))
-    return tf.transpose(array, order)

@@ -1,81 +1,61 @@
-"""Tensors through the array API, where PyTorch's own autograd does the differentiating."""
+"""Tensors through the array API, and as memory for the CPU kernels."""
 
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
 from typing import Any
 
 import array_api_compat.torch as xp
 import numpy as np
 import torch
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from crossent.core.framework import Framework
-from crossent.core.tile import Array, Named, Task
-from crossent.core.tiling import LinearSettings
-from crossent.frameworks import unwrapped
-from crossent.frameworks.torch.views import as_array
-from crossent.kernels import portable
+from crossent.arrays import Host
+from crossent.formulas.operands import Array
+from crossent.frameworks.conversion import leaf_types, not_dense, to_numpy, unwrapped
+from crossent.frameworks.torch import modes
+from crossent.kernels.cpu.memory import Layout, Memory
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CPU = torch.device("cpu")
+_HUGE_BYTES = 4 << 20
+_PARALLEL_SUM = 32_768  # From this size on, PyTorch's threads share a sum of all elements.
 
 
-def is_transformed() -> bool:
-    """Whether forward-mode differentiation or a `torch.func` transform is under way."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def is_traced() -> bool:
-    """Whether operations are being recorded, so that values may not be read or acted on."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-    )
-
-
-class TorchArrays(Framework):
+class _Arrays(Memory):
     xp = xp
+    index_types = (torch.int64, torch.int32)
 
-    def asarray(self, value: Any, like: Array = None) -> Array:
-        value = unwrapped(value)
-        if isinstance(value, torch.Tensor):
-            return value if like is None or value.device == like.device else value.to(like.device)
-        if isinstance(value, float):  # A copy from the host would break a CUDA graph's capture.
-            return torch.full((), value, dtype=self.widest_type(like), device=like.device)
+    def adopt(self, values: Sequence[Any]) -> list[Array]:
+        values = [_stacked(unwrapped(value)) for value in values]
+        like = next(value for value in values if isinstance(value, Tensor))
+        return [None if value is None else self._tensor(value, like) for value in values]
+
+    def _tensor(self, value: Any, like: Tensor) -> Array:
+        if isinstance(value, Tensor):
+            if value.is_nested or value.layout is not torch.strided:
+                raise not_dense("nested" if value.is_nested else "sparse")
+            value = value.clone() if modes.is_lazy(value) else value
+            return value if value.device == like.device else value.to(like.device)
+        if isinstance(value, float):
+            return self.number(value, like)
         # NumPy keeps Python floats in float64; PyTorch would round them to float32.
-        tensor = torch.as_tensor(np.array(value))
+        tensor = torch.as_tensor(np.array(to_numpy(value)), device=_CPU)
         if tensor.dtype == torch.float64:
             tensor = tensor.to(self.widest_type(like))
         return tensor.to(like.device)
 
-    def kind(self, array: Array) -> str:
-        if array.dtype.is_floating_point or array.dtype.is_complex:
-            return "f" if array.dtype in _FLOATS else "other"
-        return "b" if array.dtype == torch.bool else "i"
+    def kind(self, dtype: Any) -> str:
+        if dtype.is_floating_point or dtype.is_complex:
+            return "f" if dtype in _FLOATS else "other"
+        return "b" if dtype == torch.bool else "i"
 
-    def host(self, array: Array, *, wait: bool = False) -> Any:
-        if is_traced() or type(array) not in (torch.Tensor, torch.nn.Parameter) or array.is_meta:
-            return None
-        if torch._C._are_functorch_transforms_active() or not (wait or array.is_cpu):
-            return None
-        return as_array(array.cpu())
-
-    def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
-        results = portable.run(self, inputs, task)
-        return results if out is None else results | {"out": out.copy_(results["out"])}
-
-    def run_linear(
-        self,
-        inputs: Named,
-        measures: tuple[str, ...],
-        gradients: tuple[str, ...],
-        settings: LinearSettings,
-    ) -> Named:
-        raise NotImplementedError(
-            "crossent's linear_* functions have first derivatives by backward() alone: "
-            "no second derivatives, forward mode or torch.func"
-        )
-
-    def cast(self, value: Array, dtype: Any) -> Array:
-        return value.to(dtype)
+    def host(self, array: Array) -> Host:
+        # `numpy()` would forbid resizing the storage for good.
+        return np.asarray(array.detach().to(_CPU, copy=True).numpy())
 
     def widest_type(self, like: Array) -> Any:
         return torch.float64 if like.device.type in ("cpu", "cuda") else torch.float32
@@ -83,12 +63,78 @@ class TorchArrays(Framework):
     def class_indices(self, array: Array) -> Array:
         return torch.arange(array.shape[-1], device=array.device)
 
-    def take(self, table: Array, indices: Array) -> Array:
-        # An index without axes would be fetched to the host.
-        return table[indices[None]][0]
+    def number(self, value: float, like: Array) -> Array:
+        # A copy from the host would break a CUDA graph's capture.
+        return torch.full((), value, dtype=self.widest_type(like), device=like.device)
 
-    def detach(self, array: Array) -> Array:
+    def pick(self, array: Array, indices: Array) -> Array:
+        # `take_along_dim` would fix an exported program's sizes.
+        return array.gather(-1, indices)
+
+    def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        dtype = self.widest_type(values)
+        found = values.to(dtype) if axis == () else values.sum(axis, dtype=dtype)
+        if not modes.is_traced() and found.numel() == 1 and values.numel() >= _PARALLEL_SUM:
+            # This order does not depend on the thread count.
+            return values.flatten().cumsum(0, dtype=dtype)[-1].reshape(found.shape)
+        return found
+
+    def stop_gradient(self, array: Array) -> Array:
         return array.detach()
 
+    def check_writable(self, out: Any, logits: Any) -> None:
+        device = logits.device if isinstance(logits, Tensor) else _CPU
+        if not isinstance(out, Tensor) or out.device != device or modes.is_lazy(out):
+            raise ValueError(f"out must be a tensor on {device}, like the logits")
+        steps = out.stride()
+        if 0 in steps and any(n > 1 and not step for n, step in zip(out.shape, steps, strict=True)):
+            raise ValueError("out is an expanded tensor, whose elements share memory")
 
-ARRAYS = TorchArrays()
+    def stored(self, dtype: Any) -> tuple[str, int]:
+        return str(dtype).removeprefix("torch."), dtype.itemsize
+
+    def layout(self, array: Array) -> Layout:
+        return array.dtype, array.shape, array.stride()
+
+    def byte_strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(step * array.itemsize for step in array.stride())
+
+    address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
+
+    def allocator(
+        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+    ) -> Callable[[], Array]:
+        allocate = partial(torch.empty_strided, shape, steps, dtype=dtype, device=_CPU)
+        if prod(shape) * dtype.itemsize < _HUGE_BYTES or sys.platform != "linux":
+            return allocate
+        return lambda: _on_huge_pages(allocate())
+
+    def copy(self, array: Array) -> Array:
+        return array.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _stacked(value: Any) -> Any:
+    """A list that holds tensors as one, with their gradients."""
+    if not isinstance(value, list | tuple):
+        return value
+    if not any(issubclass(kind, Tensor) for kind in leaf_types(value)):
+        return value
+    return torch.stack(ARRAYS.adopt(value))
+
+
+def _on_huge_pages(tensor: Tensor) -> Tensor:
+    """As NumPy asks for its own: faulting in small pages takes longer than a kernel."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    length = tensor.data_ptr() + tensor.nbytes - start
+    _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def allocate_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`torch.empty_like`, except that a broadcast tensor's twin is contiguous."""
+    order = torch.contiguous_format if 0 in tensor.stride() else torch.preserve_format
+    return torch.empty_like(tensor, dtype=dtype, memory_format=order)
+
+
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+ARRAYS = _Arrays()

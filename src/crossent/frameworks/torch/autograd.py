@@ -1,182 +1,127 @@
-"""Backward passes for the operators."""
+"""Kernels as nodes of autograd's graph."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
-from crossent.core.derivatives import Run, pull_back, pull_back_fill
-from crossent.core.measures import statistics_for_gradient
-from crossent.core.tile import Named, Task
-from crossent.core.tiling import LinearSettings
-from crossent.frameworks.torch import ops
-from crossent.frameworks.torch.arrays import ARRAYS, is_transformed
-
-
-class Call(NamedTuple):
-    """What a `Function` is given besides its tensors."""
-
-    names: tuple[str, ...]
-    """Of the tensors."""
-    numbers: Named
-    results: tuple[str, ...]
-    settings: LinearSettings | None = None
-    early: tuple[str, ...] = ()
-    """The gradients that a loss forms in its forward pass."""
-
-    def inputs(self, tensors: tuple[Tensor, ...]) -> Named:
-        return dict(zip(self.names, tensors, strict=False)) | self.numbers
+from crossent.arguments.recipe import Recipe
+from crossent.arrays import leaders
+from crossent.formulas.operands import LOGITS, Array, Holds, Kind, Operand, Values
+from crossent.frameworks.torch import back_ends, devices, modes, standard
+from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.kernels.derivatives import pull_back, worth_saving
+from crossent.kernels.linear.tiling import LinearSettings
+from crossent.kernels.stages import Results
 
 
-def apply(function: Any, inputs: Named, *details: Any) -> Any:
-    tensors: Named = {}
-    for name, value in inputs.items():
-        if isinstance(value, Tensor):
-            # torch.compile cannot trace a Function that is given one tensor twice.
-            repeated = any(value is earlier for earlier in tensors.values())
-            tensors[name] = value.view_as(value) if repeated else value
-    numbers = {name: value for name, value in inputs.items() if name not in tensors}
-    return function.apply(Call(tuple(tensors), numbers, *details), *tensors.values())
+class Differentiable:
+    """A `Kernel` whose results have derivatives by the inputs `tracked`."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        wanted: tuple[Operand, ...],
+        inputs: Values,
+        tracked: tuple[Operand, ...],
+    ) -> None:
+        self.wanted, self.tracked = wanted, tracked
+        self.tensors = [operand for operand, value in inputs.items() if isinstance(value, Tensor)]
+        self.numbers = {o: value for o, value in inputs.items() if o not in self.tensors}
+        self.settings = settings = recipe.linear
+        self.is_early = _forms_gradients_early(recipe, inputs, tracked)
+        self.seed: Results = {}
+        self.saved: tuple[Operand, ...] = ()
+        if self.is_early:
+            self.seed[wanted[0].gradient] = 1.0
+            extra: tuple[Operand, ...] = tuple(operand.gradient for operand in tracked)
+            settings = settings and settings._replace(unrounded=True)
+        else:
+            measures = tuple(result for result in wanted if result.holds is Holds.REAL)
+            self.saved = worth_saving(measures, tuple(inputs), tracked)
+            extra = tuple(operand for operand in self.saved if operand not in wanted)
+        self.forward = back_ends.kernel_for((*wanted, *extra), {**inputs, **self.seed}, settings)
+
+    def __call__(self, inputs: Values, out: Array) -> Results:
+        found = _Function.apply(self, inputs, *[inputs[operand] for operand in self.tracked])  # type: ignore[no-untyped-call]
+        return dict(zip(self.wanted, found, strict=True))
 
 
-def _forward(ctx: Any, call: Call, tensors: tuple[Tensor, ...]) -> Named:
-    """Run the call. Keep its inputs, and the statistics that spare the backward pass a sweep."""
-    inputs, statistics = call.inputs(tensors), statistics_for_gradient(call.results)
-    if call.settings is not None:
-        measures = (*call.results, *statistics)
-        results = ops.run_linear(inputs, measures, call.early, call.settings, unrounded=True)
-    elif call.early:
-        results, statistics = ops.run(inputs, Task(call.results, "logits_gradient")), ()
-        results["logits_gradient"] = results["out"]
-    else:
-        results = ops.run(inputs, Task((*call.results, *statistics)))
-    ctx.call, ctx.statistics = call, statistics
-    ctx.save_for_backward(*tensors, *[results[name] for name in statistics])
-    ctx.set_materialize_grads(False)
-    return results
+def _forms_gradients_early(recipe: Recipe, inputs: Values, tracked: tuple[Operand, ...]) -> bool:
+    """A scalar's gradients are known up to a factor, so the forward pass can form them.
 
-
-def _backward(ctx: Any, inputs: Named, statistics: Named, upstream: Named) -> Named:
-    wanted, back_end = _wanted(ctx), ARRAYS if _differentiated_again(*upstream.values()) else ops
-    if back_end is ops:  # A second derivative has to pass through the statistics.
-        inputs = inputs | statistics
-    if ctx.call.settings is None:
-        return pull_back(back_end.run, inputs, upstream, wanted)
-    inputs = inputs | {f"d_{name}": value for name, value in upstream.items()}
-    results = back_end.run_linear(inputs, (), wanted, ctx.call.settings)
-    return {name: results[f"{name}_gradient"] for name in wanted}
-
-
-def _restore(ctx: Any) -> tuple[Named, Named]:
-    """Once a backward pass: activation checkpointing gives out saved tensors only once."""
-    saved = ctx.saved_tensors
-    return ctx.call.inputs(saved), dict(
-        zip(ctx.statistics, saved[len(ctx.call.names) :], strict=True)
+    That spares a second read of the logits, or a fourth matrix product.
+    """
+    lead = leaders(inputs)[0]
+    if recipe.results[0].kind is not Kind.SCALAR:
+        return False
+    if recipe.linear is not None:
+        by_layer = all(operand.kind is Kind.LAYER for operand in tracked)
+        return by_layer and devices.has_room_for_rows(lead, recipe.linear)
+    # A 16-bit gradient could not be scaled afterwards without losing digits.
+    is_wide = lead.itemsize >= 4
+    return (
+        tracked == (LOGITS,) and is_wide and devices.has_cpu_kernels(lead) and not modes.is_traced()
     )
 
 
-def _wanted(ctx: Any) -> tuple[str, ...]:
-    needs = ctx.needs_input_grad[1:]
-    return tuple([name for name, needed in zip(ctx.call.names, needs, strict=True) if needed])
-
-
-def _ordered(ctx: Any, gradients: Named) -> tuple[Tensor | None, ...]:
-    return None, *[gradients.get(name) for name in ctx.call.names]
-
-
-def _differentiated_again(*upstream: Tensor) -> bool:
-    """Whether the backward pass must itself be differentiable, or runs under `vmap`."""
-    if torch.compiler.is_compiling():
-        return False
-    batched = any(torch._C._functorch.is_legacy_batchedtensor(value) for value in upstream)
-    return torch.is_grad_enabled() or is_transformed() or batched
-
-
-class Measure(Function):
-    """Measures of logits, or of a linear layer's if the call has `settings`."""
-
+class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _forward(ctx, call, tensors)
-        return tuple([results[name] for name in call.results])
+    def forward(ctx: Any, call: Differentiable, inputs: Values, *tracked: Tensor) -> Any:
+        results = call.forward({**inputs, **call.seed}, None)
+        ctx.call, ctx.early = call, None
+        if call.is_early:
+            ctx.early = [(results[o.gradient], inputs[o].dtype) for o in call.tracked]
+        ctx.save_for_backward(*[inputs[o] for o in call.tensors], *[results[o] for o in call.saved])
+        ctx.set_materialize_grads(False)
+        return tuple([results[result] for result in call.wanted])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.call.results, gradients, strict=True)
-        upstream = {name: value for name, value in pairs if value is not None and name != "argmax"}
-        return _ordered(ctx, _backward(ctx, *_restore(ctx), upstream) if upstream else {})
+        call: Differentiable = ctx.call
+        upstream = {
+            result: _dense(gradient)
+            for result, gradient in zip(call.wanted, gradients, strict=True)
+            if gradient is not None and result.holds is Holds.REAL
+        }
+        if not upstream:
+            return (None,) * (2 + len(call.tracked))
+        again = torch.is_grad_enabled() or modes.is_transformed()
+        again = again or any(map(modes.is_batched, upstream.values()))
+        if ctx.early is not None and not again:
+            # They are handed over without a copy; a second backward pass recomputes them.
+            early, ctx.early = ctx.early, None
+            return None, None, *_scaled(early, upstream[call.wanted[0]])
 
-
-class Fill(Function):
-    """`softmax` or `log_softmax`."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, logits: Tensor) -> Tensor:
-        filled: Tensor = ops.run(call.inputs((logits,)), Task(fill=call.results[0]))["out"]
-        ctx.call = call
-        ctx.save_for_backward(logits, filled if call.results[0] == "softmax" else None)
-        return filled
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
-        logits, probabilities = ctx.saved_tensors
-        run: Run = ARRAYS.run if _differentiated_again(upstream) else ops.run
-        return None, pull_back_fill(
-            run, ARRAYS.xp, ctx.call.inputs((logits,)), probabilities, upstream
+        tensors = iter(ctx.saved_tensors)
+        inputs = {operand: next(tensors) for operand in call.tensors} | call.numbers
+        # A second derivative has to pass through the statistics.
+        saved = {} if again else dict(zip(call.saved, tensors, strict=True))
+        back_end = standard if again else back_ends.choose({**inputs, **upstream})
+        found = pull_back(
+            ARRAYS, _run(back_end, call.settings), inputs, saved, upstream, call.tracked
         )
+        return None, None, *map(found.get, call.tracked)
 
 
-class Loss(Function):
-    """As `Measure`, for a loss whose upstream gradients are known up to a factor.
-
-    The first result is a zero that the caller adds to the loss, so its gradient is that factor.
-    The measures that follow carry no gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _forward(ctx, call, tensors)
-        ctx.early = {name: results[f"{name}_gradient"] for name in call.early}
-        measures = [results[name] for name in call.results]
-        ctx.mark_non_differentiable(*measures)
-        return measures[0].new_zeros(()), *measures
-
-    @staticmethod
-    def backward(ctx: Any, factor: Tensor | None, *unused: Any) -> tuple[Tensor | None, ...]:
-        if factor is None:
-            return _ordered(ctx, {})
-        inputs, statistics = _restore(ctx)
-        if not ctx.early or _differentiated_again(factor):
-            rows = inputs["logits" if ctx.call.settings is None else "hidden"].shape[:-1]
-            upstream = {
-                name: (factor * inputs[f"d_{name}"]).expand(rows) for name in ctx.call.results
-            }
-            return _ordered(ctx, _backward(ctx, inputs, statistics, upstream))
-        if torch.compiler.is_compiling():
-            scaled = {
-                name: (early * factor).to(inputs[name].dtype) for name, early in ctx.early.items()
-            }
-            return _ordered(ctx, scaled)
-        # Hand the gradients over without a copy; a second backward pass recomputes them.
-        gradients, ctx.early = ctx.early, {}
-        for name, early in gradients.items():
-            if not factor.is_cpu or factor != 1:
-                early.mul_(factor)
-            gradients[name] = early.to(inputs[name].dtype)
-        return _ordered(ctx, gradients)
+def _run(back_end: Any, settings: LinearSettings | None) -> Any:
+    if settings is None:
+        return back_end.run
+    return lambda wanted, inputs: back_end.run_linear(wanted, inputs, settings)
 
 
-class Total(Function):
-    """A float64 sum on the CPU that does not depend on the thread count."""
+def _dense(gradient: Tensor) -> Tensor:
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    return gradient.clone() if modes.is_lazy(gradient) else gradient
 
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, axis: int | None) -> Tensor:
-        ctx.shape, ctx.dtype, ctx.axis = values.shape, values.dtype, axis
-        total: Tensor = torch.ops.crossent.total(values.detach(), axis)
-        return total
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        upstream = upstream if ctx.axis is None else upstream.unsqueeze(ctx.axis)
-        return upstream.to(ctx.dtype).expand(ctx.shape), None
+def _scaled(early: list[tuple[Tensor, torch.dtype]], factor: Tensor) -> list[Tensor]:
+    if modes.is_traced() or not modes.has_memory(factor):
+        return [(gradient * factor).to(dtype) for gradient, dtype in early]
+    if not factor.is_cpu or factor.item() != 1.0:
+        for gradient, _ in early:
+            gradient.mul_(factor)
+    return [
+        gradient if gradient.dtype == dtype else gradient.to(dtype) for gradient, dtype in early
+    ]

@@ -1,4 +1,4 @@
-"""Picks the back end for plain tensors by their device."""
+"""Picks the back end for plain tensors by their device. Nothing here records for autograd."""
 
 import importlib.util
 import math
@@ -6,18 +6,27 @@ from functools import cache
 
 import torch
 
-from crossent.core.tile import FILL_TYPES, LEADING_INPUTS, Array, Named, Task
-from crossent.core.tiling import LinearSettings
+from crossent.arrays import leaders
+from crossent.formulas.operands import LOGITS, Array, Kind, Operand, Values
+from crossent.frameworks.numpy import CPU
 from crossent.frameworks.torch.arrays import ARRAYS
-from crossent.frameworks.torch.group import GroupPeers
 from crossent.frameworks.torch.products import CudaDevice, TensorDevice
-from crossent.frameworks.torch.views import allocate_like, as_array, as_arrays, as_tensor
-from crossent.kernels import cpu, linear
-from crossent.kernels.cpu.products import CPU
-from crossent.kernels.linear.device import Device, allows_accumulator
+from crossent.frameworks.torch.views import as_array, as_tensor
+from crossent.kernels import portable
+from crossent.kernels.cpu import calls
+from crossent.kernels.linear import layer
+from crossent.kernels.linear.budget import allows_accumulator
+from crossent.kernels.linear.device import Device
+from crossent.kernels.linear.tiling import LinearSettings
+from crossent.kernels.stages import Kernel, Results
 
 
 def has_cpu_kernels(tensor: Array) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def is_at_hand(tensor: Array) -> bool:
+    """Whether its values can be read without waiting for a device."""
     return bool(tensor.is_cpu)
 
 
@@ -32,51 +41,54 @@ def has_gpu_kernels(device: torch.device) -> bool:
     )
 
 
-def _suits_gpu_kernels(inputs: Named, names: tuple[str, ...]) -> bool:
-    tensors = [inputs[name] for name in names if name in inputs]
-    return has_gpu_kernels(tensors[0].device) and ARRAYS.result_type(*tensors) == torch.float32
+def _suits_gpu_kernels(inputs: Values) -> bool:
+    tensors = leaders(inputs)
+    return has_gpu_kernels(tensors[0].device) and ARRAYS.working_type(*tensors) == torch.float32
 
 
-def run(inputs: Named, task: Task, out: Array = None) -> Named:
-    first = inputs["logits" if "logits" in inputs else "p"]
-    if task.fill is not None and out is None:
-        out = allocate_like(first, inputs[FILL_TYPES[task.fill]].dtype)
-    if has_cpu_kernels(first):
-        arrays = cpu.run(as_arrays(inputs), task, None if out is None else as_array(out))
-        results = {name: as_tensor(arrays[name]) for name in task.measures}
-    elif "logits" in inputs and _suits_gpu_kernels(inputs, LEADING_INPUTS):
-        from crossent.kernels import gpu
+def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Kernel:
+    if has_cpu_kernels(leaders(inputs)[0]):
+        return calls.kernel_for(ARRAYS, wanted, inputs, out)
+    if LOGITS in inputs and _suits_gpu_kernels(inputs):
+        from crossent.kernels.gpu import calls as gpu
 
-        results = gpu.run(inputs, task, out)
-    else:
-        found = ARRAYS.run(inputs, task, out)
-        results = {name: found[name].contiguous() for name in task.measures}
-    return results if out is None else results | {"out": out}
+        return lambda inputs, out: gpu.run(wanted, inputs, out)
+    return lambda inputs, out: _run_portable(wanted, inputs, out)
 
 
-def run_linear(
-    inputs: Named,
-    measures: tuple[str, ...],
-    gradients: tuple[str, ...],
-    settings: LinearSettings,
-    unrounded: bool,
-) -> Named:
-    hidden, group = inputs["hidden"], settings.shard.group
+def run(wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
+    return kernel_for(wanted, inputs, out)(inputs, out)
+
+
+@torch.no_grad()
+def _run_portable(wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Results:
+    return written_to(out, portable.run(ARRAYS, wanted, inputs))
+
+
+def written_to(out: Array, results: Results) -> Results:
+    """With `out` in place of the one full-size result, unless it is None."""
+    if out is None:
+        return results
+    full = next(result for result in results if result.kind is Kind.FULL)
+    return results | {full: out.detach().copy_(results[full])}
+
+
+@torch.no_grad()
+def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> Results:
+    hidden, peers = leaders(inputs)[0], None
     on_views = has_cpu_kernels(hidden)
-    device: Device = CPU
+    if settings.shard.group:
+        from crossent.frameworks.torch.group import GroupPeers
+
+        peers = GroupPeers(settings.shard.group, on_views=on_views)
     if not on_views:
-        on_gpu = _suits_gpu_kernels(inputs, ("hidden", "weight", "q_hidden", "q_weight"))
-        device = (CudaDevice if on_gpu else TensorDevice)(hidden.device, run)
-    results = linear.run(
-        device,
-        as_arrays(inputs) if on_views else inputs,
-        measures,
-        gradients,
-        settings,
-        GroupPeers(group, on_views=on_views) if group else None,
-        unrounded=unrounded,
-    )
-    return {name: as_tensor(array) for name, array in results.items()} if on_views else results
+        device: Device = (CudaDevice if _suits_gpu_kernels(inputs) else TensorDevice)(
+            hidden.device, run
+        )
+        return layer.run(device, wanted, inputs, settings, peers)
+    views = {operand: as_array(value) for operand, value in inputs.items()}
+    results = layer.run(CPU, wanted, views, settings, peers)
+    return {result: as_tensor(results[result]) for result in wanted}
 
 
 def has_room_for_rows(hidden: Array, settings: LinearSettings) -> bool:

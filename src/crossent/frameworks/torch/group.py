@@ -1,44 +1,39 @@
 """A vocabulary split over a `torch.distributed` group."""
 
-import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossent.core.tile import Array, Named
-from crossent.core.tiling import Shard
+from crossent.formulas.operands import Array, Values
+from crossent.frameworks.shards import is_dtensor
+from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.views import as_tensor
-from crossent.kernels.linear.device import LAYER_INPUTS
+from crossent.kernels.stages import Results
 
 
-def is_dtensor(value: Any) -> bool:
-    # Without this module there are none, and it is slow to import.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def unwrap_dtensors(inputs: Named, group: Any) -> Any:
-    """Replace a layer's DTensors with their local parts. Returns the group that splits it."""
+def unwrap_dtensors(layers: Sequence[Any], group: Any) -> tuple[list[Any], Any]:
+    """The local parts of each layer's hidden states, weight and bias, and the group of the rest."""
     from torch.distributed import tensor as dtensor
 
-    mesh = inputs["weight"].device_mesh if is_dtensor(inputs["weight"]) else None
-    for name in LAYER_INPUTS:
-        if name not in inputs or (name.endswith("hidden") and not is_dtensor(inputs[name])):
+    mesh, local = layers[1].device_mesh if is_dtensor(layers[1]) else None, list(layers)
+    for index, value in enumerate(layers):
+        name = ("hidden", "weight", "bias")[index % 3]
+        if value is None or (name == "hidden" and not is_dtensor(value)):
             continue
-        value = inputs[name]
-        expected = (dtensor.Replicate() if name.endswith("hidden") else dtensor.Shard(0),)
+        expected = (dtensor.Replicate() if name == "hidden" else dtensor.Shard(0),)
         placements = value.placements if is_dtensor(value) else "no placement"
         if placements != expected or value.device_mesh != mesh:
             raise ValueError(
                 f"{name} has {placements}, but DTensors must share one 1-D mesh, with weight and "
                 "bias split by rows, Shard(0), and hidden plain or replicated; redistribute them"
             )
-        inputs[name] = value.to_local()
+        local[index] = value.to_local()
     if group is not None or mesh is None:
         raise ValueError("a DTensor weight brings its own group; leave group= out")
-    return mesh.get_group()
+    return local, mesh.get_group()
 
 
 def wrap_like(local: Tensor, original: Any) -> Tensor:
@@ -52,15 +47,15 @@ def wrap_like(local: Tensor, original: Any) -> Tensor:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def find_shard(group: Any, inputs: Named, replicated: list[Tensor]) -> Shard:
-    """Exchange class counts, and make sure that every rank has the same batch.
+def find_shard(group: Any, layers: Sequence[Any], replicated: Sequence[Any]) -> tuple[Any, ...]:
+    """The fields of a `Shard`. Exchanges class counts, and makes sure of one batch.
 
     Ranks that kept different rows would wait for each other for ever. After this they all
     take the same steps, or all raise.
     """
-    hidden = inputs["hidden"]
-    own = torch.tensor([len(inputs["weight"]), hidden.numel(), 0], device=hidden.device)
-    for values in replicated:
+    hidden, weight, *batch = ARRAYS.adopt([*layers[:2], *(v for v in replicated if v is not None)])
+    own = torch.tensor([len(weight), hidden.numel(), 0], device=hidden.device)
+    for values in batch:
         own[2] += _checksum(values)
     counts, sizes, checksums = zip(*(part.tolist() for part in _gather(own, group)), strict=True)
     for rank in range(len(counts)):
@@ -71,7 +66,7 @@ def find_shard(group: Any, inputs: Named, replicated: list[Tensor]) -> Shard:
             )
         if not counts[rank]:
             raise ValueError(f"rank {rank} of the group has no rows of weight")
-    return Shard(sum(counts[: dist.get_rank(group)]), sum(counts), max(counts), group.group_name)
+    return sum(counts[: dist.get_rank(group)]), sum(counts), max(counts), group.group_name
 
 
 def _checksum(values: Tensor) -> Tensor:
@@ -94,7 +89,7 @@ class GroupPeers:
         self._group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined,arg-type,unused-ignore]
         self._on_views = on_views
 
-    def gather(self, statistics: Named) -> list[Named]:
+    def gather(self, statistics: Values) -> list[Results]:
         own = {name: self._tensor(values) for name, values in statistics.items()}
         # One exchange for all: float64 holds each of them exactly, class indices too.
         parts = _gather(torch.stack([values.double() for values in own.values()]), self._group)

@@ -3,27 +3,32 @@
 from collections.abc import Callable
 from typing import Any
 
-import array_api_compat.torch as xp
 import torch
 
-from crossent.core.tile import Array, Named, Task
+from crossent.arrays import Arrays
+from crossent.formulas.operands import Array, Operand, Values
+from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.kernels.stages import Results
 
 
 class TensorDevice:
     """Any device, with the portable path between float32 or float64 products."""
 
-    xp = xp
+    arrays: Arrays = ARRAYS
     default_workspace = 2 << 30
     fewest_rows = 512
     accumulates = True
     alignment = 1
     temporaries = 16
 
-    def __init__(self, device: torch.device, run: Callable[[Named, Task, Array], Named]) -> None:
+    def __init__(self, device: torch.device, run: Callable[..., Results]) -> None:
         self._device, self._run = device, run
 
-    def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
-        return self._run(inputs, task, out)
+    def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
+        return self._run(wanted, inputs, out)
+
+    def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return self.empty((), dtype).expand(shape)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
         double = any(array.dtype == torch.float64 for array in arrays)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from crossent.kernels.cpu.vectors import FLOAT64, DType, Operand, Value, intrinsic, opaque
+from crossent.kernels.cpu.vectors import FLOAT64, INT64, DType, Operand, Value, intrinsic, opaque
 from crossent.kernels.cpu.vectors import where as where
 
-finfo = np.finfo
+finfo, int64 = np.finfo, INT64
 
 _LIFT = 64
 _LN2 = math.log(2)
@@ -22,7 +22,7 @@ _EXPM1_OVER_R = {
 _LOG_TERMS = {4: 4, 8: 10}  # Of the series of atanh, for arguments up to 0.172.
 
 
-def astype(value: Value, dtype: DType) -> Value:
+def astype(value: Value, dtype: DType, copy: bool = False) -> Value:
     return value.astype(dtype)
 
 
@@ -130,26 +130,41 @@ def _exponent(x: Value) -> Value:
     return (_bits(x) - _bits(x.constant(math.sqrt(0.5)))) >> finfo(x.dtype).nmant
 
 
-def _log_of_parts(k: Value, f: Value) -> Value:
-    """`k ln 2 + log1p(f)`, from log1p(f) = 2 atanh(s) with s = f / (2 + f) and 2s = f - sf."""
+def _log1p_near_zero(f: Value) -> Value:
+    """From log1p(f) = 2 atanh(s), with s = f / (2 + f) and 2s = f - sf."""
     s = f / (2.0 + f)
     atanh = [2 / (2 * term + 3) for term in range(_LOG_TERMS[f.dtype.itemsize])]
-    log1p_f = _multiply_add(s, _multiply_add(s * s, _polynomial(s * s, atanh), -f), f)
-    return _multiply_add(k.astype(np.dtype(np.int32)).astype(f.dtype), _LN2, log1p_f)
+    return _multiply_add(s, _multiply_add(s * s, _polynomial(s * s, atanh), -f), f)
+
+
+def _as_float(k: Value, like: Value) -> Value:
+    return k.astype(np.dtype(np.int32)).astype(like.dtype)
 
 
 def log1p(x: Value) -> Value:
     """For x > -1 and far from overflow, or NaN."""
     k = _exponent(1.0 + x)
     shrink = (_bits(x.constant(1.0)) - (k << finfo(x.dtype).nmant)).view(x.dtype)
-    return _log_of_parts(k, _multiply_add(x, shrink, shrink - 1.0))
+    rest = _log1p_near_zero(_multiply_add(x, shrink, shrink - 1.0))
+    return _multiply_add(_as_float(k, x), _LN2, rest)
 
 
-def log(x: Value) -> Value:
-    """For finite x > 0, subnormal numbers included. Any other x gives a meaningless result."""
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """k and `log(x / 2**k)`, for finite x > 0, subnormal numbers included."""
     info = finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
     normal = where(subnormal, x * 2.0**_LIFT, x)
     k = _exponent(normal)
     mantissa = (_bits(normal) - (k << info.nmant)).view(x.dtype)
-    return _log_of_parts(where(subnormal, k - _LIFT, k), mantissa - 1.0)
+    return _as_float(where(subnormal, k - _LIFT, k), x), _log1p_near_zero(mantissa - 1.0)
+
+
+def log(x: Value) -> Value:
+    """Meaningless unless x is finite and above 0."""
+    k, rest = _log_parts(x)
+    return _multiply_add(k, _LN2, rest)
+
+
+def log2(x: Value) -> Value:
+    k, rest = _log_parts(x)
+    return _multiply_add(rest, 1 / _LN2, k)

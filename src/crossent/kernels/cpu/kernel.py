@@ -1,117 +1,268 @@
-"""A kernel's outer loops: threads claim runs of tiles, and the program runs on each tile."""
+"""A kernel's outer loops: for each pass, threads claim chunks of tiles and run the program on them.
 
+Chunks depend on the shape alone, and their sums are added in order. So no result depends on the
+number of threads.
+"""
+
+import operator
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-
-from crossent.core.program import evaluate
-from crossent.core.tile import Point
+from crossent.formulas.losses import Fault
+from crossent.formulas.operands import Holds, Operand, Total
+from crossent.formulas.program import Program
+from crossent.formulas.rows import counted
+from crossent.formulas.schedule import Pass, schedule_for
+from crossent.formulas.scopes import BY_CLASS, Row
 from crossent.kernels.cpu import functions as xp
-from crossent.kernels.cpu.layouts import LAYOUTS
-from crossent.kernels.cpu.storage import Processor, Storage
-from crossent.kernels.cpu.tile import Frame, Matrix
-from crossent.kernels.cpu.variant import FULL_ARRAYS, NUMBER, Variant
+from crossent.kernels.cpu.arguments import Arguments
+from crossent.kernels.cpu.layouts import LAYOUTS, NOTE_BYTES, Share, SharedTile
+from crossent.kernels.cpu.processor import Processor
+from crossent.kernels.cpu.storage import first_lanes
+from crossent.kernels.cpu.tile import Frame, VectorTile
+from crossent.kernels.cpu.variant import MOST_PARTS, Variant
 from crossent.kernels.cpu.vectors import (
+    BOOL,
+    CACHE_LINE,
+    FLOAT64,
     INT32,
     INT64,
     State,
     Value,
+    address_of,
+    atomic,
     branch,
+    call,
+    define,
     each,
-    fetch_and_add,
-    prefetch,
-    repeat_while,
+    load,
+    loop,
+    new_module,
+    only_if,
+    repeat,
     stack_space,
     store,
 )
 
-
-def record_kernel(variant: Variant, processor: Processor, arguments: State) -> None:
-    """One thread's work. Full arrays are [slab, row, class], and the others are contiguous.
-
-    `arguments` holds each input or its address under its name, `<name>.stride<axis>` for the full
-    arrays, `result.<measure>`, the three sizes, `threads`, and `counter`: the address of the
-    number of tiles claimed so far, or 0 for a thread that works alone.
-    """
-    lanes = processor.vector_bytes // np.dtype(variant.dtype).itemsize
-    if variant.classes:
-        arguments = arguments | {"classes": arguments["rows"].constant(variant.classes)}
-    height = lanes if LAYOUTS[variant.layout].rows_in_lanes else 1
-    tiles_a_slab = (arguments["rows"] + (height - 1)) // height
-    tiles = arguments["slabs"] * tiles_a_slab
-    # Short runs even out threads of unequal speed; rows do not depend on who computes them.
-    run = xp.maximum(tiles // (arguments["threads"] * 16), 1)
-
-    own_counter = stack_space(tiles.builder, 8)
-    store(own_counter, tiles.constant(0))
-    counter = xp.where(arguments["counter"] == 0, own_counter, arguments["counter"])
-
-    def one_tile(tile: Value) -> None:
-        slab = tile // tiles_a_slab
-        row = (tile - slab * tiles_a_slab) * height
-        _record_tile(variant, Storage(processor, variant.dtype, lanes), arguments, slab, row)
-
-    def claim() -> Value:
-        first = fetch_and_add(counter, run)
-        each(first, xp.minimum(first + run, tiles), 1, one_tile)
-        return first + run < tiles
-
-    repeat_while(tiles.builder, claim)
+_MOST_CHUNKS = 512
+_FEWEST_CHUNK_ELEMENTS = 8192
+_ROWS_WORTH_SHARING = 50_000
+"""Of a pass that visits no classes."""
 
 
-def _record_tile(
-    variant: Variant, plain: Storage, arguments: State, slab: Value, row: Value
+class _Board:
+    """What a kernel's threads share, on the stack of the one that called it."""
+
+    def __init__(self, address: Value, totals: list[Total]) -> None:
+        self.fixed, self.varying, self.threads = address, address + 8, address + 16
+        self.totals = {total: address + 24 + 8 * k for k, total in enumerate(totals)}
+        start = address + self._header_bytes(totals)
+        self.claimed = start - CACHE_LINE
+        """The number of chunks, which has a cache line to itself."""
+        self.sums = {total: start + 8 * _MOST_CHUNKS * k for k, total in enumerate(totals)}
+        self.notes = start + 8 * _MOST_CHUNKS * len(totals)
+
+    @staticmethod
+    def _header_bytes(totals: list[Total]) -> int:
+        return (2 + (3 + len(totals)) * 8 // CACHE_LINE) * CACHE_LINE
+
+    @classmethod
+    def size(cls, totals: list[Total], *, has_notes: bool) -> int:
+        sums = 8 * _MOST_CHUNKS * len(totals)
+        return cls._header_bytes(totals) + sums + has_notes * MOST_PARTS * NOTE_BYTES
+
+    def read_totals(self) -> State:
+        return {total: load(address, FLOAT64) for total, address in self.totals.items()}
+
+
+def record_kernel(name: str, variant: Variant, processor: Processor) -> Any:
+    """A module with the function `name(fixed, varying)`."""
+    module, schedule = new_module(), schedule_for(variant.wanted, variant.given)
+    totals = [total for one in schedule.passes for total in one.totals]
+
+    def worker(one: Pass, round: int, noted: list[State]) -> Callable[[Value], None]:
+        def work(address: Value) -> None:
+            board = _Board(address, totals)
+            blocks = (load(block, INT64) for block in (board.fixed, board.varying))
+            arguments = Arguments(variant, processor, *blocks)
+            _Round(variant, arguments, board, one, round, noted).work()
+
+        return work
+
+    def entry(fixed: Value, varying: Value) -> Value | None:
+        arguments = Arguments(variant, processor, fixed, varying)
+        address = stack_space(
+            fixed.builder, _Board.size(totals, has_notes=variant.layout == "shared")
+        )
+        board = _Board(address, totals)
+        store(board.fixed, fixed)
+        store(board.varying, varying)
+        for one in schedule.passes:
+            noted: list[State] = []
+            last = len(one.program.sweeps) if variant.layout == "shared" else 0
+            for round in range(last + 1):
+                function = address_of(
+                    define(module, "", 1, worker(one, round, noted)), fixed.builder
+                )
+                _run_on_team(arguments, board, function, address, one.program.visits_classes)
+            _Round(variant, arguments, board, one, last, noted).add_up()
+
+        given = arguments.uniform | board.read_totals()
+        frame = Frame(given, {}, {}, arguments.rows, arguments.classes, arguments.dtype, INT64, 1)
+        row, fault = Row(VectorTile(frame), frozenset((*variant.given, *totals))), None
+        for scalar in schedule.scalars:
+            if isinstance(scalar, Fault):
+                fault = row[scalar]
+            else:
+                arguments.storage(scalar, 1).write(arguments.addresses[scalar], row[scalar])
+        return fault
+
+    define(module, name, 2, entry)
+    return module
+
+
+def _run_on_team(
+    arguments: Arguments, board: _Board, function: Value, address: Value, visits_classes: bool
 ) -> None:
-    tile_type, dtype = LAYOUTS[variant.layout], np.dtype(variant.dtype)
-    index_type = INT64 if variant.long_rows else INT32
-    rows_left, classes = arguments["rows"] - row, arguments["classes"]
-    row_lanes, row_count = (plain.lanes, rows_left) if tile_type.rows_in_lanes else (1, None)
+    threads = arguments.threads
+    if not visits_classes:
+        threads = xp.where(arguments.slabs * arguments.rows < _ROWS_WORTH_SHARING, 1, threads)
+    store(board.threads, threads)
+    store(board.claimed, threads.constant(0))
+    only_if(threads == 1, lambda: call(function, address))
+    only_if(
+        threads > 1, lambda: call(arguments.start_team, function, address, threads, arguments.team)
+    )
 
-    def per_row(name: str, stored: str) -> tuple[Storage, Value]:
-        storage = plain._replace(stored=stored, lanes=row_lanes)
-        address = arguments[name] + (slab * arguments["rows"] + row) * storage.itemsize
-        if tile_type.rows_in_lanes:  # The processor does not see these coming by itself.
-            prefetch(address + 2048, row_lanes * storage.itemsize)
-        return storage, address
 
-    given, matrices = {}, {}
-    for name, stored in variant.inputs:
-        if stored == NUMBER:
-            given[name] = arguments[name]
-        elif name in FULL_ARRAYS:
-            strides = [arguments[f"{name}.stride{axis}"] for axis in range(3)]
-            address = arguments[name] + slab * strides[0] + row * strides[1]
-            matrices[name] = Matrix(plain._replace(stored=stored), address, *strides[1:])
-        elif name == "class_weights":
-            zero = row.constant(0)
-            matrices[name] = Matrix(plain._replace(stored=stored), arguments[name], zero, zero)
+class _Round:
+    """One pass over the rows. Where threads share rows, it takes one round more than its sweeps."""
+
+    def __init__(
+        self,
+        variant: Variant,
+        arguments: Arguments,
+        board: _Board,
+        one: Pass,
+        round: int,
+        noted: list[State],
+    ) -> None:
+        self.variant, self.arguments, self.board = variant, arguments, board
+        self.program, self.totals, self.round, self.noted = one.program, one.totals, round, noted
+        self.tile_type = LAYOUTS[variant.layout if one.program.visits_classes else "rows"]
+        self.is_shared = self.tile_type is SharedTile
+        if self.is_shared and round < len(one.program.sweeps):
+            sweeps = one.program.sweeps[: round + 1]
+            self.program, self.totals = (
+                one.program._replace(sweeps=sweeps, per_row=(), per_class=()),
+                (),
+            )
+
+        self.known = arguments.uniform | board.read_totals()
+        self.rows = arguments.rows
+        slabs, elements = arguments.slabs, arguments.classes
+        if not one.program.visits_classes:
+            self.rows, slabs, elements = slabs * self.rows, slabs.constant(1), slabs.constant(1)
+        self.height = arguments.lanes if self.tile_type.rows_in_lanes else 1
+        self.tiles_a_slab = (self.rows + (self.height - 1)) // self.height
+        self.tiles = slabs * self.tiles_a_slab * (arguments.parts if self.is_shared else 1)
+        fewest = elements.constant(_FEWEST_CHUNK_ELEMENTS) // (elements * self.height) + 1
+        self.chunk = xp.maximum((self.tiles + (_MOST_CHUNKS - 1)) // _MOST_CHUNKS, fewest)
+        self.chunks = (self.tiles + self.chunk - 1) // self.chunk
+
+    def work(self) -> None:
+        """One thread's. Claims shrink as the end nears, which evens out the threads' speeds."""
+        board, chunks = self.board, self.chunks
+        share = load(board.threads, INT64) * 2 - 1
+
+        def claim(state: State) -> tuple[State, Value]:
+            count = (chunks - xp.minimum(atomic("add", board.claimed, 0), chunks)) // share + 1
+            first = atomic("add", board.claimed, count)
+            each(first, xp.minimum(first + count, chunks), 1, self._run_chunk)
+            return state, first + count < chunks
+
+        repeat(chunks.builder, {}, claim)
+
+    def add_up(self) -> None:
+        zero = self.chunks.constant(0.0, FLOAT64)
+
+        def add(chunk: Value, sums: State) -> State:
+            return {t: sums[t] + load(self.board.sums[t] + chunk * 8, FLOAT64) for t in sums}
+
+        sums = loop(self.chunks.constant(0), self.chunks, 1, dict.fromkeys(self.totals, zero), add)
+        for total, value in sums.items():
+            store(self.board.totals[total], value)
+
+    def _run_chunk(self, chunk: Value) -> None:
+        zero = chunk.constant(0.0, FLOAT64).broadcast(self.height)
+        first = chunk * self.chunk
+        stop = xp.minimum(first + self.chunk, self.tiles)
+        sums = loop(first, stop, 1, dict.fromkeys(self.totals, zero), self._run_tile)
+        for total, value in sums.items():
+            store(self.board.sums[total] + chunk * 8, xp.across_lanes(value, operator.add))
+
+    def _run_tile(self, index: Value, sums: State) -> State:
+        arguments, program, part = self.arguments, self.program, None
+        if self.is_shared:
+            whole = index // arguments.parts
+            index, part = whole, index - whole * arguments.parts
+        slab = index // self.tiles_a_slab
+        row = (index - slab * self.tiles_a_slab) * self.height
+        first = slab * self.rows + row
+        left = self.rows - row if self.tile_type.rows_in_lanes else None
+
+        frame = self._frame(slab, row, first, left)
+        if part is None:
+            tile = self.tile_type(frame)
         else:
-            storage, address = per_row(name, stored)
-            value = storage.read(address, row_count)
-            if name == "labels":  # Out of range becomes -1 before any bits are dropped.
-                value = xp.where((value >= 0) & (value < classes), value, -1).astype(index_type)
-            given[name] = value if name in ("labels", "counted") else value.astype(dtype)
+            notes = self.board.notes + first * arguments.parts * NOTE_BYTES
+            tile = SharedTile(frame, Share(part, arguments.parts, self.round, notes, self.noted))
+        results = _run_program(program, tile, self.height)
+        for result in self.variant.results:
+            if result.operand in results:
+                arguments.write_rows(result.operand, results[result.operand], first, left)
 
-    names = [name for name, _ in variant.inputs]
-    frame = Frame(names, given, matrices, rows_left, classes, dtype, index_type, plain.lanes)
-    tile = tile_type(frame)
+        terms = {total: results[total.of].astype(FLOAT64) for total in sums}
+        if left is not None or part is not None:
+            adds: Any = part == 0 if left is None else first_lanes(left, self.height)
+            terms = {total: xp.where(adds, term, 0.0) for total, term in terms.items()}
+        return {total: sums[total] + terms[total] for total in sums}
 
-    def finish(results: State, formula: Callable[[Point], Value] | None) -> State:
-        for measure, value in results.items():
-            storage, address = per_row(f"result.{measure}", variant.result_type(measure))
-            storage.write(address, value, row_count)
-        if formula is not None:
-            tile.fill(formula)
-        return {}
+    def _frame(self, slab: Value, row: Value, first: Value, left: Value | None) -> Frame:
+        arguments, known = self.arguments, self.known
+        given, inputs = {}, {}
+        for operand in self.program.reads:
+            if operand in known:
+                given[operand] = known[operand]
+            elif operand.kind in BY_CLASS:
+                inputs[operand] = arguments.matrix(operand, slab, row)
+            else:
+                given[operand] = arguments.read_rows(operand, first, left)
+        outputs = {result: arguments.matrix(result, slab, row) for result in self.program.per_class}
+        index_type = INT64 if self.variant.long_rows else INT32
+        sizes = self.rows - row, arguments.classes
+        return Frame(given, inputs, outputs, *sizes, arguments.dtype, index_type, arguments.lanes)
+
+
+def _run_program(program: Program, tile: VectorTile, height: int) -> State:
+    """Write the per-class results, and give the per-row ones."""
+    row = Row(tile, program.given)
+
+    def type_of(result: Operand) -> Any:
+        types = {Holds.WIDE: FLOAT64, Holds.INDEX: INT64, Holds.FLAG: BOOL}
+        return types.get(result.holds, tile.dtype)
 
     def compute() -> State:
-        return finish(*evaluate(tile, variant.task))
+        results = program.measure(row)
+        if program.per_class:
+            tile.fill(lambda point: program.fill(row, point))
+        return {r: value.astype(type_of(r)).broadcast(height) for r, value in results.items()}
 
     def skip() -> State:
-        zero, task = row.constant(0.0, dtype), variant.task
-        return finish(dict.fromkeys(task.measures, zero), (lambda _: zero) if task.fill else None)
+        zero = tile.ones().constant(0.0)
+        if program.per_class:
+            tile.fill(lambda _: dict.fromkeys(program.per_class, zero))
+        return {result: zero.constant(0, type_of(result)) for result in program.per_row}
 
-    if "counted" in given and not tile_type.rows_in_lanes:
-        branch(given["counted"], compute, skip)
-    else:
-        compute()
+    counts = counted(row)
+    return compute() if counts is None or tile.rows_in_lanes else branch(counts, compute, skip)

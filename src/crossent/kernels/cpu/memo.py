@@ -1,39 +1,41 @@
 """Spares the pass that writes a row from repeating the exponentials of the pass that summed it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
-from crossent.kernels.cpu.vectors import Value, load, store
+from crossent.formulas.operands import Operand
+from crossent.kernels.cpu.vectors import Value, load, stack_space, store
 
 
 class ExpMemo:
-    """Keeps the exponentials of the inputs that have `room` on the stack, by class."""
+    """Keeps the exponentials of full inputs on the stack, for rows of up to `classes`."""
 
-    def __init__(self, room: dict[str, Value], class_bytes: int) -> None:
-        self.room, self.class_bytes = room, class_bytes
-        self.reads: list[tuple[Value, str, Value]] = []
-        """Each value read from a full input, with that input's name and the class."""
-        self._phase = ""
-
-    def keeping(self) -> AbstractContextManager[None]:
-        return self._during("keep")
-
-    def recalling(self) -> AbstractContextManager[None]:
-        return self._during("recall")
-
-    def exp(self, values: Value, compute: Callable[[], Value]) -> Value:
-        """Values that are not an input as it was read, such as capped ones, are not kept."""
-        for read, name, position in self.reads:
-            if read is values and name in self.room and self._phase:
-                address = self.room[name] + position * self.class_bytes
-                if self._phase == "recall":
-                    return load(address, values.dtype, values.lanes)
-                store(address, computed := compute())
-                return computed
-        return compute()
+    def __init__(self, classes: int | None, class_bytes: int) -> None:
+        self.classes, self.class_bytes = classes, class_bytes
+        self.reads: list[tuple[Value, Operand, Value]] = []
+        """Each value read from a full input, with that input and the class."""
+        self._room: dict[Operand, Value] = {}
+        self._kept: set[Operand] = set()
+        self._in_loop = False
 
     @contextmanager
-    def _during(self, phase: str) -> Iterator[None]:
-        self._phase = phase
+    def over_all_classes(self) -> Iterator[None]:
+        """Around a loop. What it keeps, later ones recall."""
+        self._in_loop = self.classes is not None
         yield
-        self._phase = ""
+        self._in_loop = False
+        self._kept = set(self._room)
+
+    def exp(self, values: Value, compute: Callable[[], Value], *, keep: bool) -> Value:
+        """Values that are not an input as it was read, such as capped ones, are not kept."""
+        for read, operand, position in self.reads if self._in_loop else ():
+            if read is values and operand in self._kept:
+                address = self._room[operand] + position * self.class_bytes
+                return load(address, values.dtype, values.lanes)
+            if read is values and keep:
+                if operand not in self._room:
+                    size = (self.classes or 0) * self.class_bytes
+                    self._room[operand] = stack_space(values.builder, size)
+                store(self._room[operand] + position * self.class_bytes, computed := compute())
+                return computed
+        return compute()

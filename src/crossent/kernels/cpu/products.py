@@ -7,26 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from crossent.core.tile import Array, Named, Namespace, Task
-from crossent.kernels import cpu
-from crossent.kernels.cpu.variant import result_type
+from crossent.arrays import Arrays
+from crossent.formulas.operands import LOGITS, Array, Kind, Measure, Operand, Values
+from crossent.kernels.cpu import calls
+from crossent.kernels.cpu.memory import Memory
+from crossent.kernels.stages import Results
+
+_COPY = Measure("copy", Kind.FULL, value=lambda at: at[LOGITS])
 
 
-class _Cpu:
-    xp: Namespace = np
+class CpuDevice:
     default_workspace = 120 << 20
     fewest_rows = 48
     accumulates = False
     alignment = 1
     temporaries = 0
 
-    def run(self, inputs: Named, task: Task, out: Array = None) -> Named:
-        return cpu.run(inputs, task, out)
+    def __init__(self, memory: Memory) -> None:
+        self.arrays: Arrays = memory
+        self._memory = memory
+
+    def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
+        return calls.run(self._memory, wanted, inputs, out)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
         # 16-bit products are slower than float32 ones on most processors.
-        dtype = result_type(*(array.dtype for array in arrays))
+        dtype = self.arrays.working_type(*arrays)
         return dtype, dtype
+
+    def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return np.ndarray(shape, dtype, bytes(8), 0, (0,) * len(shape))
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.empty(shape, dtype)
@@ -41,7 +51,7 @@ class _Cpu:
 
     def convert(self, source: Array, out: Array) -> Array:
         if source.itemsize == 2 or out.itemsize == 2:  # NumPy has no bfloat16, and slow float16.
-            cpu.run({"logits": source}, Task(fill="copy"), out)
+            self.run((_COPY,), {LOGITS: source}, out)
         else:
             out[...] = source
         return out
@@ -52,6 +62,3 @@ class _Cpu:
                 out += np.matmul(left, right, out=scratch[: out.size].reshape(out.shape))
             else:
                 np.matmul(left, right, out=out)
-
-
-CPU = _Cpu()

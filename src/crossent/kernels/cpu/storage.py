@@ -1,10 +1,11 @@
 """Reading and writing array elements of any stored type, converted in registers."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from crossent.kernels.cpu import functions as xp
+from crossent.kernels.cpu.processor import Processor
 from crossent.kernels.cpu.vectors import (
     FLOAT32,
     INT32,
@@ -25,22 +26,6 @@ _EXPONENT_GAP = (127 - 15) << 23  # Between the exponent biases of float32 and f
 def carrier(stored: str) -> DType:
     """The type in which elements of the stored type travel."""
     return np.dtype(_CARRIERS.get(stored, stored))
-
-
-class Processor(NamedTuple):
-    vector_bytes: int
-    has_masks: bool
-    """Whether a masked load or store costs no more than a plain one."""
-    converts_float16: bool
-
-    @classmethod
-    def of(cls, triple: str, features: str) -> Self:
-        present = features.split(",")
-        has_masks = "+avx512bw" in present and "+avx512vl" in present
-        vector_bytes = 64 if has_masks else 32 if "+avx" in present else 16
-        return cls(
-            vector_bytes, has_masks, "+f16c" in present or triple.startswith(("aarch64", "arm64"))
-        )
 
 
 class Storage(NamedTuple):

@@ -1,4 +1,4 @@
-"""Runs a kernel on several threads, safely after `fork` and from several Python threads.
+"""Which threads run a kernel, safely after `fork` and from several Python threads.
 
 PyTorch's OpenMP threads spin for a while after each operation, and a second set of threads would
 fight them for the cores. So where PyTorch has loaded GNU OpenMP, kernels run on its team. GNU
@@ -9,19 +9,22 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-_ELEMENTS_A_THREAD = 100_000
+from crossent.kernels.cpu.quota import processors_in_quota
+
+if TYPE_CHECKING:
+    from crossent.kernels.cpu.pool import Pool
+
+_ELEMENTS_A_THREAD = 32_768
 """With less work than this, waking a thread takes longer than the work."""
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the flags of /proc/self/stat.
 _OMP_PAUSE_SOFT = 1
 _requested: int | None = None
+_quota = cache(processors_in_quota)
 
 
 def set_num_threads(threads: int | None) -> None:
@@ -35,52 +38,38 @@ def set_num_threads(threads: int | None) -> None:
 def get_num_threads() -> int:
     """How many threads the CPU kernels use on large input.
 
-    By default that is the number of processors that this process may run on, or
-    `OMP_NUM_THREADS` or PyTorch's thread count if one of those is lower.
+    By default that is the number of processors that this process may run on, or its container's
+    CPU quota, `OMP_NUM_THREADS` or PyTorch's thread count if one of those is lower.
     """
     if _requested is not None:
         return _requested
-    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
-    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    limits = [threads, _quota() or threads]
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal():
-        limits.append(int(outermost) or limits[0])
+        limits.append(int(outermost) or threads)
     if (torch := sys.modules.get("torch")) is not None:
         limits.append(torch.get_num_threads())
     return min(limits)
 
 
-def run_on_threads(kernel: Callable[..., None], operands: tuple[Any, ...], elements: int) -> None:
-    if elements < 2 * _ELEMENTS_A_THREAD:
-        kernel(operands, 0, 1, 0)
-        return
-    available = get_num_threads()
-    threads = min(available, elements // _ELEMENTS_A_THREAD)
-    claimed = ctypes.c_int64(0)
-    counter = ctypes.addressof(claimed)
-    if threads > 1 and "torch" in sys.modules and (openmp := _openmp()) is not None:
+def team_for(elements: int) -> list[int]:
+    """The address of a function like `GOMP_parallel`, its last argument, and the thread count."""
+    if elements < 2 * _ELEMENTS_A_THREAD or (available := get_num_threads()) == 1:
+        return [0, 0, 1]
+    if "torch" in sys.modules and (start_team := _openmp_start()):
         # The whole team, because GNU OpenMP ends the threads that a smaller one leaves idle.
-        kernel(
-            operands, ctypes.cast(openmp.GOMP_parallel, ctypes.c_void_p).value, available, counter
-        )
-        return
-
-    def work() -> None:
-        kernel(operands, 0, threads, ctypes.addressof(claimed))
-
-    helpers: list[Future[None]] = []
-    try:
-        with suppress(RuntimeError):  # The interpreter is shutting down, or out of threads.
-            for _ in range(threads - 1):
-                helpers.append(_pool().submit(work))
-        work()
-    finally:
-        wait([helper for helper in helpers if not helper.cancel()])
+        return [start_team, 0, available]
+    pool, threads = _pool(), min(available, elements // _ELEMENTS_A_THREAD)
+    pool.grow_to(threads - 1)
+    return [pool.start_team, pool.address, threads]
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    # Threads start only when they are needed, so this is no more than a ceiling.
-    return ThreadPoolExecutor(1024, thread_name_prefix="crossent")
+def _pool() -> "Pool":
+    from crossent.kernels.cpu.pool import Pool
+
+    return Pool()
 
 
 @cache
@@ -96,6 +85,12 @@ def _openmp() -> ctypes.CDLL | None:
     return None if flags & _FORKED_WITHOUT_EXEC else library
 
 
+@cache
+def _openmp_start() -> int | None:
+    openmp = _openmp()
+    return None if openmp is None else ctypes.cast(openmp.GOMP_parallel, ctypes.c_void_p).value
+
+
 def _before_fork() -> None:
     # End the team that kernels may have started, or PyTorch itself would hang in the child.
     if _openmp.cache_info().currsize and hasattr(_openmp(), "omp_pause_resource_all"):
@@ -103,8 +98,8 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    _pool.cache_clear()
-    _openmp.cache_clear()
+    for remembered in (_pool, _openmp, _openmp_start):
+        remembered.cache_clear()
 
 
 if sys.platform != "win32":

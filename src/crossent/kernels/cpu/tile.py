@@ -1,12 +1,12 @@
-"""A `core.tile.Tile` of symbolic vectors: its loops over classes, and its reductions."""
+"""A `Tile` of symbolic vectors: its loops over classes, and its reductions."""
 
-import math
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from crossent.core.tile import FULL_INPUTS, Named, Namespace, Point
+from crossent.formulas.operands import Kind, Operand, Values
+from crossent.formulas.tile import Namespace, Point, Summary
 from crossent.kernels.cpu import functions as xp
 from crossent.kernels.cpu.memo import ExpMemo
 from crossent.kernels.cpu.storage import Storage, carrier, first_lanes
@@ -28,7 +28,7 @@ GROUP = 4  # Vectors a turn of a loop. They are added pairwise before they join 
 
 
 class Matrix(NamedTuple):
-    """A full array from the tile's first row on, or the class weights. Strides count bytes."""
+    """A full array from the tile's first row on, or a per-class one. Strides count bytes."""
 
     storage: Storage
     address: Value
@@ -39,9 +39,10 @@ class Matrix(NamedTuple):
 class Frame(NamedTuple):
     """What a tile is cut from."""
 
-    names: list[str]
-    given: Named
-    matrices: dict[str, Matrix]
+    given: Values
+    """The scalar and per-row inputs, and the full ones that are uniform."""
+    inputs: dict[Operand, Matrix]
+    outputs: dict[Operand, Matrix]
     rows: Value
     """How many rows are left, the tile's own included."""
     classes: Value
@@ -50,8 +51,8 @@ class Frame(NamedTuple):
     lanes: int
 
 
-class VectorTile(ABC):
-    """Loops over classes. A subclass says what the lanes of a vector hold."""
+class VectorTile:
+    """Loops over classes. A subclass says what the lanes of a vector hold; this one has rows."""
 
     xp: Namespace = xp
     wide = FLOAT64
@@ -61,99 +62,120 @@ class VectorTile(ABC):
     """Where rows are one block of bounded size, their exponentials are kept for `fill`."""
 
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.matrices = frame, frame.matrices
-        self.names, self.given, self.dtype = frame.names, frame.given, frame.dtype
+        self.frame, self.matrices = frame, frame.inputs | frame.outputs
+        self.given, self.dtype, self.classes = frame.given, frame.dtype, frame.classes
         self.step = 1 if self.rows_in_lanes else frame.lanes
-        self.full_inputs = [name for name in frame.names if name in FULL_INPUTS]
-        self.memo = ExpMemo(self._room_for_exps(), frame.lanes * frame.dtype.itemsize // self.step)
-        self.whole: _Block = _Block(self, frame.classes.constant(0), frame.classes)
+        self.full_inputs = [operand for operand in frame.inputs if operand.kind is Kind.FULL]
+        kept = self.most_classes if frame.outputs else None
+        self.memo = ExpMemo(kept, frame.lanes * frame.dtype.itemsize // self.step)
+        self.whole: Span = Span(self, frame.classes.constant(0), frame.classes)
+        self.fetched: set[Operand] = set()
+        """The full inputs that an earlier loop has brought into the cache."""
+        self._filling = False
 
-    def _room_for_exps(self) -> dict[str, Value]:
-        frame = self.frame
-        if self.most_classes is None or "out" not in self.matrices or "peak" in self.names:
-            return {}
-        size = self.most_classes * frame.lanes * frame.dtype.itemsize // self.step
-        return {"logits": stack_space(frame.classes.builder, size)}
-
-    @abstractmethod
-    def read(self, name: str, position: Value, left: Value | None) -> Value:
+    def read(self, operand: Operand, position: Value, left: Value | None) -> Value:
         """A full input at class `position`. `left` classes remain, if that may be too few."""
+        raise NotImplementedError
 
-    def locate(self, name: str, position: Value, lane: int) -> Value:
+    def write(self, result: Operand, value: Value, position: Value, left: Value | None) -> None:
+        raise NotImplementedError
+
+    def fetch_ahead(self, operand: Operand, position: Value) -> None:
+        """Keep memory busy while a group of vectors is computed."""
+        raise NotImplementedError
+
+    def locate(self, operand: Operand, position: Value, lane: int) -> Value:
         """The address of one element. Lanes past the last row repeat it."""
-        matrix, row = self.matrices[name], xp.minimum(self.frame.rows - 1, lane) if lane else 0
+        matrix, row = self.matrices[operand], xp.minimum(self.frame.rows - 1, lane) if lane else 0
         return matrix.address + matrix.row_stride * row + position * matrix.class_stride
 
-    @abstractmethod
-    def write(self, value: Value, position: Value, left: Value | None) -> None: ...
+    def ones(self) -> Value:
+        return self.classes.constant(1.0, self.dtype)
 
-    @abstractmethod
-    def fetch_ahead(self, name: str, position: Value) -> None:
-        """Keep memory busy while a group of vectors is computed."""
-
-    def fold(self, summarise: Callable[[Any], Named], merge: Callable[..., Named]) -> Named:
-        size, classes = self.block_classes, self.frame.classes
+    def fold(self, summarise: Callable[[Any], Summary], merge: Callable[..., Summary]) -> Summary:
+        size, (_, start, stop) = self.block_classes, self.whole
         if size is None:
             return summarise(self.whole)
 
-        def block_at(start: Value) -> Named:
-            return summarise(_Block(self, start, xp.minimum(start + size, classes)))
+        def block_at(first: Value) -> Summary:
+            return summarise(Span(self, first, xp.minimum(first + size, stop)))
 
-        return reduce_over(classes, size, block_at, merge)
+        return reduce_over(start, stop, size, block_at, merge)
 
-    def pick(self, name: str, index: Value) -> Value:
+    def class_index(self, index: Value) -> Value:
+        """One that is out of range becomes -1, before any bits are dropped."""
+        inside = (index >= 0) & (index < self.classes)
+        return xp.where(inside, index, -1).astype(self.frame.index_type)
+
+    def pick(self, operand: Operand, index: Value) -> Value:
         # Scalar moves through the stack, which leave the vector units to the exponentials.
-        one = self.matrices[name].storage._replace(lanes=1)
+        one, index = self.matrices[operand].storage._replace(lanes=1), self.class_index(index)
+        if self.rows_in_lanes:
+            index = index.broadcast(self.frame.lanes)
         indices = stack_space(index.builder, index.lanes * index.dtype.itemsize)
         picked = stack_space(index.builder, index.lanes * 8)
         store(indices, xp.maximum(index, 0))
         for lane in range(index.lanes):
             position = load(indices + lane * index.dtype.itemsize, index.dtype).astype(INT64)
-            element = load(self.locate(name, position, lane), carrier(one.stored))
+            element = load(self.locate(operand, position, lane), carrier(one.stored))
             store(picked + lane * one.itemsize, element)
         found = one._replace(lanes=index.lanes).read(picked).astype(self.dtype)
-        return xp.where(index < 0, -math.inf, found)
+        return xp.where(index < 0, operand.masked, found)
 
     def exp(self, values: Value, top: Value, scale: Value | None) -> Value:
-        return self.memo.exp(values, lambda: xp.lifted_exp(values, top, scale))
+        return self.memo.exp(
+            values, lambda: xp.lifted_exp(values, top, scale), keep=not self._filling
+        )
 
-    def tally(self, chosen: Value, ones: Value) -> Value:
+    def count_term(self, chosen: Value, ones: Value) -> Value:
         return chosen
 
-    def fill(self, formula: Callable[[Point], Value]) -> None:
-        # Given their statistics, the rows have not been read yet.
-        fetched = ["out", *self.full_inputs] if "peak" in self.names else ["out"]
+    def fill(self, formula: Callable[[Point], Summary]) -> None:
+        fetched = [*self.frame.outputs, *(o for o in self.full_inputs if o not in self.fetched)]
 
         def visit(points: list[_Point], state: State) -> State:
-            for name in fetched if len(points) > 1 else ():
-                self.fetch_ahead(name, points[0].position)
+            for operand in fetched if len(points) > 1 else ():
+                self.fetch_ahead(operand, points[0].position)
             # Compute before writing: the output may be an input.
-            for at, value in [(at, formula(at)) for at in points]:
-                self.write(value, at.position, at.left)
+            for at, values in [(at, formula(at)) for at in points]:
+                for result, value in values.items():
+                    self.write(result, value, at.position, at.left)
             return state
 
-        with self.memo.recalling():
+        self._filling = True
+        formula(self.whole.sample())
+        with self.memo.over_all_classes():
             self.whole.scan({}, visit)
 
 
-class _Point(NamedTuple):
+@dataclass(frozen=True)
+class _Point:
     tile: VectorTile
     position: Value
     left: Value | None
     """How many classes are left, where that may be under a vector."""
 
-    def __getitem__(self, name: Any) -> Any:
-        tile, frame = self.tile, self.tile.frame
-        if name == "index":
-            index = self.position.astype(frame.index_type)
-            return index if tile.rows_in_lanes else index + index.constant([*range(frame.lanes)])
-        if name == "class_weights" and tile.rows_in_lanes:
-            weights = frame.matrices[name]
-            address = weights.address + self.position * weights.storage.itemsize
-            return weights.storage._replace(lanes=1).read(address).astype(tile.dtype)
-        value = tile.read(name, self.position, self.left).astype(tile.dtype)
-        tile.memo.reads.append((value, name, self.position))
+    def __getitem__(self, operand: Any) -> Any:
+        tile = self.tile
+        if operand in tile.given:
+            return tile.given[operand].broadcast(tile.frame.lanes)
+        if operand.kind is Kind.PER_CLASS and tile.rows_in_lanes:
+            storage = tile.matrices[operand].storage._replace(lanes=1)
+            value = storage.read(tile.locate(operand, self.position, 0))
+            return value.astype(tile.dtype).broadcast(tile.frame.lanes)
+        value = tile.read(operand, self.position, self.left).astype(tile.dtype)
+        tile.memo.reads.append((value, operand, self.position))
         return value
+
+    @property
+    def indices(self) -> Value:
+        frame = self.tile.frame
+        index = self.position.astype(frame.index_type)
+        return index if self.tile.rows_in_lanes else index + index.constant([*range(frame.lanes)])
+
+    def is_class(self, index: Value) -> Value:
+        found: Value = self.indices == self.tile.class_index(index)
+        return found
 
     def or_else(self, value: Value, neutral: float) -> Value:
         """`value`, with `neutral` in the lanes past the end of the row."""
@@ -162,7 +184,9 @@ class _Point(NamedTuple):
         return xp.where(first_lanes(self.left, self.tile.frame.lanes), value, neutral)
 
 
-class _Block(NamedTuple):
+class Span(NamedTuple):
+    """A `Block`."""
+
     tile: VectorTile
     start: Value
     stop: Value
@@ -183,59 +207,70 @@ class _Block(NamedTuple):
         return loop(split, self.stop, step, state, single)
 
     def reduce(
-        self, term: Callable[[Point], Value], combine: Callable[..., Value], neutral: float
+        self, term: Callable[[_Point], Value], combine: Callable[..., Value], neutral: float
     ) -> Value:
         def visit(points: list[_Point], state: State) -> State:
             group = _pairwise([at.or_else(term(at), neutral) for at in points], combine)
             return {"result": combine(group, state["result"])}
 
-        like = term(self._sample())
+        like = term(self.sample())
         initial = {"result": like.constant([neutral] * like.lanes)}
         return self._per_row(self.scan(initial, visit)["result"], combine)
 
-    def max(self, name: str) -> Value:
-        return self.reduce(lambda at: at[name], xp.maximum, -math.inf)
+    def max(self, operand: Operand) -> Value:
+        return self.reduce(lambda at: at[operand], xp.maximum, operand.masked)
 
     def first(self, test: Callable[[Point], Value]) -> Value:
         never = 2 ** (8 * self.tile.frame.index_type.itemsize - 1) - 1
-        return self.reduce(lambda at: xp.where(test(at), at["index"], never), xp.minimum, never)
+        return self.reduce(lambda at: xp.where(test(at), at.indices, never), xp.minimum, never)
 
-    def sum(self, terms: Callable[[Point], Named]) -> Named:
-        tile = self.tile
+    def sum(self, terms: Callable[[Point], Sequence[Value]]) -> list[Value]:
+        tile, known = self.tile, len(self.tile.memo.reads)
+        zeros = {
+            k: term.constant(
+                [0] * tile.frame.lanes, tile.dtype if term.dtype == BOOL else tile.wide
+            )
+            for k, term in enumerate(terms(self.sample()))
+        }
+        read = {operand for _, operand, _ in tile.memo.reads[known:]}
+        fetched = [o for o in tile.full_inputs if o in read and o not in tile.fetched]
+        tile.fetched.update(fetched)
 
         def visit(points: list[_Point], sums: State) -> State:
-            for name in tile.full_inputs if len(points) > 1 else ():
-                tile.fetch_ahead(name, points[0].position)
-            found = [{name: at.or_else(v, 0) for name, v in terms(at).items()} for at in points]
-            return {name: _add(total, [f[name] for f in found]) for name, total in sums.items()}
+            for operand in fetched if len(points) > 1 else ():
+                tile.fetch_ahead(operand, points[0].position)
+            found = [[at.or_else(term, 0) for term in terms(at)] for at in points]
+            return {k: _add(total, [own[k] for own in found]) for k, total in sums.items()}
 
-        zeros = {
-            name: term.constant([0] * term.lanes, tile.dtype if term.dtype == BOOL else tile.wide)
-            for name, term in terms(self._sample()).items()
-        }
-        with tile.memo.keeping():
+        with tile.memo.over_all_classes():
             sums = self.scan(zeros, visit)
-        return {name: self._per_row(sums[name], operator.add).astype(tile.wide) for name in sums}
+        return [self._per_row(total, operator.add).astype(tile.wide) for total in sums.values()]
 
-    def _sample(self) -> _Point:
-        """A point from which to learn the types of some terms. The compiler drops its code."""
+    def sample(self) -> _Point:
+        """A point at which to run a formula before its loop. The compiler drops its code.
+
+        That shows the types of its values, and computes what it needs of the row outside the loop.
+        """
         return _Point(self.tile, self.start, None if self.tile.rows_in_lanes else self.start * 0)
 
     def _per_row(self, value: Value, combine: Callable[..., Value]) -> Value:
         return value if self.tile.rows_in_lanes else xp.across_lanes(value, combine)
 
 
-class UnrolledBlock(_Block):
+class UnrolledSpan(Span):
     """All the classes of a tile whose class count is a constant, as one group."""
 
     def scan(self, state: State, visit: Callable[[list[_Point], State], State]) -> State:
-        positions = [self.start.constant(k) for k in range(self.stop.literal)]
-        return visit([_Point(self.tile, position, None) for position in positions], state)
+        return visit([self.point(k) for k in range(self.stop.literal)], state)
+
+    def point(self, position: int) -> _Point:
+        return _Point(self.tile, self.start.constant(position), None)
 
 
 def _add(total: Value, terms: list[Value]) -> Value:
     if terms[0].dtype != BOOL:
-        return total + _pairwise(terms, operator.add).astype(total.dtype)
+        added: Value = total + _pairwise(terms, operator.add).astype(total.dtype)
+        return added
     for term in terms:  # One masked addition each. A block's count is exact in float32.
         total = xp.where(term, total + 1.0, total)
     return total

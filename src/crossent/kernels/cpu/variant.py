@@ -1,42 +1,49 @@
-"""What a CPU kernel is compiled for."""
+"""What a CPU kernel is compiled for, and the two blocks of 64-bit words that it is called with.
 
-from typing import Any, NamedTuple
+The first block is the same for all calls with one signature: slabs, rows, classes and parts, and
+then the three strides of each full array. The second has the three words of `threads.team_for`,
+the address of each array, and each number.
+"""
 
-import numpy as np
+from typing import NamedTuple
 
-from crossent.core.tile import FULL_INPUTS, Task
+from crossent.formulas.operands import Kind, Operand
+from crossent.formulas.scopes import BY_CLASS
 
-FULL_ARRAYS = frozenset((*FULL_INPUTS, "out"))
-NUMBER = "number"
-"""Stands for a stored type where an input is a Python float."""
-BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
-"""How to pass bfloat16 without ml_dtypes."""
 MOST_FEW_CLASSES = 16
 MOST_NARROW_CLASSES = 256
 MOST_MEDIUM_CLASSES = 2048
+MOST_PARTS = 256
+"""Of all rows together, where a few long ones are shared among threads."""
+
+
+class Slot(NamedTuple):
+    operand: Operand
+    stored: str
+    uniform: bool = False
+    """Whether one value stands for all rows and classes."""
 
 
 class Variant(NamedTuple):
     """Strides are not part of it, nor are sizes, except for the class count of the layout "few"."""
 
-    task: Task
-    inputs: tuple[tuple[str, str], ...]
-    """The name and stored type of each input, and of `out`."""
+    wanted: tuple[Operand, ...]
+    given: tuple[Operand, ...]
+    arrays: tuple[Slot, ...]
+    """The inputs that are read from memory."""
+    results: tuple[Slot, ...]
+    """All that is wanted but a fault, which the kernel returns."""
+    numbers: tuple[Operand, ...]
     dtype: str
-    long_rows: bool
-    """Whether class indices need 64 bits."""
-    layout: str = ""
+    layout: str
     classes: int = 0
+    long_rows: bool = False
+    """Whether class indices need 64 bits."""
 
-    def result_type(self, measure: str) -> str:
-        return "int64" if measure in ("argmax", "peak_index") else self.dtype
-
-
-def stored_type(dtype: np.dtype[Any] | None) -> str:
-    return NUMBER if dtype is None else "bfloat16" if dtype.kind == "V" else dtype.name
-
-
-def result_type(*dtypes: Any) -> np.dtype[Any]:
-    """float32 for floats of up to 32 bits; otherwise float64."""
-    narrow = all(dtype.kind in "fV" and dtype.itemsize <= 4 for dtype in dtypes)
-    return np.dtype(np.float32 if narrow else np.float64)
+    @property
+    def matrices(self) -> list[Slot]:
+        """The arrays that are `[slab, row, class]`. All others are contiguous."""
+        inputs = [
+            slot for slot in self.arrays if slot.operand.kind is Kind.FULL and not slot.uniform
+        ]
+        return inputs + [slot for slot in self.results if slot.operand.kind in BY_CLASS]

@@ -9,17 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 DType: TypeAlias = np.dtype[Any]
 Operand: TypeAlias = "Value | float"
-State: TypeAlias = "dict[str, Value]"
+State: TypeAlias = "dict[Any, Value]"
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 CACHE_LINE = 64
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
-_BYTE, _WORD = ir.IntType(8), ir.IntType(32)
+_BYTE, _WORD, _ADDRESS = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def _llvm_type(dtype: DType, lanes: int) -> Any:
@@ -70,6 +69,9 @@ class Value:
     def __neg__(self) -> "Value":
         return self * -1
 
+    def __invert__(self) -> "Value":
+        return self.holding(self.builder.not_(self.ir))
+
     def __bool__(self) -> bool:
         raise TypeError("a symbolic value has no truth value; use `where` or `branch`")
 
@@ -110,7 +112,8 @@ class Value:
     def astype(self, dtype: DType) -> "Value":
         if dtype == self.dtype:
             return self.holding(self.ir, dtype)
-        signed, grows = self.dtype.kind == "i", dtype.itemsize > self.dtype.itemsize
+        signed = self.dtype.kind == "i"
+        grows = dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
         if self.dtype.kind == "f":
             name = "fptosi" if dtype.kind != "f" else "fpext" if grows else "fptrunc"
         elif dtype.kind == "f":
@@ -165,7 +168,8 @@ def _suffix(value: Value) -> str:
 
 def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    callee = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(callee, arguments)
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
@@ -176,22 +180,37 @@ def intrinsic(name: str, *operands: Operand) -> Value:
     return first.holding(_call(first.builder, full_name, first.ir.type, *arguments))
 
 
+def repeat(builder: Any, state: State, body: Callable[[State], tuple[State, Value]]) -> State:
+    """Run `state, again = body(state)` until `again` is false. Its values stay usable after."""
+    before, top = builder.block, builder.append_basic_block("again")
+    builder.branch(top)
+    builder.position_at_end(top)
+    carried = {name: value.holding(builder.phi(value.ir.type)) for name, value in state.items()}
+    updated, again = body(carried)
+    for name, value in carried.items():
+        value.ir.add_incoming(state[name].ir, before)
+        value.ir.add_incoming(updated[name].ir, builder.block)
+    done = builder.append_basic_block("done")
+    builder.cbranch(again.ir, top, done)
+    builder.position_at_end(done)
+    return {name: updated[name] for name in state}
+
+
 def loop(
     start: Value, stop: Value, step: "Value | int", state: State, body: Callable[..., Any]
 ) -> State:
     """`for position in range(start, stop, step): state = body(position, state)`."""
-    builder = start.builder
-    cells = {name: cgutils.alloca_once_value(builder, value.ir) for name, value in state.items()}
 
-    def current() -> State:
-        return {name: state[name].holding(builder.load(cell)) for name, cell in cells.items()}
+    def turn(carried: State) -> tuple[State, Value]:
+        following = carried[loop] + step
+        updated = body(carried[loop], {name: carried[name] for name in state})
+        return {name: updated[name] for name in state} | {loop: following}, following < stop
 
-    stride = align(start, step)[1].ir
-    with cgutils.for_range_slice(builder, start.ir, stop.ir, stride) as (position, _):
-        updated = body(start.holding(position), current())
-        for name, cell in cells.items():
-            builder.store(updated[name].ir, cell)
-    return current()
+    def run() -> State:
+        final = repeat(start.builder, state | {loop: start}, turn)
+        return {name: final[name] for name in state}
+
+    return branch(start < stop, run, lambda: state)
 
 
 def each(start: Value, stop: Value, step: "Value | int", body: Callable[[Value], Any]) -> None:
@@ -199,24 +218,29 @@ def each(start: Value, stop: Value, step: "Value | int", body: Callable[[Value],
 
 
 def reduce_over(
-    stop: Value, step: int, produce: Callable[[Value], State], combine: Callable[..., State]
+    start: Value,
+    stop: Value,
+    step: int,
+    produce: Callable[[Value], State],
+    combine: Callable[..., State],
 ) -> State:
-    """`functools.reduce(combine, map(produce, range(0, stop, step)))`, for `stop > 0`."""
+    """`functools.reduce(combine, map(produce, range(start, stop, step)))`, for `start < stop`."""
     builder = stop.builder
-    cells: dict[str, tuple[Value, Any]] = {}
+    cells: dict[Any, tuple[Value, Any]] = {}
 
     def so_far() -> State:
         return {name: like.holding(builder.load(cell)) for name, (like, cell) in cells.items()}
 
-    def body(position: Value) -> None:
-        part = produce(position)
+    def turn(carried: State) -> tuple[State, Value]:
+        part = produce(position := carried[loop])
         for name, value in part.items():
-            cells[name] = value, cgutils.alloca_once(builder, value.ir.type)
-        joined = branch(position == 0, lambda: part, lambda: combine(so_far(), part))
+            cells[name] = value, _allocate(builder, value.ir.type)
+        joined = branch(position == start, lambda: part, lambda: combine(so_far(), part))
         for name, (_, cell) in cells.items():
             builder.store(joined[name].ir, cell)
+        return {loop: position + step}, position + step < stop
 
-    each(stop.constant(0), stop, step, body)
+    repeat(builder, {loop: start}, turn)
     return so_far()
 
 
@@ -235,13 +259,9 @@ def branch(condition: Value, if_true: Callable[[], State], if_false: Callable[[]
     return joined
 
 
-def repeat_while(builder: Any, body: Callable[[], Value]) -> None:
-    """Run `body` until it returns false."""
-    again, done = builder.append_basic_block("again"), builder.append_basic_block("done")
-    builder.branch(again)
-    builder.position_at_end(again)
-    builder.cbranch(body().ir, again, done)
-    builder.position_at_end(done)
+def only_if(condition: Value, body: Callable[[], Any]) -> None:
+    with condition.builder.if_then(condition.ir):
+        body()
 
 
 # Addresses are 64-bit integers that count bytes, and need no alignment.
@@ -279,43 +299,55 @@ def prefetch(address: Value, size: int) -> None:
         _call(address.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
 
+def _allocate(builder: Any, kind: Any, count: int | None = None) -> Any:
+    """At the top of the function, so that a loop does not grow the stack."""
+    with builder.goto_block(builder.function.entry_basic_block):
+        return builder.alloca(kind, count)
+
+
 def stack_space(builder: Any, size: int) -> Value:
     """The address of `size` bytes on the stack, aligned to a cache line."""
-    space = cgutils.alloca_once(builder, _BYTE, size)
+    space = _allocate(builder, _BYTE, size)
     space.align = CACHE_LINE
-    return Value(builder, builder.ptrtoint(space, ir.IntType(64)), INT64)
+    with builder.goto_block(builder.function.entry_basic_block):
+        return Value(builder, builder.ptrtoint(space, _ADDRESS), INT64)
 
 
-def fetch_and_add(address: Value, amount: Value) -> Value:
-    pointer = _pointer(address, amount.ir.type)
-    return amount.holding(address.builder.atomic_rmw("add", pointer, amount.ir, "monotonic"))
+def atomic(operation: str, address: Value, operand: Operand) -> Value:
+    """ "add" to the integer at an address, or "xchg" it. Returns the old one."""
+    value = align(operand, address)[0]
+    pointer = _pointer(address, _ADDRESS)
+    return value.holding(address.builder.atomic_rmw(operation, pointer, value.ir, "acq_rel"))
 
 
-def run_in_team(
-    shared: State, body: Callable[[State], None], start_team: Value, threads: Value
-) -> None:
-    """Run `body(shared)`: on an OpenMP team if `start_team` is `GOMP_parallel`, here if it is 0."""
-    caller = threads.builder
-    packed = cgutils.make_anonymous_struct(caller, [value.ir for value in shared.values()])
-    parcel = cgutils.alloca_once_value(caller, packed)
-    signature = ir.FunctionType(ir.VoidType(), [parcel.type])
-    worker = ir.Function(caller.module, signature, caller.module.get_unique_name("worker"))
-    worker.linkage = "internal"
-    worker.attributes.add("noinline")
-    builder = ir.IRBuilder(worker.append_basic_block())
-    fields = cgutils.unpack_tuple(builder, builder.load(worker.args[0]), len(shared))
-    body(
-        {
-            name: Value(builder, field, value.dtype, weak=value.weak)
-            for (name, value), field in zip(shared.items(), fields, strict=True)
-        }
-    )
-    builder.ret_void()
+# Functions take and return 64-bit integers.
 
-    with caller.if_else((start_team == 0).ir) as (alone, together):
-        with alone:
-            caller.call(worker, [parcel])
-        with together:
-            arguments = [worker, parcel, threads.astype(INT32).ir, _WORD(0)]
-            launch = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-            caller.call(_pointer(start_team, launch), arguments)
+
+def new_module() -> Any:
+    return ir.Module()
+
+
+def define(module: Any, name: str, arity: int, body: Callable[..., Value | None]) -> Any:
+    """A function. One without a name is private to its module."""
+    signature = ir.FunctionType(_ADDRESS, [_ADDRESS] * arity)
+    function = ir.Function(module, signature, name or module.get_unique_name("private"))
+    function.linkage = "" if name else "internal"
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block("stack"))
+    start = function.append_basic_block("start")
+    builder.branch(start)
+    builder.position_at_end(start)
+    result = body(*(Value(builder, argument, INT64) for argument in function.args))
+    builder.ret(_ADDRESS(0) if result is None else result.astype(INT64).ir)
+    return function
+
+
+def address_of(function: Any, builder: Any) -> Value:
+    return Value(builder, builder.ptrtoint(function, _ADDRESS), INT64)
+
+
+def call(address: Value, *arguments: Operand) -> Value:
+    """Call the function at an address. Narrower integers travel in the same registers."""
+    words = [value.ir for value in align(address, *arguments)[1:]]
+    callee = _pointer(address, ir.FunctionType(_ADDRESS, [_ADDRESS] * len(words)))
+    return address.holding(address.builder.call(callee, words))

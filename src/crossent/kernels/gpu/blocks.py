@@ -42,6 +42,10 @@ class Shape(NamedTuple):
 
 MERGING = Shape(rows=_WARPS, strips=WARP, width=1, points=1, warps=_WARPS)
 """For the statistics of parts: a warp a row, and a thread a part."""
+ROWS = Shape(rows=_WARPS * WARP, strips=1, width=1, points=1, warps=_WARPS)
+"""For a program that visits no classes: a thread a row."""
+TOTALS = Shape(rows=1024, strips=1, width=1, points=1, warps=8)
+"""For the one program that adds up all rows."""
 
 
 def for_adjacent_rows(classes: int, arrays: int) -> Shape:

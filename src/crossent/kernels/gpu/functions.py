@@ -9,9 +9,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, Operand, Value, alike, call
+from crossent.kernels.gpu.source import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Operand,
+    Value,
+    alike,
+    call,
+)
 
-finfo = np.finfo
+finfo, int64 = np.finfo, INT64
 
 _LOG2_E = math.log2(math.e)
 # Interpolants at Chebyshev points: (2**r - 1) / r for |r| <= 1/2, and (tanh(x) - x) / x**3 as a
@@ -25,7 +35,7 @@ _EXPONENT_BIAS = 127
 _EXACT_LIFT_BITS, _QUICK_LIFT_BITS = 64, 24
 
 
-def astype(value: Operand, dtype: str) -> Operand:
+def astype(value: Operand, dtype: str, copy: bool = False) -> Operand:
     return value.astype(dtype) if isinstance(value, Value) else value
 
 
@@ -56,7 +66,7 @@ def exp(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """For x >= 0, or NaN. The second term puts back what rounding took from the sum."""
+    """For x > -1, or NaN. The second term puts back what rounding took from the sum."""
     total = 1.0 + x
     logarithm: Value = call("tl.log({})", total) + (x - (total - 1.0)) / total
     return logarithm

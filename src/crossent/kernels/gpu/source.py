@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 Operand: TypeAlias = "Value | float"
-State: TypeAlias = "dict[str, Value]"
+State: TypeAlias = "dict[Any, Value]"
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = "int1", "int32", "int64", "float32", "float64"
 _BY_RANK = (BOOL, INT32, INT64, FLOAT32, FLOAT64)
@@ -137,6 +137,9 @@ class Value:
 
     def __neg__(self) -> "Value":
         return call("-{}", self)
+
+    def __invert__(self) -> "Value":
+        return call("~{}", self)
 
     def __truediv__(self, other: Operand) -> "Value":
         return _divide(self, other)

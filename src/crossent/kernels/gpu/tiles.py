@@ -1,46 +1,58 @@
-"""The GPU's `core.tile.Tile`: loops over blocks of classes, and the merging of their statistics.
+"""The GPU's tiles: loops over blocks of classes, and the merging of their statistics.
 
 Past the end of a row, loads give a masked class, which changes no statistic. Rows that are not
 counted are not read at all.
 """
 
-import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from crossent.core.tile import Named, Point
+from crossent.formulas.operands import Kind, Operand
+from crossent.formulas.scopes import BY_CLASS
+from crossent.formulas.statistics import Sum
+from crossent.formulas.tile import Point, Summary
 from crossent.kernels.gpu import functions as xp
 from crossent.kernels.gpu.blocks import WARP
-from crossent.kernels.gpu.frame import NUMBER, PARTS, PER_CLASS, RESULT, Frame
-from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, State, Value, call
+from crossent.kernels.gpu.frame import NUMBER, Frame, Role, Slot
+from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, INT64, State, Value, call
 
-Merge = Callable[[Named, Named], Named]
-
-_MASKED = dict.fromkeys(("logits", "q_logits", "peak", "q_peak", "target"), -math.inf)
+Merge = Callable[[Summary, Summary], Summary]
 
 
-class _Tile:
+class RowTile:
+    """Rows whose classes are not visited."""
+
     xp = xp
     dtype = FLOAT32
 
     def __init__(self, frame: Frame) -> None:
         self.frame, self.source, self.shape = frame, frame.source, frame.shape
-        self.names = [name for name in frame.arguments if not name.startswith((RESULT, PARTS))]
-        self.given: Named = {}
-        for name in self.names:
-            if frame.arguments[name].stored == NUMBER:
-                self.given[name] = frame.number(name)
-            elif name not in PER_CLASS:
-                address = frame.address(name, frame.offset(name))
-                self.given[name] = frame.load(name, address, frame.exists)
+        self.classes, self.read = frame.classes, frame.exists
+        self.given: Summary = {}
+        for slot, argument in frame.arguments.items():
+            if argument.stored == NUMBER:
+                self.given[slot.operand] = frame.number(slot)
+            elif slot.role is Role.INPUT and slot.operand.kind is Kind.SCALAR:
+                self.given[slot.operand] = frame.load_scalar(slot)
+            elif slot.role is Role.INPUT and slot.operand.kind not in BY_CLASS:
+                address = frame.address(slot, frame.offset(slot))
+                self.given[slot.operand] = frame.load(slot, address, frame.exists)
         # The tolerance of 16-bit input allows the hardware's exponential and float32 sums.
-        stored = frame.arguments["logits"].stored if "logits" in self.names else FLOAT32
+        stored = FLOAT32 if frame.lead is None else frame.arguments[frame.lead].stored
         self.exp = xp.exact_exp if stored == FLOAT32 else xp.quick_exp
         self.wide = FLOAT64 if stored == FLOAT32 else FLOAT32
 
-    def tally(self, chosen: Value, ones: Value) -> Value:
+    def ones(self) -> Value:
+        return self.source.constant(1.0, FLOAT32)
+
+    def count_term(self, chosen: Value, ones: Value) -> Value:
         return chosen
+
+    def pick(self, operand: Operand, index: Value) -> Value:
+        frame, inside = self.frame, (index >= 0) & (index < self.classes)
+        address = frame.address(Slot(operand), frame.column(0, INT64), index)
+        return frame.load(Slot(operand), address, frame.exists & inside)
 
     def _merge_strips(self, state: State, merge: Merge) -> State:
         """Each strip merges with a partner ever further away, until all hold the whole row's."""
@@ -48,7 +60,7 @@ class _Tile:
             return state
 
         def exchange(turn: Value, own: State) -> State:
-            partner = self.frame.slot ^ (1 << turn)
+            partner = self.frame.place ^ (1 << turn)
             theirs = {
                 name: self.source.value("tl.gather({}, {}, 0)", value.dtype, value, partner)
                 for name, value in own.items()
@@ -59,7 +71,7 @@ class _Tile:
         return self.source.loop(turns, state, exchange)
 
 
-class ClassTile(_Tile):
+class ClassTile(RowTile):
     """Rows of logits, or one part of their classes, which count from 0 here.
 
     Whole vectors make up a row's body. Its edges, the classes before and after, are one more
@@ -69,22 +81,15 @@ class ClassTile(_Tile):
     def __init__(self, frame: Frame, *, fills: bool) -> None:
         super().__init__(frame)
         shape, self.fills = self.shape, fills
-        if "labels" in self.given:
-            labels = self.given["labels"] - frame.first_class
-            inside = (labels >= 0) & (labels < frame.length)
-            self.given["labels"] = xp.where(inside, labels, -1).astype(INT32)
-        self.read = (
-            frame.exists & self.given["counted"] if "counted" in self.given else frame.exists
-        )
-
+        assert frame.lead is not None
         self.length = frame.length.astype(INT32)
         self.head = self.source.constant(0, INT32)
         if shape.edges:
-            misfit = (-frame.offset("logits") & (shape.vector - 1)).astype(INT32)
+            misfit = (-frame.offset(frame.lead) & (shape.vector - 1)).astype(INT32)
             self.head = xp.minimum(misfit, self.length)
         self.turns = (self.length + (shape.classes - 1)) // shape.classes
 
-    def fold(self, summarise: Callable[[Any], Named], merge: Merge) -> Named:
+    def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
         shape, first = self.shape, self.source.constant(0, INT32)
         if not shape.loops:
             found = summarise(_Block(self, self._body(first)))
@@ -105,16 +110,25 @@ class ClassTile(_Tile):
             for name, value in state.items()
         }
 
-    def pick(self, name: str, index: Value) -> Value:
-        address = self.frame.address(name, self.start(name), index)
-        return self.frame.load(name, address, self.read & (index >= 0), -math.inf)
+    def class_index(self, index: Value) -> Value:
+        """Counted from the start of this part, or -1 if it lies outside."""
+        index = index - self.frame.first_class
+        return xp.where((index >= 0) & (index < self.frame.length), index, -1).astype(INT32)
 
-    def fill(self, formula: Callable[[Point], Value]) -> None:
+    def pick(self, operand: Operand, index: Value) -> Value:
+        if operand.kind is Kind.PER_CLASS:
+            return super().pick(operand, index)
+        slot, index = Slot(operand), self.class_index(index)
+        address = self.frame.address(slot, self.start(slot), index)
+        return self.frame.load(slot, address, self.read & (index >= 0))
+
+    def fill(self, formula: Callable[[Point], Summary]) -> None:
         def write(points: list[_Point]) -> State:
             # Compute before writing: the output may be an input.
-            for at, value in [(at, formula(at)) for at in points]:
-                address, mask = at.address("out"), at.inside(self.frame.exists)
-                self.frame.store("out", address, value, mask, at.eviction)
+            for at, values in [(at, formula(at)) for at in points]:
+                for result, value in values.items():
+                    slot, mask = Slot(result, Role.RESULT), at.inside(self.frame.exists)
+                    self.frame.store(slot, at.address(slot), value, mask, at.eviction)
             return {}
 
         # No warp may overwrite the label's logit before all have read it.
@@ -130,10 +144,10 @@ class ClassTile(_Tile):
         if self.shape.edges:
             write([self._edges()])
 
-    def start(self, name: str) -> Value:
+    def start(self, slot: Slot) -> Value:
         """The offset of each row's first class in this part."""
-        start: Value = self.frame.along(name, self.frame.first_class)
-        return start if name == "class_weights" else self.frame.offset(name) + start
+        start: Value = self.frame.along(slot, self.frame.first_class)
+        return self.frame.offset(slot) + start if slot.has_rows else start
 
     def in_vectors(self, count: Value) -> Value:
         """`count` rounded down, in the form from which Triton infers that vectors are aligned."""
@@ -168,21 +182,27 @@ class _Point(NamedTuple):
     """Whether `position` counts from the start of the body, and not of the row."""
     eviction: str
 
-    def __getitem__(self, name: Any) -> Any:
-        tile = self.tile
-        if name == "index":
-            return self.position + tile.head if self.in_body and tile.shape.edges else self.position
-        eviction = "" if name == "class_weights" else self.eviction
-        mask, other = self.inside(tile.read), _MASKED.get(name, 0)
-        return tile.frame.load(name, self.address(name), mask, other, eviction)
+    def __getitem__(self, operand: Any) -> Any:
+        tile, slot = self.tile, Slot(operand)
+        eviction = self.eviction if slot.has_rows else ""
+        return tile.frame.load(slot, self.address(slot), self.inside(tile.read), eviction)
 
-    def address(self, name: str) -> Value:
-        tile, start = self.tile, self.tile.start(name)
+    @property
+    def indices(self) -> Value:
+        has_head = self.in_body and self.tile.shape.edges
+        return self.position + self.tile.head if has_head else self.position
+
+    def is_class(self, index: Value) -> Value:
+        found: Value = self.indices == self.tile.class_index(index)
+        return found
+
+    def address(self, slot: Slot) -> Value:
+        tile, start = self.tile, self.tile.start(slot)
         if self.in_body and tile.shape.edges:
-            start = start + tile.frame.along(name, tile.head)
-        if self.in_body and tile.frame.arguments[name].aligned:
+            start = start + tile.frame.along(slot, tile.head)
+        if self.in_body and tile.frame.arguments[slot].aligned:
             start = tile.in_vectors(start)
-        return tile.frame.address(name, start, self.position)
+        return tile.frame.address(slot, start, self.position)
 
     def inside(self, rows: Value) -> Value:
         end = xp.where(rows, self.end, 0)
@@ -195,30 +215,35 @@ class _Nowhere(NamedTuple):
 
     tile: ClassTile
 
-    def __getitem__(self, name: Any) -> Any:
-        if name == "index":
-            return self.tile.frame.column(0, INT32)
-        return self.tile.frame.column(_MASKED.get(name, 0), FLOAT32)
+    def __getitem__(self, operand: Any) -> Any:
+        return self.tile.frame.column(operand.masked, FLOAT32)
+
+    @property
+    def indices(self) -> Value:
+        return self.tile.frame.column(0, INT32)
+
+    def is_class(self, index: Value) -> Value:
+        return self.tile.frame.column(0, BOOL)
 
 
 class _Block(NamedTuple):
     tile: ClassTile
     points: list[Any]
 
-    def max(self, name: str) -> Value:
-        return self._across("max", _pairwise([at[name] for at in self.points], xp.maximum))
+    def max(self, operand: Operand) -> Value:
+        return self._across("max", _pairwise([at[operand] for at in self.points], xp.maximum))
 
     def first(self, test: Callable[[Point], Value]) -> Value:
-        found = [xp.where(test(at), at["index"], 2**31 - 1) for at in self.points]
+        found = [xp.where(test(at), at.indices, 2**31 - 1) for at in self.points]
         return self._across("min", _pairwise(found, xp.minimum))
 
-    def sum(self, terms: Callable[[Point], Named]) -> Named:
-        found, sums = [terms(at) for at in self.points], {}
-        for name, like in found[0].items():
+    def sum(self, terms: Callable[[Point], Sequence[Value]]) -> list[Value]:
+        sums = []
+        for term in zip(*map(terms, self.points), strict=True):
             # Counts are exact in float32, whose adder has twice the rate of the integers'.
-            total = _pairwise([term[name].astype(FLOAT32) for term in found], operator.add)
-            total = total if like.dtype == BOOL else total.astype(self.tile.wide)
-            sums[name] = self._across("sum", total).astype(self.tile.wide)
+            total = _pairwise([value.astype(FLOAT32) for value in term], operator.add)
+            total = total if term[0].dtype == BOOL else total.astype(self.tile.wide)
+            sums.append(self._across("sum", total).astype(self.tile.wide))
         return sums
 
     def _across(self, function: str, value: Value) -> Value:
@@ -235,37 +260,41 @@ def _pairwise(values: list[Value], combine: Callable[[Value, Value], Value]) -> 
     return combine(_pairwise(values[:half], combine), _pairwise(values[half:], combine))
 
 
-class PartsTile(_Tile):
+class PartsTile(RowTile):
     """Rows whose parts an earlier kernel has summarised. A strip takes every so many parts."""
 
-    def __init__(self, frame: Frame) -> None:
-        super().__init__(frame)
-        if "labels" in self.given:
-            labels = self.given["labels"]
-            self.given["labels"] = xp.where(labels < frame.classes, labels, -1)
-
-    def fold(self, summarise: Callable[[Any], Named], merge: Merge) -> Named:
+    def merge_parts(self, merge: Merge) -> Summary:
         frame, strips = self.frame, self.shape.strips
         parts = (frame.classes - 1) // frame.integer("part_classes") + 1
 
         def summaries(part: Value) -> State:
             found, mask = {}, frame.exists & (part < parts)
-            for name in frame.arguments:
-                if name.startswith(PARTS):
-                    statistic = name.removeprefix(PARTS)
-                    address = frame.address(name, frame.offset(name), part)
-                    value = frame.load(name, address, mask, _MASKED.get(statistic, 0))
-                    is_sum = value.dtype == FLOAT32 and statistic not in _MASKED
-                    found[statistic] = value.astype(self.wide) if is_sum else value
+            for slot in frame.arguments:
+                if slot.role is Role.PARTS:
+                    value = frame.load(slot, frame.address(slot, frame.offset(slot), part), mask)
+                    is_sum = isinstance(slot.operand, Sum)
+                    found[slot.operand] = value.astype(self.wide) if is_sum else value
             return found
 
         def add_parts(turn: Value, state: State) -> State:
             return merge(state, summaries((turn + 1) * strips + frame.strip))
 
         turns = ((parts - 1) // strips).astype(INT32)
-        state = self.source.loop(turns, summaries(frame.strip), add_parts)
-        self._merged = self._merge_strips(state, merge)
-        return dict(self._merged)
+        return self._merge_strips(self.source.loop(turns, summaries(frame.strip), add_parts), merge)
 
-    def pick(self, name: str, index: Value) -> Value:
-        return self._merged["target"]
+
+class TotalsTile(RowTile):
+    """All rows, of which only the totals are left."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        rows, slots = frame.integer("size0"), [s for s in frame.arguments if s.role is Role.PARTS]
+
+        def add(turn: Value, sums: State) -> State:
+            row = frame.place + turn * frame.height
+            return {s: sums[s] + frame.load(s, frame.address(s, row), row < rows) for s in sums}
+
+        turns = ((rows + (frame.height - 1)) // frame.height).astype(INT32)
+        zeros = dict.fromkeys(slots, frame.column(0.0, FLOAT64))
+        for slot, sums in self.source.loop(turns, zeros, add).items() if slots else ():
+            self.given[slot.operand] = call("tl.sum(tl.sum({}, 1), 0)", sums)

@@ -1,41 +1,44 @@
 """The three matrix products of a linear layer, on one tile, in memory that is reused."""
 
-from crossent.core.tile import Array, Named
-from crossent.core.tiling import Plan, spans
-from crossent.kernels.linear.device import Budget
+from crossent.formulas.layers import Layer
+from crossent.formulas.operands import Array, Values
+from crossent.kernels.linear.budget import Budget
+from crossent.kernels.linear.tiling import Tiling, spans
 
 
 class Products:
-    def __init__(self, budget: Budget, plan: Plan, layer: Named) -> None:
-        self.budget, self.device, self.plan, self.layer = budget, budget.device, plan, layer
+    def __init__(self, budget: Budget, tiling: Tiling, parts: Values) -> None:
+        self.budget, self.device, self.tiling, self.parts = budget, budget.device, tiling, parts
 
         def flat(size: int, needed: bool, dtype: object) -> Array:
             return self.device.empty((size if needed else 0,), dtype)
 
-        tile, widest = plan.rows * plan.classes, budget.widest
-        self._logits = {side: flat(tile, True, budget.sum_type) for side in budget.sides}
+        tile, widest = tiling.rows * tiling.classes, budget.widest
+        self._logits = {layer: flat(tile, True, budget.sum_type) for layer in budget.layers}
         self._gradient = flat(tile, budget.separate_gradient, budget.factor_type)
-        self._weights = flat(plan.block * widest, budget.converts, budget.factor_type)
-        self._scratch = flat(max(plan.block, plan.rows) * widest, budget.scratches, budget.sum_type)
+        self._weights = flat(tiling.block * widest, budget.converts, budget.factor_type)
+        self._scratch = flat(
+            max(tiling.block, tiling.rows) * widest, budget.scratches, budget.sum_type
+        )
 
-    def logits(self, side: str, hidden: Array, classes: slice) -> Array:
-        logits = self._tile(self._logits[side], len(hidden), classes.stop - classes.start)
+    def logits(self, layer: Layer, hidden: Array, classes: slice) -> Array:
+        logits = self._tile(self._logits[layer], len(hidden), classes.stop - classes.start)
         for block in self._blocks(logits):
-            weights = self._weight_block(side, classes, block)
+            weights = self._weight_block(layer, classes, block)
             self.device.multiply(hidden, weights.T, logits[:, block], None, add=False)
-            if side + "bias" in self.layer:
-                logits[:, block] += self.layer[side + "bias"][classes][block]
+            if layer.bias in self.parts:
+                logits[:, block] += self.parts[layer.bias][classes][block]
         return logits
 
     def room_for_gradient(self, logits: Array) -> Array:
         separate = self.budget.separate_gradient
         return self._tile(self._gradient, *logits.shape) if separate else logits
 
-    def hidden_gradient(self, side: str, gradient: Array, classes: slice) -> Array:
-        shape = (len(gradient), self.layer[side + "weight"].shape[1])
+    def hidden_gradient(self, layer: Layer, gradient: Array, classes: slice) -> Array:
+        shape = (len(gradient), self.parts[layer.weight].shape[1])
         total = self.device.empty(shape, self.budget.sum_type)
         for block in self._blocks(gradient):
-            weights = self._weight_block(side, classes, block)
+            weights = self._weight_block(layer, classes, block)
             self.device.multiply(
                 gradient[:, block], weights, total, self._scratch, add=block.start > 0
             )
@@ -47,7 +50,7 @@ class Products:
 
     def _tile(self, flat: Array, rows: int, classes: int) -> Array:
         """Rows are padded, so that each starts at an aligned address."""
-        padded = min(classes + -classes % self.device.alignment, self.plan.classes)
+        padded = min(classes + -classes % self.device.alignment, self.tiling.classes)
         return _matrix(flat, rows, padded)[:, :classes]
 
     def _blocks(self, tile: Array) -> list[slice]:
@@ -58,10 +61,10 @@ class Products:
         classes = tile.shape[1]
         aligned = self.budget.aligned(classes)
         rest = [slice(aligned, classes)] if aligned < classes else []
-        return spans(aligned, self.plan.block) + rest
+        return spans(aligned, self.tiling.block) + rest
 
-    def _weight_block(self, side: str, classes: slice, block: slice) -> Array:
-        weight = self.layer[side + "weight"]
+    def _weight_block(self, layer: Layer, classes: slice, block: slice) -> Array:
+        weight = self.parts[layer.weight]
         weights = weight[classes][block]
         if self.device.is_operand(weight, self.budget.factor_type):
             return weights

@@ -6,44 +6,22 @@ that brings the largest possible entry near the top of the range. The float32 su
 products are divided by it.
 """
 
-import math
-
-from crossent.core.measures import Measures
-from crossent.core.tile import Array, Named, Namespace
+from crossent.formulas.layers import STEEPEST
+from crossent.formulas.operands import CLASS_WEIGHTS, SMOOTHING, Array, Gradient, Values
+from crossent.kernels.linear.device import Device
+from crossent.kernels.stages import Results
 
 _TOP = 2.0**15
 
 
-def float16_factor(xp: Namespace, upstream: Named, given: Named, class_weights: Array) -> Array:
-    """From each row's upstream gradients. It stays on the device, so nothing waits.
-
-    `given` holds the transforms, and the statistics if they are known.
-    """
-    bound: Array = 0.0
-    for name, values in upstream.items():
-        bound = bound + xp.abs(values) * _steepest(xp, name[2:], given, class_weights)
-    stretch = max(
-        given.get(side + "scale", 1.0) * given.get(side + "squeeze", 1.0)
-        for side in (("", "q_") if "d_divergence" in upstream else ("",))
-    )
-    largest = xp.max(_finite(xp, bound)) * stretch
-    return _TOP / xp.where(largest > 1e-30, largest, _TOP)
-
-
-def _steepest(xp: Namespace, measure: str, given: Named, class_weights: Array) -> Array:
-    """A bound on a measure's slope by one transformed logit."""
-    match measure:
-        case "spread_surprisal":
-            return 2.0 if class_weights is None else 2.0 * xp.max(xp.abs(class_weights))
-        case "entropy":
-            return 32.0  # The entropy is at most the logarithm of the class count.
-        case "logsumexp_squared":
-            return 2.0**17  # Twice the largest logit that float16 could hold.
-        case "divergence":
-            return 2.0 + 2.0 * _finite(xp, Measures(xp, given, given)["divergence"])
-    return 1.0
-
-
-def _finite(xp: Namespace, values: Array) -> Array:
-    """A row that has inf or NaN must not spoil the others."""
-    return xp.where(values < math.inf, values, 0.0)
+def fit_to_float16(device: Device, inputs: Values) -> tuple[Results, Array]:
+    """The inputs with their upstream gradients scaled, and the factor. Nothing waits for it."""
+    xp, bounds = device.arrays.xp, device.run((STEEPEST,), inputs)[STEEPEST]
+    if 0 in bounds.shape:
+        return dict(inputs), None
+    largest = xp.max(bounds)
+    if CLASS_WEIGHTS in inputs and SMOOTHING in inputs:
+        largest = largest * xp.clip(xp.max(xp.abs(inputs[CLASS_WEIGHTS])), min=1.0)
+    factor = xp.astype(_TOP / xp.where(largest > 1e-30, largest, _TOP), bounds.dtype)
+    scaled: Results = {o: value * factor for o, value in inputs.items() if isinstance(o, Gradient)}
+    return {**inputs, **scaled}, factor

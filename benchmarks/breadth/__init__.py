@@ -1,0 +1,1 @@
+"""Every public function, through each interface, beside the line that its user would write."""

@@ -1,0 +1,62 @@
+"""Messages for the faults that kernels find. They are made only once a kernel has found one."""
+
+import numpy as np
+
+from crossent.arrays import Host
+
+FOR_LOGITS = "For logits and labels, use softmax_cross_entropy(logits, targets)."
+
+
+def refuse_label(labels: Host, bad: Host, classes: int | None, ignore_index: int | None) -> None:
+    position = _first(bad)
+    skip = "give it weight 0" if ignore_index is None else f"use ignore_index={ignore_index}"
+    raise ValueError(
+        f"label out of range: {labels[position]} at position {_show(position)} is not one of the "
+        f"classes 0 to {(classes or 0) - 1}. To leave a row out, {skip}."
+    )
+
+
+def refuse_cancelling_weights() -> None:
+    raise ValueError(
+        "the weights of the counted rows cancel to 0, so their mean is not defined; "
+        'use reduction="sum", or give a normalizer'
+    )
+
+
+def check_probabilities(p: Host) -> None:
+    bad = (p < 0) | (p > 1)
+    if bad.any():
+        position = _first(bad)
+        raise ValueError(
+            f"p holds {p[position]:.7g} at position {_show(position)}; "
+            "probabilities lie from 0 to 1"
+        )
+
+
+def check_distributions(name: str, rows: Host, suspects: Host, tolerance: float | None) -> None:
+    """Raise for the first of the `suspects` rows that is no distribution. NaN is let through."""
+    with np.errstate(all="ignore"):
+        totals, lowest = rows.sum(axis=-1, dtype=np.float64), rows.min(axis=-1)
+    off = (totals <= 0) | (totals == np.inf) if tolerance is None else abs(totals - 1) > tolerance
+    bad = suspects & (off | (lowest < 0))
+    if not bad.any():
+        return
+    position = _first(bad)
+    subject = f"row {_show(position)} of {name}" if position else name
+    problem = f"{subject} sums to {totals[position]:.7g}"
+    if lowest[position] < 0:
+        raise ValueError(
+            f"{problem} and holds {lowest[position]:.7g}, but neither probabilities nor counts "
+            f"(normalize=True) can be negative. {FOR_LOGITS}"
+        )
+    if tolerance is None:
+        raise ValueError(f"{problem}, so normalize=True cannot make it a distribution")
+    raise ValueError(f"{problem}, not 1. For counts, pass normalize=True. {FOR_LOGITS}")
+
+
+def _first(mask: Host) -> tuple[int, ...]:
+    return tuple(int(index) for index in np.unravel_index(mask.argmax(), mask.shape))
+
+
+def _show(position: tuple[int, ...]) -> str:
+    return str(position[0] if len(position) == 1 else position)

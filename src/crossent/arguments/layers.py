@@ -1,0 +1,138 @@
+"""The readers of the functions of hidden states."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from crossent.arguments.argument import Argument, check_shape
+from crossent.arguments.axes import Axes
+from crossent.arguments.logits import TOKEN_STATS
+from crossent.arguments.losses import LossOptions, read_loss, with_gradients
+from crossent.arguments.options import Transform, read_base, read_transform
+from crossent.arguments.recipe import Inputs, Recipe
+from crossent.arguments.targets import read_targets
+from crossent.formulas.divergence import DIVERGENCE
+from crossent.formulas.layers import LAYER, Q_LAYER, Layer
+from crossent.formulas.measures import in_unit
+from crossent.formulas.operands import Array
+from crossent.kernels.linear.tiling import LinearSettings, Shard
+from crossent.results import TokenStats
+
+
+def loss(
+    hidden: Argument,
+    weight: Argument,
+    bias: Argument | None,
+    targets: Argument,
+    weights: Argument | None,
+    class_weights: Argument | None,
+    normalizer: Argument | None,
+    workspace: int | None,
+    shard: tuple[Any, ...] | None,
+    transform: Transform,
+    options: tuple[Any, ...],
+) -> Recipe:
+    inputs = _read_layer(LAYER, hidden, weight, bias, transform)
+    settings = _settings(weight, workspace, shard)
+    arguments = settings.shard.all_classes, targets, weights, class_weights, normalizer
+    recipe = read_loss(_axes(hidden), *arguments, LossOptions(*options), may_be_soft=False)
+    return recipe._replace(inputs={**inputs, **recipe.inputs}, linear=settings)
+
+
+def loss_and_gradients(*arguments: Any) -> Recipe:
+    """The arguments of `loss`, and then whether each part of the layer is wanted."""
+    recipe = loss(*arguments[:-1])
+    pairs = zip(LAYER.parts, arguments[-1], strict=True)
+    by = [part for part, is_wanted in pairs if is_wanted and part in recipe.inputs]
+
+    def finish(values: Sequence[Array], value: Array, *gradients: Array) -> Any:
+        found = dict(zip(by, gradients, strict=True))
+        return value, tuple(map(found.get, LAYER.parts))
+
+    return with_gradients(recipe, *by)._replace(finish=finish)
+
+
+def token_stats(
+    hidden: Argument,
+    weight: Argument,
+    bias: Argument | None,
+    targets: Argument,
+    workspace: int | None,
+    shard: tuple[Any, ...] | None,
+    transform: Transform,
+    base: float,
+    ignore_index: int | None,
+    shift: bool,
+) -> Recipe:
+    inputs = _read_layer(LAYER, hidden, weight, bias, transform)
+    settings = _settings(weight, workspace, shard)
+    classes = settings.shard.all_classes
+    labels = read_targets(_axes(hidden), classes, targets, None, ignore_index, shift)
+    return Recipe(
+        {**inputs, **labels.inputs, **read_base(base)},
+        TOKEN_STATS,
+        lambda _, *results: TokenStats(*results),
+        labels.check(),
+        linear=settings,
+    )
+
+
+def divergence(
+    p_hidden: Argument,
+    p_weight: Argument,
+    p_bias: Argument | None,
+    q_hidden: Argument,
+    q_weight: Argument,
+    q_bias: Argument | None,
+    workspace: int | None,
+    shard: tuple[Any, ...] | None,
+    base: float,
+    p_transform: Transform,
+    q_transform: Transform,
+) -> Recipe:
+    p = _read_layer(LAYER, p_hidden, p_weight, p_bias, p_transform, "p_")
+    q = _read_layer(Q_LAYER, q_hidden, q_weight, q_bias, q_transform, "q_")
+    rows, width = p_hidden.shape[:-1], q_hidden.shape[-1]
+    check_shape("q_hidden", q_hidden.shape, (*rows, width), "p_hidden", p_hidden.shape)
+    check_shape("q_weight", q_weight.shape, (p_weight.shape[0], width), "p_weight", p_weight.shape)
+    settings = _settings(p_weight, workspace, shard)
+    return Recipe({**p, **q, **read_base(base)}, (in_unit(DIVERGENCE),), linear=settings)
+
+
+def _axes(hidden: Argument) -> Axes:
+    return Axes.of(hidden, "hidden", -1, may_be_empty=True)
+
+
+def _read_layer(
+    layer: Layer,
+    hidden: Argument,
+    weight: Argument,
+    bias: Argument | None,
+    transform: Transform,
+    prefix: str = "",
+) -> Inputs:
+    parts = {
+        layer.hidden: hidden.real(prefix + "hidden"),
+        layer.weight: weight.real(prefix + "weight"),
+    }
+    if len(weight.shape) != 2 or not hidden.shape or hidden.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"shape mismatch: {prefix}hidden has shape {hidden.shape} and {prefix}weight "
+            f"has shape {weight.shape}; they must be [..., hidden] and [classes, hidden]"
+        )
+    if bias is not None:
+        parts[layer.bias] = bias.real(prefix + "bias").sized(
+            prefix + "bias", weight, prefix + "weight", [0]
+        )
+    return {**parts, **read_transform(layer.side, transform, prefix)}
+
+
+def _settings(
+    weight: Argument, workspace: int | None, shard: tuple[Any, ...] | None
+) -> LinearSettings:
+    if workspace is not None and operator.index(workspace) < 1:
+        raise ValueError(f"workspace must be a positive number of bytes; got {workspace}")
+    settings = LinearSettings(Shard(*shard) if shard else Shard.whole(weight.shape[0]), workspace)
+    if settings.shard.all_classes == 0:
+        raise ValueError(f"weight of shape {weight.shape} has no classes")
+    return settings

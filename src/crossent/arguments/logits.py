@@ -1,0 +1,150 @@
+"""The readers of the functions of logits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from crossent.arguments.argument import Argument, check_shape
+from crossent.arguments.axes import Axes, Axis
+from crossent.arguments.losses import LossOptions, read_loss, with_gradients
+from crossent.arguments.options import Transform, read_base, read_transform
+from crossent.arguments.recipe import Inputs, Recipe
+from crossent.arguments.targets import read_targets
+from crossent.formulas.divergence import DIVERGENCE
+from crossent.formulas.measures import ARGMAX, ENTROPY, LOG_PROB, LOGSUMEXP, in_unit
+from crossent.formulas.operands import LOGITS, Q_LOGITS, Array, Measure
+from crossent.formulas.sides import P, Q
+from crossent.formulas.softmax import LOG_SOFTMAX, SOFTMAX
+from crossent.results import TokenStats
+
+TOKEN_STATS = (in_unit(LOG_PROB), in_unit(ENTROPY), in_unit(LOGSUMEXP), ARGMAX)
+
+
+def softmax(logits: Argument, out: Argument | None, axis: Axis, transform: Transform) -> Recipe:
+    axes, inputs = read_logits(logits, axis, transform)
+    return with_full_result(Recipe(inputs, (SOFTMAX,)), axes, out)
+
+
+def log_softmax(
+    logits: Argument, out: Argument | None, axis: Axis, base: float, transform: Transform
+) -> Recipe:
+    axes, inputs = read_logits(logits, axis, transform)
+    return with_full_result(Recipe({**inputs, **read_base(base)}, (LOG_SOFTMAX,)), axes, out)
+
+
+def logsumexp(
+    logits: Argument, axis: Axis, keepdims: bool, base: float, transform: Transform
+) -> Recipe:
+    axes = Axes.of(logits.real("logits"), "logits", axis, may_be_empty=True)
+    rows, xp = axes.last(axes.source), logits.arrays.xp
+    if axes.class_count == 0:  # No class is as good as a masked one.
+        rows = rows.then(lambda empty: xp.sum(empty, axis=-1, keepdims=True) - math.inf)
+    inputs: Inputs = {LOGITS: rows, **read_transform(P, transform)}
+    return one_value_a_row(LOGSUMEXP, inputs, axes, keepdims, base)
+
+
+def softmax_entropy(
+    logits: Argument, axis: Axis, keepdims: bool, base: float, transform: Transform
+) -> Recipe:
+    axes, inputs = read_logits(logits, axis, transform)
+    return one_value_a_row(ENTROPY, inputs, axes, keepdims, base)
+
+
+def divergence(
+    p_logits: Argument,
+    q_logits: Argument,
+    axis: Axis,
+    keepdims: bool,
+    base: float,
+    p_transform: Transform,
+    q_transform: Transform,
+) -> Recipe:
+    q_logits = q_logits.shaped_like("q_logits", p_logits, "p_logits").real("q_logits")
+    axes = Axes.of(p_logits.real("p_logits"), "p_logits", axis)
+    inputs: Inputs = {
+        LOGITS: axes.last(axes.source),
+        Q_LOGITS: axes.last(q_logits),
+        **read_transform(P, p_transform, "p_"),
+        **read_transform(Q, q_transform, "q_"),
+    }
+    return one_value_a_row(DIVERGENCE, inputs, axes, keepdims, base)
+
+
+def token_stats(
+    logits: Argument,
+    targets: Argument,
+    axis: Axis,
+    keepdims: bool,
+    base: float,
+    ignore_index: int | None,
+    shift: bool,
+    transform: Transform,
+) -> Recipe:
+    axes, inputs = read_logits(logits, axis, transform)
+    labels = read_targets(axes, axes.class_count, targets, None, ignore_index, shift)
+
+    def finish(values: Sequence[Array], *results: Array) -> TokenStats:
+        return TokenStats(*[axes.keep(values, one) for one in results] if keepdims else results)
+
+    return Recipe(
+        {**inputs, **labels.inputs, **read_base(base)}, TOKEN_STATS, finish, labels.check()
+    )
+
+
+def loss(
+    logits: Argument,
+    targets: Argument,
+    weights: Argument | None,
+    class_weights: Argument | None,
+    normalizer: Argument | None,
+    axis: Axis,
+    transform: Transform,
+    options: tuple[Any, ...],
+) -> Recipe:
+    axes, inputs = read_logits(logits, axis, transform)
+    arguments = targets, weights, class_weights, normalizer
+    recipe = read_loss(axes, axes.class_count, *arguments, LossOptions(*options), may_be_soft=True)
+    return recipe._replace(inputs={**inputs, **recipe.inputs})
+
+
+def loss_and_gradient(logits: Argument, *arguments: Any) -> Recipe:
+    """The arguments of `loss`, with `out` after its arrays."""
+    *arrays, out, axis, transform, options = arguments
+    recipe = with_gradients(loss(logits, *arrays, axis, transform, options), LOGITS)  # type: ignore[call-arg]
+    return with_full_result(recipe, read_logits(logits, axis, transform)[0], out)
+
+
+def read_logits(logits: Argument, axis: Axis, transform: Transform) -> tuple[Axes, Inputs]:
+    axes = Axes.of(logits.real("logits"), "logits", axis)
+    return axes, {LOGITS: axes.last(axes.source), **read_transform(P, transform)}
+
+
+def one_value_a_row(
+    nats: Measure, inputs: Inputs, axes: Axes, keepdims: bool, base: float
+) -> Recipe:
+    return Recipe({**inputs, **read_base(base)}, (in_unit(nats),), axes.keep if keepdims else None)
+
+
+def with_full_result(recipe: Recipe, axes: Axes, out: Argument | None) -> Recipe:
+    """For a recipe whose last result has the shape of the logits. Any other is a loss."""
+    if out is not None:
+        check_shape("out", out.shape, axes.source.shape, "logits", axes.source.shape)
+        if out.dtype != axes.source.dtype:
+            raise ValueError(
+                f"out has type {out.dtype}, but the result has type {axes.source.dtype}"
+            )
+    # Joining several axes may take a copy, which the kernel would then write to.
+    is_direct = out is not None and len(axes.classes) == 1
+
+    def finish(values: Sequence[Array], *results: Array) -> Any:
+        *losses, full = results
+        full = axes.restore(values, full)
+        if out is not None and not is_direct:
+            out.get(values)[...] = full
+        if recipe.finish is not None:
+            return recipe.finish(values, *losses), full
+        return (*losses, full) if losses else full
+
+    is_plain = axes.is_last and len(recipe.results) == 1
+    target = axes.last(out) if out is not None and is_direct else None
+    return recipe._replace(finish=None if is_plain else finish, out=target)

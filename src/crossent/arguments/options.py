@@ -1,0 +1,56 @@
+"""Checks of the options that are plain numbers, and what they become in a kernel."""
+
+import math
+from abc import ABC
+from numbers import Real
+from typing import Any, Literal, TypeAlias
+
+from crossent.formulas.operands import UNIT, Operand
+from crossent.formulas.sides import Side
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+Transform: TypeAlias = tuple[Any, Any, Any]
+"""`logit_scale`, `softcap` and `temperature`."""
+
+_FACTOR_LIMIT = 1e18  # Two such factors still multiply within float32's range.
+
+
+class Symbolic(ABC):  # noqa: B024
+    """A compiler's stand-in for a number that may differ between calls."""
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite option between two bounds. Arrays are refused: no gradient would reach them."""
+    if not isinstance(value, float | int) and not isinstance(value, Real | Symbolic):
+        raise ValueError(f"{name} must be a Python number; got {type(value).__name__}")
+    found: float = value if isinstance(value, Symbolic) else float(value)  # type: ignore[assignment]
+    if not (low <= found <= high and abs(found) < math.inf):
+        raise ValueError(f"{name} must be a finite number from {low:g} to {high:g}; got {value}")
+    return found
+
+
+def unit_of(base: float) -> float:
+    """What one nat is in units of `base`."""
+    if number("base", base) <= 0 or base == 1:
+        raise ValueError(f"base must be positive and not 1, such as 2 for bits; got {base}")
+    return 1.0 / math.log(float(base))
+
+
+def read_base(base: float) -> dict[Operand, float]:
+    return {} if (unit := unit_of(base)) == 1.0 else {UNIT: unit}
+
+
+def read_transform(side: Side, transform: Transform, prefix: str = "") -> dict[Operand, float]:
+    """`prefix` is that of the options' names."""
+    logit_scale, softcap, temperature = transform
+    before = _factor(prefix + "logit_scale", logit_scale)
+    after = 1.0 / _factor("temperature", temperature)
+    if softcap is None:
+        scale = before * after
+        return {} if isinstance(scale, float) and scale == 1.0 else {side.scale: scale}
+    cap = _factor(prefix + "softcap", softcap)
+    return {side.scale: cap * after, side.squeeze: before / cap}
+
+
+def _factor(name: str, value: float | None) -> float:
+    return 1.0 if value is None else number(name, value, 1 / _FACTOR_LIMIT, _FACTOR_LIMIT)

@@ -1,0 +1,42 @@
+"""What a call comes to: the operands that a kernel is given, and those that it is asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from crossent.arguments.argument import Argument
+from crossent.arrays import Host
+from crossent.formulas.losses import Fault
+from crossent.formulas.operands import Array, Gradient, Operand
+from crossent.kernels.linear.tiling import LinearSettings
+
+Inputs: TypeAlias = Mapping[Operand, Argument | float]
+
+
+class Check(NamedTuple):
+    """A check of values, which the kernel makes. Where a call cannot raise, the result is NaN."""
+
+    fault: Fault
+    explain: Callable[[Sequence[Array], Host], None]
+    """Raises, given a call's values and the rows at fault."""
+    waits: bool = False
+    """Whether it is worth waiting for an accelerator."""
+
+
+class Recipe(NamedTuple):
+    inputs: Inputs
+    results: tuple[Operand, ...]
+    finish: Callable[..., Any] | None = None
+    """Makes the return value from a call's values and its results. By default it is the first."""
+    check: Check | None = None
+    out: Argument | None = None
+    """Where the last result goes."""
+    linear: LinearSettings | None = None
+
+    @property
+    def is_differentiable(self) -> bool:
+        """A call that returns gradients records nothing for autograd."""
+        return bool(self.results) and not any(isinstance(one, Gradient) for one in self.results)
+
+
+Reader: TypeAlias = Callable[..., Recipe]
+"""Takes an `Argument` or None for each of a call's values, and then its options."""

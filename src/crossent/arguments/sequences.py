@@ -1,0 +1,163 @@
+"""The readers of `sequence_loss`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from crossent.arguments.argument import Argument, check_shape, same_shape
+from crossent.arguments.axes import Axes
+from crossent.arguments.logits import read_logits, with_full_result
+from crossent.arguments.losses import with_gradients
+from crossent.arguments.options import Transform, read_base, read_transform, unit_of
+from crossent.arguments.recipe import Recipe
+from crossent.arguments.targets import read_targets, read_weights
+from crossent.arrays import Arrays
+from crossent.formulas.arithmetic import weighted
+from crossent.formulas.losses import HAS_WEIGHT, reduced, row_loss, row_weight
+from crossent.formulas.measures import SOFT_SURPRISAL, SURPRISAL, in_unit
+from crossent.formulas.operands import LOGITS, Array
+from crossent.formulas.sides import P, transformed
+
+FLAGS = (
+    "average_across_timesteps",
+    "average_across_batch",
+    "sum_over_timesteps",
+    "sum_over_batch",
+)
+Reduction = tuple[tuple[int, ...], bool]
+"""The axes to average over, and whether to divide by a count of rows and not by their weight."""
+
+
+def check_flags(flags: tuple[Any, ...]) -> Reduction:
+    for name, flag in zip(FLAGS, flags, strict=True):
+        if flag is not True and flag is not False and not isinstance(flag, np.bool_):
+            if callable(flag):
+                raise ValueError(
+                    f"{name} must be True or False. TensorFlow took the loss function in this "
+                    "position up to 1.13; pass it by keyword, as softmax_loss_function="
+                )
+            raise ValueError(f"{name} must be True or False; got {flag!r}")
+    by_count = bool(flags[2] or flags[3])
+    if by_count and (flags[0] or flags[1]):
+        chosen = " and ".join(name for name, flag in zip(FLAGS, flags, strict=True) if flag)
+        raise ValueError(
+            f"{chosen} cannot be combined: to use a sum_over_* flag, "
+            "set average_across_timesteps=False and average_across_batch=False"
+        )
+    over_time, over_batch = flags[2:] if by_count else flags[:2]
+    return ((0,) if over_batch else ()) + ((1,) if over_time else ()), by_count
+
+
+def loss(
+    logits: Argument,
+    targets: Argument,
+    weights: Argument | None,
+    reduction: Reduction,
+    base: float,
+    transform: Transform,
+) -> Recipe:
+    (over, by_count), arrays = reduction, logits.arrays
+    axes, inputs = read_logits(_checked(logits), -1, transform)
+    if len(over) == 1:
+        weights = _weights(axes, weights).then(partial(_shares, arrays, reduction))
+    read = read_targets(axes, axes.class_count, targets, weights, may_be_soft=True)
+    inputs = {**inputs, **read.inputs, **read_base(base)}
+    each = row_loss(SOFT_SURPRISAL if read.are_soft else SURPRISAL)
+    if len(over) == 2:
+        return Recipe(
+            inputs, (reduced(each, HAS_WEIGHT if by_count else row_weight()),), None, read.check()
+        )
+    return Recipe(inputs, (in_unit(each),), lambda _, rows: _sum(arrays, over, rows), read.check())
+
+
+def loss_and_gradient(
+    logits: Argument,
+    targets: Argument,
+    weights: Argument | None,
+    out: Argument | None,
+    *options: Any,
+) -> Recipe:
+    recipe = with_gradients(loss(logits, targets, weights, *options), LOGITS)
+    return with_full_result(recipe, Axes.of(logits.real("logits"), "logits", -1), out)
+
+
+def flat_rows(
+    logits: Argument,
+    targets: Argument,
+    weights: Argument | None,
+    reduction: Reduction,
+    base: float,
+    transform: Transform,
+) -> Recipe:
+    """The labels and the logits for a `softmax_loss_function`. It runs no kernel."""
+    axes, arrays = Axes.of(_checked(logits).real("logits"), "logits", -1), logits.arrays
+    xp, numbers = arrays.xp, read_transform(P, transform)
+    is_soft = same_shape(targets.shape, logits.shape)
+    targets = targets.sized("targets", logits, "logits", range(3 if is_soft else 2))
+
+    def flat(array: Array, weights: Array) -> Array:
+        """Rows of weight 0 become zeros, so that padding cannot upset the function."""
+        counted = weights != 0 if len(array.shape) == 2 else weights[..., None] != 0
+        batch, time, *rest = arrays.shape(array)
+        return xp.reshape(xp.where(counted, array, xp.zeros_like(array)), (batch * time, *rest))
+
+    weights = _weights(axes, weights)
+    labels = targets.then(flat, weights)
+    rows = axes.source.then(flat, weights).then(lambda x: transformed(xp, P, numbers, x))
+    return Recipe({}, (), lambda values: (labels.get(values), rows.get(values)))
+
+
+def given_losses(
+    logits: Argument,
+    losses: Argument,
+    weights: Argument | None,
+    reduction: Reduction,
+    base: float,
+    transform: Transform,
+) -> Recipe:
+    """Reduces what a `softmax_loss_function` returned. It runs no kernel."""
+    axes, arrays = Axes.of(logits.real("logits"), "logits", -1), logits.arrays
+    xp, unit, (batch, time) = arrays.xp, unit_of(base), logits.shape[:2]
+    rows = None if batch is None or time is None else batch * time
+    check_shape("softmax_loss_function's result", losses.shape, (rows,), "logits", logits.shape)
+
+    def reduce(flat: Array, weights: Array, like: Array) -> Array:
+        dtype = arrays.working_type(like)
+        each = xp.reshape(xp.astype(flat, dtype), arrays.shape(weights))
+        shares = xp.astype(_shares(arrays, reduction, weights) * unit, dtype)
+        return _sum(arrays, reduction[0], weighted(xp, shares, each))
+
+    return Recipe({}, (), losses.then(reduce, _weights(axes, weights), axes.source).get)
+
+
+def _checked(logits: Argument) -> Argument:
+    if len(logits.shape) != 3:
+        raise ValueError(f"logits must be [batch, time, classes]; got shape {logits.shape}")
+    return logits
+
+
+def _weights(axes: Axes, weights: Argument | None) -> Argument:
+    """In a float type."""
+    if weights is not None:
+        return read_weights(axes, weights).real("weights")
+    ones_like = axes.source.arrays.xp.ones_like
+    return axes.source.then(lambda logits: ones_like(logits[..., 0]), shape=axes.row_shape)
+
+
+def _shares(arrays: Arrays, reduction: Reduction, weights: Array) -> Array:
+    """Each weight over its denominator; 0 where that is."""
+    xp, (over, by_count) = arrays.xp, reduction
+    weights = xp.astype(weights, arrays.widest_type(weights))
+    if not over:
+        return weights
+    denominator = arrays.total(weights != 0 if by_count else weights, over)
+    if len(over) == 1:
+        denominator = xp.expand_dims(denominator, axis=over[0])
+    nothing = denominator == 0
+    return weights * xp.where(nothing, 0.0, 1.0 / xp.where(nothing, 1.0, denominator))
+
+
+def _sum(arrays: Arrays, over: Sequence[int], rows: Array) -> Array:
+    return arrays.xp.astype(arrays.total(rows, tuple(over)), rows.dtype) if over else rows

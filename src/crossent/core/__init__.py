@@ -1,1 +1,0 @@
-"""Options, checks and formulas, written once for every back end."""

@@ -1,0 +1,1 @@
+"""Every formula, declared once and traced by every back end."""

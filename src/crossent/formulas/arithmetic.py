@@ -1,0 +1,38 @@
+"""Small pieces that keep digits, and keep 0 * inf out of values and of their derivatives."""
+
+import math
+from collections.abc import Sequence
+
+from crossent.formulas.operands import Array
+from crossent.formulas.tile import Namespace
+
+
+def is_finite(xp: Namespace, value: Array) -> Array:
+    return xp.abs(value) < math.inf
+
+
+def slope_by_weight(xp: Namespace, weight: Array, value: Array) -> Array:
+    """`value`, or 0 where it is not finite and its weight is 0."""
+    return xp.where((weight != 0.0) | is_finite(xp, value), value, 0.0)
+
+
+def weighted(xp: Namespace, weight: Array, value: Array) -> Array:
+    """`weight * value`, where a weight of 0 gives 0 even for an infinite value."""
+    return weight * slope_by_weight(xp, weight, value)
+
+
+def expected(xp: Namespace, chance: Array, value: Array) -> Array:
+    """As `weighted`, for a weight that stays 0 nearby, as an exponential that underflowed does."""
+    return chance * xp.where(chance == 0.0, 0.0, value)
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """The constant term comes first."""
+    result: Array = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def is_double(xp: Namespace, value: Array) -> bool:
+    return bool(xp.finfo(value.dtype).bits == 64)

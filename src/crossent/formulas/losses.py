@@ -1,0 +1,182 @@
+"""A loss as a weighted sum of measures, and its reduction.
+
+Row weights, class weights, smoothing and z-loss are coefficients of measures. The same
+coefficients are the slopes, so the loss and its gradient cannot disagree about an option.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, partial
+
+from crossent.formulas.arithmetic import slope_by_weight, weighted
+from crossent.formulas.measures import (
+    LOGSUMEXP_SQUARED,
+    SOFT_SURPRISAL,
+    SPREAD_SURPRISAL,
+    TARGET_SIZE,
+    TARGET_WEIGHT,
+)
+from crossent.formulas.operands import (
+    NORMALIZER,
+    SMOOTHING,
+    UNIT,
+    WEIGHTS,
+    Z_LOSS,
+    Array,
+    Formula,
+    Holds,
+    Kind,
+    Measure,
+    Operand,
+    total,
+)
+from crossent.formulas.rows import LABEL_WEIGHT, weighs_labels
+from crossent.formulas.scopes import Row, once
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Cost(Measure):
+    """A row's loss before its weight."""
+
+
+@cache
+def row_loss(surprisal: Measure | None, *, smoothed: bool = False, z_loss: bool = False) -> Measure:
+    """`surprisal` is None if smoothing has left nothing of the target."""
+
+    def kept(row: Row, value: Array) -> Array:
+        return value * (1.0 - row[SMOOTHING]) if smoothed else value
+
+    coefficients: dict[Operand, Formula] = {}
+    slopes: dict[Operand, Formula] = {}
+    if surprisal is not None:
+        coefficients[surprisal] = lambda row: kept(
+            row, row[LABEL_WEIGHT] if weighs_labels(row) else 1.0
+        )
+    if surprisal is not None and surprisal is not SOFT_SURPRISAL:
+        slopes[LABEL_WEIGHT] = lambda row: kept(
+            row, slope_by_weight(row.xp, row[LABEL_WEIGHT], row[surprisal])
+        )
+    if smoothed:
+        coefficients[SPREAD_SURPRISAL] = lambda row: row[SMOOTHING]
+    if z_loss:
+        coefficients[LOGSUMEXP_SQUARED] = lambda row: row[Z_LOSS]
+
+    def term(row: Row, measure: Operand) -> Array:
+        if measure is surprisal and weighs_labels(row):
+            # A class of weight 0 costs nothing, even where it is masked.
+            return weighted(row.xp, coefficients[measure](row), row[measure])
+        return row[measure] * coefficients[measure](row)
+
+    def value(row: Row) -> Array:
+        first, *others = (term(row, measure) for measure in coefficients)
+        return sum(others, first)
+
+    name = "_and_".join(measure.name for measure in coefficients)
+    cost = Cost(f"cost_of_{name}", Kind.PER_ROW, value=value, slopes=coefficients | slopes)
+    return _weighted(f"loss_of_{name}", cost)
+
+
+def _weighted(name: str, measure: Measure) -> Measure:
+    return Measure(
+        name,
+        Kind.PER_ROW,
+        value=lambda row: row.times(WEIGHTS, row[measure]),
+        slopes={measure: lambda row: row.times(WEIGHTS, 1.0), WEIGHTS: lambda row: row[measure]},
+    )
+
+
+_ONE = Measure("one", Kind.PER_ROW, value=lambda row: row.tile.ones())
+
+HAS_WEIGHT = Measure(
+    "has_weight",
+    Kind.PER_ROW,
+    value=lambda row: row.xp.astype(row.times(WEIGHTS, row[_ONE]) != 0.0, row.dtype),
+)
+"""What a row adds to a denominator that counts rows."""
+
+
+@cache
+def row_weight(of_target: Measure | None = None) -> Measure:
+    """What a row adds to a mean's denominator. `of_target` is its target's class weight."""
+    return _weighted(f"weighted_{(of_target or _ONE).name}", of_target or _ONE)
+
+
+@cache
+def _size(weight: Measure) -> Measure:
+    """What a row's weight would be if nothing in it were negative."""
+
+    def value(row: Row) -> Array:
+        is_a_sum = TARGET_WEIGHT in weight.slopes
+        return row.xp.abs(row.times(WEIGHTS, row[TARGET_SIZE]) if is_a_sum else row[weight])
+
+    return Measure(f"size_of_{weight.name}", Kind.PER_ROW, value=value)
+
+
+def _cancel(weight: Measure, row: Row) -> Array:
+    """Whether weights that are not all 0 add up to 0, or to the rounding error of their sum."""
+    return row.xp.abs(row[total(weight)]) < row[total(_size(weight))] * 2.0**-50
+
+
+@cache
+def reduced(loss: Measure, by: Operand | None, *, may_cancel: bool = False) -> Measure:
+    """The sum of a loss, divided by the sum of a per-row measure, by `NORMALIZER`, or by nothing.
+
+    A denominator of 0 gives 0. With `may_cancel`, one that is 0 by cancellation gives NaN.
+    """
+
+    @once
+    def reciprocal(row: Row) -> Array:
+        assert by is not None
+        xp, denominator = row.xp, row[by if by is NORMALIZER else total(by)]
+        nothing = denominator == 0.0
+        found = xp.where(nothing, 0.0, 1.0 / xp.where(nothing, 1.0, denominator))
+        if may_cancel and isinstance(by, Measure):
+            return found * xp.where(_cancel(by, row), math.nan, 1.0 + 0.0 * found)
+        return found
+
+    def narrowed(row: Row, wide: Array) -> Array:
+        return row.times(UNIT, row.xp.astype(wide, row.dtype))
+
+    def mean(row: Row) -> Array:
+        return weighted(row.xp, reciprocal(row), row[total(loss)])
+
+    if by is None:
+        return Measure(
+            f"sum_of_{loss.name}",
+            Kind.SCALAR,
+            value=lambda row: narrowed(row, row[total(loss)]),
+            slopes={loss: lambda row: row.times(UNIT, 1.0)},
+        )
+    return Measure(
+        f"{loss.name}_over_{'signed_' * may_cancel}{by.name}",
+        Kind.SCALAR,
+        value=lambda row: narrowed(row, mean(row)),
+        slopes={
+            loss: lambda row: narrowed(row, reciprocal(row)),
+            by: lambda row: narrowed(row, -mean(row) * reciprocal(row)),
+        },
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fault(Measure):
+    """Whether a call should raise."""
+
+    rows: Measure | None
+
+
+@cache
+def fault(rows: Measure | None, weight: Measure | None = None) -> Fault:
+    """That a flag is set for a counted row, or that the rows' weights cancel."""
+    tests: list[Formula] = []
+    if rows is not None:
+        tests.append(lambda row: row[total(rows)] > 0.0)
+    if weight is not None:
+        tests.append(partial(_cancel, weight))
+    return Fault(
+        f"fault_of_{rows}_{weight}",
+        Kind.SCALAR,
+        Holds.FLAG,
+        value=lambda row: tests[0](row) | tests[-1](row),
+        rows=rows,
+    )

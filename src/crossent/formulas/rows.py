@@ -1,0 +1,78 @@
+"""Labels, and which rows count. A row that does not count gives zeros, whatever it holds."""
+
+import operator
+from functools import reduce
+
+from crossent.formulas.operands import (
+    CLASS_WEIGHTS,
+    FIRST_CLASS,
+    IGNORE_INDEX,
+    LABELS,
+    MASK,
+    SMOOTHING,
+    WEIGHTS,
+    Z_LOSS,
+    Array,
+    Holds,
+    Kind,
+    Measure,
+)
+from crossent.formulas.scopes import At, Row, once
+
+
+@once
+def label(row: Row) -> Array:
+    """Counted from the first class that the kernel is given."""
+    return row[LABELS] - row[FIRST_CLASS] if FIRST_CLASS in row else row[LABELS]
+
+
+@once
+def is_label(at: At) -> Array:
+    return at.point.is_class(label(at.row))
+
+
+OUT_OF_RANGE = Measure(
+    "out_of_range",
+    Kind.PER_ROW,
+    Holds.FLAG,
+    value=lambda row: (row[LABELS] < 0) | (row[LABELS] >= row.tile.classes),
+)
+
+LABEL_WEIGHT = Measure(
+    "label_weight",
+    Kind.PER_ROW,
+    # A label out of range keeps a weight, so that its NaN shows.
+    value=lambda row: row.xp.where(
+        row[OUT_OF_RANGE], 1.0, row.tile.pick(CLASS_WEIGHTS, label(row))
+    ),
+    slopes={CLASS_WEIGHTS: lambda at: at.xp.astype(is_label(at), at.row.dtype)},
+)
+
+
+def weighs_labels(row: Row) -> bool:
+    return CLASS_WEIGHTS in row and LABELS in row
+
+
+def _conditions(row: Row) -> list[Array]:
+    conditions = [row[MASK]] if MASK in row else []
+    if IGNORE_INDEX in row:
+        conditions.append(row[LABELS] != row[IGNORE_INDEX])
+    if WEIGHTS in row:
+        conditions.append(row[WEIGHTS] != 0.0)
+    if weighs_labels(row) and SMOOTHING not in row and Z_LOSS not in row:
+        conditions.append(row[LABEL_WEIGHT] != 0.0)
+    return conditions
+
+
+COUNTED = Measure(
+    "counted",
+    Kind.PER_ROW,
+    Holds.FLAG,
+    value=lambda row: reduce(operator.and_, _conditions(row) or [row.tile.ones() > 0.0]),
+)
+
+
+@once
+def counted(row: Row) -> Array | None:
+    """None if every row counts."""
+    return row[COUNTED] if COUNTED in row or _conditions(row) else None

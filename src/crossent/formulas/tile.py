@@ -1,0 +1,81 @@
+"""What the formulas ask of a back end.
+
+They see a kernel's inputs as a `Tile`: some rows, with all their classes. The portable back end's
+tile is the whole array, and its operations run at once. The CPU and GPU back ends hand the same
+formulas symbolic values, and compile what they record.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from crossent.formulas.operands import Array, Operand, Values
+
+Namespace: TypeAlias = Any
+"""The array API functions that go with an `Array`."""
+Summary: TypeAlias = dict[Operand, Array]
+"""The statistics of some classes of each row."""
+
+
+class Point(Protocol):
+    """One class of each row, or several side by side."""
+
+    def __getitem__(self, operand: Operand, /) -> Array:
+        """A full or per-class input here, in the tile's type."""
+
+    def is_class(self, index: Array) -> Array:
+        """Whether this is each row's class `index`, which may be out of range."""
+
+
+class Block(Protocol):
+    """A run of classes of a tile's rows."""
+
+    def max(self, operand: Operand) -> Array:
+        """Each row's largest value of a full input. NaN may be passed over."""
+
+    def first(self, test: Callable[[Point], Array]) -> Array:
+        """The index of each row's first class that passes `test`; unspecified where none does."""
+
+    def sum(self, terms: Callable[[Point], Sequence[Array]]) -> Sequence[Array]:
+        """Each row's sum of each term, in the tile's `wide` type. Booleans are counted."""
+
+
+class Tile(Protocol):
+    """Some rows. Values with one entry a row broadcast against those at a `Point`."""
+
+    xp: Namespace
+    dtype: Any
+    """The type of results: float32 or float64."""
+    wide: Any
+    """The type of sums: float64 where that is cheap."""
+
+    @property
+    def given(self) -> Values:
+        """The scalar and per-row inputs."""
+
+    @property
+    def classes(self) -> Array: ...
+
+    def ones(self) -> Array:
+        """1 for each row."""
+
+    def fold(
+        self, summarise: Callable[[Block], Summary], merge: Callable[[Summary, Summary], Summary]
+    ) -> Summary:
+        """Summarise each block and merge the summaries."""
+
+    def pick(self, operand: Operand, index: Array) -> Array:
+        """Each row's value of a full or per-class input; its `masked` for an index out of range."""
+
+    def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
+        """`exp((values - top) * scale)` times any positive factor that is the same along a row.
+
+        `top` is finite, and no value exceeds it. The factor lets a back end stay clear of
+        subnormal numbers, and of rounding the difference, which costs up to 64 ulp in float32.
+        """
+
+    def count_term(self, chosen: Array, ones: Array) -> Array:
+        """A term whose sum counts `chosen`.
+
+        `ones` is `exp`, so with a factor of 1 it is 1 where `chosen` holds. But it has a slope,
+        which a back end that is differentiated must keep. Others return `chosen`.
+        """

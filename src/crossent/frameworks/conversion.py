@@ -1,0 +1,46 @@
+"""Lists, data frames and the like as arrays, with none of their meaning lost."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from crossent.arrays import Host
+
+
+def leaf_types(value: Any) -> set[type]:
+    """The types of what is in nested lists and tuples."""
+    if not isinstance(value, list | tuple):
+        return {type(value)}
+    found = set(map(type, value))
+    nested = {kind for kind in found if issubclass(kind, list | tuple)}
+    return (found - nested).union(*map(leaf_types, value)) if nested else found
+
+
+def unwrapped(value: Any) -> Any:
+    """The tensor in a Keras variable, which NumPy would read without its gradient."""
+    is_variable = "keras" in sys.modules and isinstance(value, sys.modules["keras"].Variable)
+    return value.value if is_variable else value
+
+
+def to_numpy(value: Any) -> Host:
+    if "numpy.ma" in sys.modules and any(
+        issubclass(kind, np.ma.MaskedArray) for kind in leaf_types(value)
+    ):
+        raise ValueError("a masked array's mask would be lost; fill it first, logits with -inf")
+    if hasattr(value, "todense"):
+        raise not_dense("sparse")
+    array = np.asarray(value)
+    if array.dtype == object and hasattr(value, "dtypes") and hasattr(value, "columns"):
+        # A data frame of nullable numbers.
+        dtypes = [getattr(dtype, "numpy_dtype", dtype) for dtype in value.dtypes]
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+            return np.asarray(value.to_numpy(np.result_type(np.float32, *dtypes), na_value=np.nan))
+    return array
+
+
+def not_dense(kind: str) -> ValueError:
+    remedy = "convert it to a dense one"
+    if kind != "sparse":
+        remedy = "pad it, and give the padding weight 0; or pass its rows as one flat array"
+    return ValueError(f"crossent takes dense arrays, but one is {kind}: {remedy}")

@@ -1,0 +1,86 @@
+"""Hands a call to the framework of its arrays. One is looked up only if it is imported."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, TypeVar
+
+from crossent.arguments.recipe import Reader
+from crossent.frameworks.conversion import leaf_types, unwrapped
+from crossent.frameworks.engine import Engine
+from crossent.frameworks.numpy import NUMPY
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_BY_TYPE: dict[type, Engine | None] = {}
+
+
+def without_autograph(function: Function) -> Function:
+    """Leave the mark of `tf.autograph.experimental.do_not_convert`, without importing TensorFlow.
+
+    Nothing in crossent branches on a tensor, so AutoGraph would only spend seconds rewriting it.
+    """
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is reading this code."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+@without_autograph
+def evaluate(read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
+    """The result of the recipe that `read` makes of a call. `values` are its arrays, or None."""
+    if is_compiling():
+        from crossent.frameworks.torch import compiled
+
+        return compiled.evaluate(read, values, options)
+    return engine_for(values).evaluate(read, values, options)
+
+
+def evaluate_into(out: Any, read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
+    """As `evaluate`, with `out` as a last value, which takes the last result unless it is None."""
+    if out is None:
+        return evaluate(read, (*values, None), options)
+    if not is_compiling():
+        engine_for(values).arrays.check_writable(out, values[0])
+    found = evaluate(read, (*values, out), options)
+    return (found[0], out) if isinstance(found, tuple) else out
+
+
+@without_autograph
+def engine_for(values: Sequence[Any]) -> Engine:
+    """Lists and NumPy arrays follow any tensor beside them."""
+    for value in values:
+        try:
+            engine = _BY_TYPE[type(value)]
+        except KeyError:
+            engines = map(_engine_of, leaf_types(unwrapped(value)))
+            engine = next((engine for engine in engines if engine is not None), None)
+        if engine is not None:
+            return engine
+    return NUMPY
+
+
+def _engine_of(kind: type) -> Engine | None:
+    if kind not in _BY_TYPE:
+        name = _framework_of(kind)
+        _BY_TYPE[kind] = name and import_module(f"crossent.frameworks.{name}.engine").ENGINE  # type: ignore[assignment]
+    return _BY_TYPE[kind]
+
+
+def _framework_of(kind: type) -> str | None:
+    modules = sys.modules
+    if "torch" in modules and issubclass(kind, modules["torch"].Tensor):
+        return "torch"
+    if "jax" in modules and (
+        issubclass(kind, modules["jax"].Array | modules["jax"].core.Tracer)
+        or hasattr(kind, "__jax_array__")
+    ):
+        return "jax"
+    if "tensorflow" in modules:
+        tf = modules["tensorflow"]
+        tensors = tf.Tensor, tf.Variable, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices
+        return "tensorflow" if issubclass(kind, tensors) or hasattr(kind, "__tf_tensor__") else None
+    return None

@@ -1,0 +1,106 @@
+"""Tuned kernels behind autograd.
+
+Forward mode, `torch.func`, second derivatives and exports take the portable path, which PyTorch
+can differentiate by itself.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crossent.arguments.recipe import Reader, Recipe
+from crossent.arrays import leaders
+from crossent.formulas.operands import Array, Operand, Values
+from crossent.frameworks.engine import Engine
+from crossent.frameworks.torch import back_ends, devices, modes, standard
+from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.frameworks.torch.autograd import Differentiable
+from crossent.kernels.stages import Kernel, Results
+
+
+class _Torch(Engine):
+    arrays = ARRAYS
+
+    def signature(self, values: Sequence[Any]) -> list[Any] | None:
+        first = values[0]
+        if not modes.is_ordinary() or not isinstance(first, Tensor):
+            return None
+        device = first.device
+        found: list[Any] = [device, torch.is_grad_enabled(), _autocast_type(first)]
+        for value in values:
+            if value is None:
+                found.append(None)
+            elif modes.is_plain(value) and (value is first or value.device == device):
+                found += value.dtype, value.shape, value.stride(), value.requires_grad
+            else:
+                return None
+        return found
+
+    def evaluate_once(self, read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
+        if not modes.is_jit_tracing():
+            return super().evaluate_once(read, values, options)
+        with warnings.catch_warnings():  # Sizes are compared only to check them.
+            warnings.filterwarnings("ignore", "Converting a tensor to a Python")
+            return super().evaluate_once(read, values, options)
+
+    def may_raise(self, like: Array, *, wait: bool) -> bool:
+        is_real = modes.has_memory(like) and not modes.is_traced() and not modes.in_torch_func()
+        return is_real and (wait or devices.is_at_hand(like))
+
+    def kernel(
+        self, recipe: Recipe, wanted: tuple[Operand, ...], inputs: Values, out: Array
+    ) -> Kernel:
+        lead = leaders(inputs)[0]
+        if recipe.linear is not None:
+            # Autocast's type is noted now, as it may be off by the backward pass.
+            recipe = recipe._replace(
+                linear=recipe.linear._replace(product_type=_autocast_type(lead))
+            )
+        tracked: tuple[Operand, ...] = ()
+        if recipe.is_differentiable and torch.is_grad_enabled():
+            tracked = tuple(
+                o for o, v in inputs.items() if isinstance(v, Tensor) and v.requires_grad
+            )
+        if out is not None and (tracked or modes.is_transformed()):
+            raise ValueError("out= cannot be differentiated; leave it out, or use torch.no_grad()")
+
+        if modes.is_transformed() or modes.is_exported():
+            kernel = back_ends.kernel_for(wanted, inputs, recipe.linear, back_end=standard)
+            return (
+                kernel if recipe.is_differentiable or modes.is_transformed() else _detached(kernel)
+            )
+        if tracked:
+            return Differentiable(recipe, wanted, inputs, tracked)
+        kernel = back_ends.kernel_for(wanted, inputs, recipe.linear, out)
+        return kernel if out is None else _noting_the_write(kernel)
+
+
+def _autocast_type(like: Tensor) -> torch.dtype | None:
+    return (
+        torch.get_autocast_dtype("cuda")
+        if like.is_cuda and torch.is_autocast_enabled("cuda")
+        else None
+    )
+
+
+def _detached(kernel: Kernel) -> Kernel:
+    def run(inputs: Values, out: Array) -> Results:
+        return kernel(
+            {o: v.detach() if isinstance(v, Tensor) else v for o, v in inputs.items()}, out
+        )
+
+    return run
+
+
+def _noting_the_write(kernel: Kernel) -> Kernel:
+    def run(inputs: Values, out: Array) -> Results:
+        torch.autograd.graph.increment_version(out)
+        return kernel(inputs, out)
+
+    return run
+
+
+ENGINE = _Torch()

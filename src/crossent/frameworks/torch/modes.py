@@ -1,0 +1,52 @@
+"""What PyTorch is doing with the operations that run now. Its private names are all here."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+in_torch_func = torch._C._are_functorch_transforms_active
+
+
+def is_ordinary() -> bool:
+    """Whether operations just run, with at most autograd's record."""
+    return not (_count_dispatch_modes() or is_jit_tracing() or is_transformed())
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or a `torch.func` transform is under way."""
+    return forward_ad._current_level >= 0 or in_torch_func()
+
+
+def is_traced() -> bool:
+    """Whether operations are being recorded, so that values may not be read or acted on."""
+    return bool(_count_dispatch_modes() or is_jit_tracing())
+
+
+def is_exported() -> bool:
+    """Whether the record will outlive this process, and so must hold standard operations."""
+    return is_jit_tracing() or torch.compiler.is_exporting()
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it is a gradient of `torch.autograd.grad(is_grads_batched=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor whose memory holds its values."""
+    is_dense = has_memory(value) and value.layout is torch.strided and not value.is_nested
+    return is_dense and not (value.is_neg() or value._is_zerotensor())
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is no subclass that stands for a tensor, and not on the meta device."""
+    return type(tensor) in _PLAIN and not tensor.is_meta

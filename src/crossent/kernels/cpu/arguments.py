@@ -1,0 +1,84 @@
+"""A kernel's arguments, read from the two blocks of words that `variant` describes."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+
+from crossent.formulas.operands import Gradient, Holds, Kind, Operand
+from crossent.kernels.cpu.processor import Processor
+from crossent.kernels.cpu.storage import Storage
+from crossent.kernels.cpu.tile import Matrix
+from crossent.kernels.cpu.variant import Variant
+from crossent.kernels.cpu.vectors import FLOAT64, INT64, Value, load, prefetch
+
+
+def _words(address: Value) -> Iterator[Value]:
+    return (load(address + 8 * k, INT64) for k in count())
+
+
+class Arguments:
+    def __init__(
+        self, variant: Variant, processor: Processor, fixed: Value, varying: Value
+    ) -> None:
+        self.dtype = np.dtype(variant.dtype)
+        self.lanes = processor.vector_bytes // self.dtype.itemsize
+        self.slots = {slot.operand: slot for slot in (*variant.arrays, *variant.results)}
+        self._processor = processor
+
+        words = _words(fixed)
+        self.slabs, self.rows, self.classes, self.parts = (next(words) for _ in range(4))
+        if variant.classes:
+            self.classes = self.classes.constant(variant.classes)
+        self._strides = {slot.operand: [next(words) for _ in range(3)] for slot in variant.matrices}
+
+        words = _words(varying)
+        self.start_team, self.team, self.threads = (next(words) for _ in range(3))
+        self.addresses = {operand: next(words) for operand in self.slots}
+        self.uniform = {}
+        """The inputs that have one value for all rows."""
+        for operand in variant.numbers:
+            word = next(words)
+            number = word if operand.holds is Holds.INDEX else word.view(FLOAT64)
+            self.uniform[operand] = self._typed(operand, number)
+        for slot in variant.arrays:
+            if slot.uniform:
+                value = self.storage(slot.operand, 1).read(self.addresses[slot.operand])
+                self.uniform[slot.operand] = self._typed(slot.operand, value)
+
+    def storage(self, operand: Operand, lanes: int) -> Storage:
+        return Storage(self._processor, self.slots[operand].stored, lanes)
+
+    def matrix(self, operand: Operand, slab: Value, row: Value) -> Matrix:
+        """A full or per-class array, from some row on."""
+        storage, address = self.storage(operand, self.lanes), self.addresses[operand]
+        if operand not in self._strides:
+            return Matrix(storage, address, row.constant(0), row.constant(storage.itemsize))
+        by_slab, by_row, by_class = self._strides[operand]
+        return Matrix(storage, address + slab * by_slab + row * by_row, by_row, by_class)
+
+    def read_rows(self, operand: Operand, first: Value, left: Value | None) -> Value:
+        """A per-row input: one value, or a vector of them if `left` rows remain."""
+        storage, address = self._per_row(operand, first, left)
+        return self._typed(operand, storage.read(address, left))
+
+    def write_rows(self, result: Operand, value: Value, first: Value, left: Value | None) -> None:
+        storage, address = self._per_row(result, first, left)
+        storage.write(address, value, left)
+
+    def _per_row(self, operand: Operand, first: Value, left: Value | None) -> tuple[Storage, Value]:
+        storage = self.storage(operand, 1 if left is None else self.lanes)
+        address = self.addresses[operand] + first * storage.itemsize
+        if left is not None:  # The processor does not see these coming by itself.
+            prefetch(address + 2048, self.lanes * storage.itemsize)
+        return storage, address
+
+    def _typed(self, operand: Operand, value: Value) -> Value:
+        if operand.holds is Holds.FLAG:
+            return value
+        if operand.holds is not Holds.REAL:
+            return value.astype(INT64 if operand.holds is Holds.INDEX else FLOAT64)
+        if operand.kind is not Kind.SCALAR or isinstance(operand, Gradient):
+            return value.astype(self.dtype)
+        # Like a Python float, an option keeps its digits for a formula that asks for them.
+        return Value(value.builder, value.astype(FLOAT64).ir, FLOAT64, weak=True)

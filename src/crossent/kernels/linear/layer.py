@@ -1,0 +1,254 @@
+"""Runs what a kernel would on logits, on the linear layers that would make them.
+
+Where the workspace holds enough whole rows, a tile gives its statistics and its gradient at once:
+three matrix products. Otherwise, or when the upstream gradients arrive later, a first sweep
+gathers statistics and a second recomputes the logits: four. That sweep has classes as its outer
+loop, so each block of the weight gradient is summed in float32 and rounded once.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from crossent.arrays import is_number
+from crossent.formulas.layers import LAYER, Layer, as_logits
+from crossent.formulas.operands import (
+    CLASS_WEIGHTS,
+    FIRST_CLASS,
+    LABELS,
+    Array,
+    Gradient,
+    Kind,
+    Operand,
+    Values,
+)
+from crossent.formulas.program import Program
+from crossent.formulas.rows import COUNTED, LABEL_WEIGHT, OUT_OF_RANGE
+from crossent.kernels import portable
+from crossent.kernels.linear.budget import Budget
+from crossent.kernels.linear.device import Device, Peers
+from crossent.kernels.linear.products import Products
+from crossent.kernels.linear.rows import Rows
+from crossent.kernels.linear.scaling import fit_to_float16
+from crossent.kernels.linear.tiling import LinearSettings, Tiling, spans
+from crossent.kernels.stages import Results, complete, reduce_with, run_in_stages
+
+
+def run(
+    device: Device,
+    wanted: tuple[Operand, ...],
+    inputs: Values,
+    settings: LinearSettings,
+    peers: Peers | None = None,
+) -> Results:
+    """A gradient by the class weights comes back summed over the rows."""
+    by = tuple(one.by for one in wanted if isinstance(one, Gradient) and one.kind is Kind.LAYER)
+    budget = Budget(device, inputs, by, settings)
+    shape = (*inputs[LAYER.hidden].shape[:-1], settings.shard.all_classes)
+    given = {layer.side.logits: device.stand_in(shape, budget.sum_type) for layer in budget.layers}
+    given |= {operand: v for operand, v in inputs.items() if operand.kind is not Kind.LAYER}
+
+    def run_rows(program: Program, known: Values) -> Results:
+        found: Results = {}
+        if program.visits_classes:
+            job = _Job(budget, inputs, known, settings, peers)
+            found = job.run(program, by)
+            known = {**known, **{s: found.pop(s) for s in program.statistics}}
+        known = complete(device.run, program.per_row, known)
+        return found | {result: known[result] for result in program.per_row}
+
+    with np.errstate(all="ignore"):
+        return run_in_stages(run_rows, reduce_with(device.run), as_logits(wanted), given)
+
+
+class _Job:
+    """One pass over the logits of the rows that count."""
+
+    def __init__(
+        self,
+        budget: Budget,
+        inputs: Values,
+        known: Values,
+        settings: LinearSettings,
+        peers: Peers | None,
+    ) -> None:
+        self.budget, self.device, self.inputs = budget, budget.device, inputs
+        self.settings, self.peers = settings, peers
+        self.classes = len(inputs[LAYER.weight])
+        # A tile cannot tell these, as it sees only some of the classes.
+        facts = [COUNTED, *[OUT_OF_RANGE] * (LABELS in known)]
+        facts += [LABEL_WEIGHT] * (LABELS in known and CLASS_WEIGHTS in known)
+        self.known = complete(self.device.run, facts, known)
+        self.rows = Rows(self.device, tuple(inputs[LAYER.hidden].shape[:-1]), self.known[COUNTED])
+
+        self.parts: dict[Operand, Array] = {}
+        for hidden, weight, bias, _ in budget.layers:
+            self.parts[hidden] = self.rows.flat(inputs[hidden])
+            narrow = budget.factor_type if budget.narrows_weights else inputs[weight].dtype
+            self.parts[weight] = self._as_type(inputs[weight], narrow)
+            if bias in inputs:
+                self.parts[bias] = self._as_type(inputs[bias], budget.sum_type)
+
+    def run(self, program: Program, by: tuple[Operand, ...]) -> Results:
+        """The program's statistics, and the gradients that its per-class results stand for."""
+        factor = None
+        if by and program.per_class and self.budget.factor_type == self.device.arrays.xp.float16:
+            self.known, factor = fit_to_float16(self.device, self.known)
+        self.uniform, self.per_row = dict[Operand, Array](), dict[Operand, Array]()
+        for operand, value in self.known.items():
+            if operand.kind is Kind.SCALAR or is_number(value):
+                self.uniform[operand] = value
+            elif operand.kind is Kind.PER_ROW:
+                value = self.device.arrays.xp.broadcast_to(value, self.rows.shape)
+                self.per_row[operand] = self.rows.flat(value)[self.rows.index(slice(None))]
+        self.program, count = program, self.rows.count
+        self.statistics: Results = {
+            s: self.device.empty((count,), self.device.arrays.result_type(s, self.known))
+            for s in program.statistics
+        }
+
+        tiling = self.budget.whole_rows(count) if program.per_class and program.sweeps else None
+        if tiling is None:
+            tiling = self.budget.tiles(count)
+            if program.sweeps:
+                self._forward(tiling)
+        found = self._backward(tiling, by, factor) if program.per_class else {}
+        return found | {s: self.rows.restore(values) for s, values in self.statistics.items()}
+
+    def _forward(self, tiling: Tiling) -> None:
+        products, blocks = (
+            Products(self.budget, tiling, self.parts),
+            spans(self.classes, tiling.classes),
+        )
+        for rows in spans(self.rows.count, tiling.rows):
+            hidden = self._hidden(rows)
+            self._gather(rows, lambda: (self._tile(products, hidden, rows, c) for c in blocks))  # noqa: B023
+        self.per_row |= self.statistics
+
+    def _gather(self, rows: slice, tiles: Callable[[], Iterable[Values]]) -> Results:
+        """The statistics of some rows, from all their tiles. They are also stored."""
+        gathered: Results = {}
+        for sweep in self.program.sweeps:
+            found: Results = {}
+            for tile in tiles():
+                so_far = {statistic.so_far: found[statistic] for statistic in sweep if found}
+                found = self.device.run(sweep, {**tile, **gathered, **so_far})
+            if self.peers is not None:
+                parts = self.peers.gather({statistic: found[statistic] for statistic in sweep})
+                found = portable.merge_parts(self.device.arrays, self.known, parts)
+            gathered |= {statistic: found[statistic] for statistic in sweep}
+        self._store(rows, gathered)
+        return gathered
+
+    def _store(self, rows: slice, found: Values) -> None:
+        for statistic, values in self.statistics.items():
+            values[rows] = found[statistic]
+
+    def _backward(self, tiling: Tiling, by: tuple[Operand, ...], factor: Array) -> Results:
+        device, sum_type = self.device, self.budget.sum_type
+        products = Products(self.budget, tiling, self.parts)
+        types = {p: sum_type if self.settings.unrounded else self.inputs[p].dtype for p in by}
+        weights = [layer.weight for layer in self.budget.layers if layer.weight in by]
+        whole = tiling.classes >= self.classes
+        # With whole rows a weight's sum is full-size, and is rounded after the tiles are freed.
+        sums = {
+            part: (device.empty if part in weights and self.rows.count else device.zeros)(
+                self.parts[part].shape, types[part] if part in weights and not whole else sum_type
+            )
+            for part in by
+        }
+        if CLASS_WEIGHTS.gradient in self.program.per_class:
+            sums[CLASS_WEIGHTS] = device.zeros((self.settings.shard.all_classes,), sum_type)
+        for classes in spans(self.classes, tiling.classes):
+            blocks = {weight: self._as_type(sums[weight][classes], sum_type) for weight in weights}
+            for rows in spans(self.rows.count, tiling.rows):
+                self._add_gradients(products, rows, classes, sums | blocks)
+            for weight in weights:
+                if factor is not None:
+                    blocks[weight] /= factor
+                if sums[weight].dtype != sum_type:
+                    device.convert(blocks.pop(weight), sums[weight][classes])
+        del products
+        for part in sums.keys() - weights if factor is not None else ():
+            sums[part] /= factor
+        for part in (*(layer.hidden for layer in self.budget.layers), CLASS_WEIGHTS):
+            if part in sums and self.peers is not None:
+                self.peers.add_up(sums[part])
+        return {
+            part.gradient: self._as_type(sums.pop(part), types.get(part, sum_type)).reshape(
+                self.inputs[part].shape
+            )
+            for part in list(sums)
+        }
+
+    def _add_gradients(
+        self, products: Products, rows: slice, classes: slice, sums: Results
+    ) -> None:
+        hidden = self._hidden(rows)
+        tile = self._tile(products, hidden, rows, classes)
+        missing: tuple[Operand, ...] = tuple(s for s in self.statistics if s not in tile)
+        if missing and (self.peers is not None or len(self.program.per_class) > 1):
+            tile, missing = {**tile, **self._gather(rows, lambda: [tile])}, ()
+        for result in self.program.per_class:
+            is_logits = result.kind is Kind.FULL
+            room = products.room_for_gradient(tile[LAYER.side.logits]) if is_logits else None
+            found = self.device.run((*missing, result), tile, room)
+            if missing:
+                self._store(rows, found)
+            if not is_logits:
+                sums[CLASS_WEIGHTS][self._among_all(classes)] += found[result].sum(0)
+            for layer in self.budget.layers:
+                if result is layer.side.logits.gradient:
+                    self._pull(products, layer, room, hidden[layer.hidden], rows, classes, sums)
+
+    def _pull(
+        self,
+        products: Products,
+        layer: Layer,
+        gradient: Array,
+        hidden: Array,
+        rows: slice,
+        classes: slice,
+        sums: Results,
+    ) -> None:
+        """Add what a tile's gradient makes of its layer's."""
+        if layer.hidden in sums:
+            part = products.hidden_gradient(layer, gradient, classes)
+            sums[layer.hidden][self.rows.index(rows)] += part
+        if layer.weight in sums:
+            products.weight_gradient(gradient, hidden, sums[layer.weight], add=rows.start > 0)
+        if layer.bias in sums:
+            xp = self.device.arrays.xp
+            sums[layer.bias][classes] += xp.sum(gradient, axis=0, dtype=self.budget.sum_type)
+
+    def _hidden(self, rows: slice) -> Results:
+        index, dtype = self.rows.index(rows), self.budget.factor_type
+        found = {layer.hidden: self.parts[layer.hidden][index] for layer in self.budget.layers}
+        return {
+            part: values
+            if self.device.is_operand(values, dtype)
+            else self.device.convert(values, self.device.empty(values.shape, dtype))
+            for part, values in found.items()
+        }
+
+    def _tile(self, products: Products, hidden: Values, rows: slice, classes: slice) -> Results:
+        """A kernel's inputs."""
+        tile = {
+            layer.side.logits: products.logits(layer, hidden[layer.hidden], classes)
+            for layer in self.budget.layers
+        }
+        tile |= self.uniform | {operand: values[rows] for operand, values in self.per_row.items()}
+        tile[FIRST_CLASS] = self._among_all(classes).start
+        if CLASS_WEIGHTS in self.known:
+            tile[CLASS_WEIGHTS] = self.known[CLASS_WEIGHTS][self._among_all(classes)]
+        return tile
+
+    def _among_all(self, classes: slice) -> slice:
+        first = self.settings.shard.first_class
+        return slice(first + classes.start, first + classes.stop)
+
+    def _as_type(self, array: Array, dtype: Any) -> Array:
+        if array.dtype == dtype:
+            return array
+        return self.device.convert(array, self.device.empty(array.shape, dtype))

@@ -1,0 +1,37 @@
+"""The rows that count. The others are dropped, and cost no matrix product."""
+
+import math
+from typing import Any
+
+from crossent.formulas.operands import Array
+from crossent.kernels.linear.device import Device
+
+
+class Rows:
+    """Slices count the rows that are kept."""
+
+    def __init__(self, device: Device, shape: tuple[int, ...], counted: Array) -> None:
+        self.device, self.shape, self.total = device, shape, math.prod(shape)
+        (positions,) = device.arrays.xp.nonzero(counted.reshape(-1))
+        self.count = len(positions)
+        self._positions = None if self.count == self.total else positions
+
+    @property
+    def are_all(self) -> bool:
+        return self._positions is None
+
+    def flat(self, array: Array) -> Array:
+        """With one row axis."""
+        return array.reshape(self.total, *array.shape[len(self.shape) :])
+
+    def index(self, rows: slice) -> Any:
+        """Where some kept rows are in a flat array."""
+        return rows if self._positions is None else self._positions[rows]
+
+    def restore(self, kept: Array) -> Array:
+        """Per-row values in their places, among zeros."""
+        if self._positions is None:
+            return kept.reshape(self.shape)
+        spread = self.device.zeros((self.total,), kept.dtype)
+        spread[self._positions] = kept
+        return spread.reshape(self.shape)

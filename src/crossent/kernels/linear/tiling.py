@@ -1,0 +1,94 @@
+"""How a linear layer's logits are cut into tiles that fit the workspace."""
+
+from typing import Any, NamedTuple, Self
+
+_GRAIN = 16
+
+
+class Shard(NamedTuple):
+    """This process's classes, when a vocabulary is split over a group."""
+
+    first_class: int
+    all_classes: int
+    largest: int
+    """The most classes that any process has. All plan with it, and so stay in step."""
+    group: str
+    """The name of the process group, or "" for none."""
+
+    @classmethod
+    def whole(cls, classes: int) -> Self:
+        return cls(0, classes, classes, "")
+
+
+class LinearSettings(NamedTuple):
+    shard: Shard
+    workspace: int | None
+    """Bytes, or None for the device's default."""
+    product_type: Any = None
+    """A narrower type in which to multiply, as under autocast."""
+    unrounded: bool = False
+    """Whether to leave gradients in the type of their sums."""
+
+
+class Costs(NamedTuple):
+    """Bytes of workspace."""
+
+    logit: int
+    row: int
+    """For each row of a tile: its hidden states, their gradients and its statistics."""
+    block_class: int
+    """For each class of a block: its weights converted, and a term of their gradient."""
+    tile_class: int
+    """For each class of a tile: the sum of a weight gradient that is stored in a narrower type."""
+
+
+class Tiling(NamedTuple):
+    """The largest tile, and the most classes that one matrix product takes of it."""
+
+    rows: int
+    classes: int
+    block: int
+
+
+def plan_whole_rows(
+    rows: int, classes: int, costs: Costs, workspace: int, fewest: int
+) -> Tiling | None:
+    """Tiles of whole rows, which give the gradient with no second forward product.
+
+    None if they would have under `fewest` rows: each tile reads all weights and their gradient.
+    """
+    block = _block(classes, costs, workspace)
+    fit = (workspace - block * costs.block_class) // (classes * costs.logit + costs.row)
+    return Tiling(_even(rows, fit), classes, block) if fit >= max(min(rows, fewest), 1) else None
+
+
+def plan_tiles(rows: int, classes: int, costs: Costs, workspace: int) -> Tiling:
+    """Tiles about as tall as they are wide, for which matrix products read the least."""
+    least = costs.logit + costs.row + costs.block_class + costs.tile_class
+    if workspace < least:
+        raise ValueError(f"workspace is {workspace} bytes, but these sizes need at least {least}")
+    spare = workspace - least
+    height = _even(
+        rows,
+        1 + min(int((spare / 2 / costs.logit) ** 0.5), spare // 4 // (costs.row + costs.logit)),
+    )
+    per_class = height * costs.logit + costs.block_class + costs.tile_class
+    width = _even(classes, (workspace - height * costs.row) // per_class)
+    return Tiling(height, width, width)
+
+
+def _block(classes: int, costs: Costs, workspace: int) -> int:
+    """A small part of the workspace, so that a block stays in cache between its two uses."""
+    return _even(classes, workspace // 24 // costs.block_class if costs.block_class else classes)
+
+
+def _even(total: int, most: int) -> int:
+    """The size of nearly equal pieces, none over `most`: a short one would cost like a full one."""
+    # Matrix products are up to a tenth slower on sizes that end in a partial vector.
+    grain = _GRAIN if most >= 2 * _GRAIN and total > most else 1
+    pieces = max(-(-total // max(most - most % grain, 1)), 1)
+    return max(-(-total // (pieces * grain)) * grain, 1)
+
+
+def spans(total: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
