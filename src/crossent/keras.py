@@ -21,7 +21,7 @@ class SequenceLoss(keras.losses.Loss):  # type: ignore[misc]
 
     By default it is the mean over the positions whose weight is not 0. A position's weight is its
     `sample_weight`, or 1, and 0 where the logits' Keras mask hides it. `sample_weight` is
-    `[batch, time]`, or `[batch]` for one weight a sequence.
+    `[batch, time]`, or `[batch]` for one weight a sequence. Labels may be `[batch, time, 1]`.
     """
 
     def __init__(
@@ -45,6 +45,8 @@ class SequenceLoss(keras.losses.Loss):  # type: ignore[misc]
         """Keras's own `__call__` would round labels to floats, and reduce in another way."""
         logits = ops.convert_to_tensor(y_pred)
         y_true = engine_for([logits]).arrays.adopt([logits, y_true])[1]
+        if len(y_true.shape) == 3 and y_true.shape[-1] == 1 and logits.shape[-1] != 1:
+            y_true = y_true[..., 0]
         weights = _AsGiven(reduction=None)(ops.ones_like(logits[..., 0]), y_pred)
         if sample_weight is not None:
             weights = _weigh(weights, ops.convert_to_tensor(sample_weight))
@@ -90,7 +92,7 @@ def _as_labels(labels: Array) -> Array:
     if "float" not in keras.backend.standardize_dtype(labels.dtype):
         return labels
     whole = ops.cast(labels, "int32")
-    return ops.where(ops.cast(whole, labels.dtype) == labels, whole, -1)
+    return ops.where(ops.equal(ops.cast(whole, labels.dtype), labels), whole, -1)
 
 
 def _weigh(mask: Array, sample_weight: Array) -> Array:
@@ -98,4 +100,4 @@ def _weigh(mask: Array, sample_weight: Array) -> Array:
     expected = mask.shape[:1] if by_sequence else mask.shape
     check_shape("sample_weight", sample_weight.shape, expected, "a batch", mask.shape)
     weights = sample_weight[:, None] if by_sequence else sample_weight
-    return ops.where(mask != 0, weights, ops.zeros_like(weights))
+    return ops.where(ops.not_equal(mask, 0), weights, ops.zeros_like(weights))

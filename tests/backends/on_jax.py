@@ -1,10 +1,12 @@
 from contextlib import contextmanager
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from backends import Backend
+from crossent.frameworks.jax import lowering
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -50,8 +52,21 @@ class Jax(Backend):
         return results, gradients
 
 
+class JaxPortable(Jax):
+    """The path of accelerators, meshes and exports, taken by one CPU."""
+
+    name = "jax_portable"
+
+    @contextmanager
+    def context(self):
+        jax.clear_caches()  # They hold what was lowered before.
+        with super().context(), mock.patch.object(lowering, "_may_be_split", return_value=True):
+            yield
+        jax.clear_caches()
+
+
 def precision_of(first):
     return jax.enable_x64(first.itemsize == 8)
 
 
-BACKENDS = [Jax()]
+BACKENDS = [Jax(), JaxPortable()]

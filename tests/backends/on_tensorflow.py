@@ -1,15 +1,15 @@
+from unittest import mock
+
 import numpy as np
 import tensorflow as tf
 
 from backends import Backend
-from backends.on_jax import Jax
+from crossent.frameworks.tensorflow import native, standard
 
 
 class TensorFlow(Backend):
     name = "tensorflow"
     has_linear = False
-    flushes_below = Jax.flushes_below
-    lifts_exponentials = False
 
     def array(self, values):
         return tf.constant(values)
@@ -27,4 +27,15 @@ class TensorFlow(Backend):
         return results, tape.gradient(total, arrays)
 
 
-BACKENDS = [TensorFlow()]
+class TensorFlowPortable(TensorFlow):
+    """The path of other devices, taken by CPU tensors."""
+
+    name = "tensorflow_portable"
+    flushes_below = 2.0**-126
+    lifts_exponentials = False
+
+    def context(self):
+        return mock.patch.object(native, "run", lambda *call: standard.run(*call))
+
+
+BACKENDS = [TensorFlow(), TensorFlowPortable()]

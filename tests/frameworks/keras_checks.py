@@ -62,6 +62,8 @@ def check_direct_calls():
     logits = keras.Variable(np.zeros((1, 2, 4), "float32"))
     by_sequence = SequenceLoss(sum_over_batch=False)([[0.0, 1.5]], logits, [[3, 0]])
     np.testing.assert_allclose(keras.ops.convert_to_numpy(by_sequence), [3 * np.log(4)], rtol=1e-6)
+    column = SequenceLoss()(np.array([[[0], [3]]]), logits)
+    np.testing.assert_allclose(keras.ops.convert_to_numpy(column), np.log(4), rtol=1e-6)
     assert keras.ops.is_tensor(crossent.softmax(logits))
     with np.testing.assert_raises_regex(ValueError, r"sample_weight has shape \(1, 1\)"):
         SequenceLoss()([[0, 1]], logits, [[1.0]])

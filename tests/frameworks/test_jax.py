@@ -157,10 +157,10 @@ def test_sharded_layers_stay_sharded(mesh, reduction):
         found = compiled(*layer, labels)
     check(found, expected_linear(reduction=reduction))
     assert_placed_like(found[1], layer)
-    # A device holds half of the classes, for half of a chunk's 36 rows.
+    # A device holds half of the classes, for half of a chunk's 20 rows.
     text = compiled.as_text()
     assert "all-gather" not in text
-    assert "f32[18,301]" in text
+    assert "f32[10,301]" in text
 
 
 def test_inside_shard_map():

@@ -57,6 +57,7 @@ class Graph(Traced, TensorFlow):
     """No size is known while tracing."""
 
     name = "graph"
+    flushes_below = Jax.flushes_below
     options = {}  # noqa: RUF012
 
     def trace(self, function, arrays):

@@ -99,7 +99,7 @@ def flat_rows(
 
     def flat(array: Array, weights: Array) -> Array:
         """Rows of weight 0 become zeros, so that padding cannot upset the function."""
-        counted = weights != 0 if len(array.shape) == 2 else weights[..., None] != 0
+        counted = _is_not_zero(arrays, weights if len(array.shape) == 2 else weights[..., None])
         batch, time, *rest = arrays.shape(array)
         return xp.reshape(xp.where(counted, array, xp.zeros_like(array)), (batch * time, *rest))
 
@@ -152,12 +152,17 @@ def _shares(arrays: Arrays, reduction: Reduction, weights: Array) -> Array:
     weights = xp.astype(weights, arrays.widest_type(weights))
     if not over:
         return weights
-    denominator = arrays.total(weights != 0 if by_count else weights, over)
+    denominator = arrays.total(_is_not_zero(arrays, weights) if by_count else weights, over)
     if len(over) == 1:
         denominator = xp.expand_dims(denominator, axis=over[0])
-    nothing = denominator == 0
+    nothing = ~_is_not_zero(arrays, denominator)
     return weights * xp.where(nothing, 0.0, 1.0 / xp.where(nothing, 1.0, denominator))
 
 
 def _sum(arrays: Arrays, over: Sequence[int], rows: Array) -> Array:
     return arrays.xp.astype(arrays.total(rows, tuple(over)), rows.dtype) if over else rows
+
+
+def _is_not_zero(arrays: Arrays, values: Array) -> Array:
+    """In a graph of TensorFlow 1, `!=` would compare objects."""
+    return arrays.xp.not_equal(values, arrays.xp.zeros_like(values))

@@ -1,6 +1,5 @@
 """Small pieces that keep digits, and keep 0 * inf out of values and of their derivatives."""
 
-import math
 from collections.abc import Sequence
 
 from crossent.formulas.operands import Array
@@ -8,7 +7,8 @@ from crossent.formulas.tile import Namespace
 
 
 def is_finite(xp: Namespace, value: Array) -> Array:
-    return xp.abs(value) < math.inf
+    """With no infinite constant, at which TensorFlow's check of numerics would stop."""
+    return xp.abs(value) <= float(xp.finfo(value.dtype).max)
 
 
 def slope_by_weight(xp: Namespace, weight: Array, value: Array) -> Array:

@@ -27,7 +27,7 @@ class Kind(Enum):
     PER_CLASS = auto()
     PER_ROW = auto()
     SCALAR = auto()
-    """A Python number, or an array without axes."""
+    """A Python number, or an array without axes. Where no scalar result uses it, one a row."""
     LAYER = auto()
     """A part of a linear layer, from which `kernels.linear` makes logits."""
 

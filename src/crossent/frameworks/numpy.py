@@ -22,7 +22,7 @@ _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
-class _Arrays(Memory):
+class NumPyArrays(Memory):
     xp = np
     index_types = (np.int64, np.int32)
 
@@ -74,7 +74,7 @@ class _Arrays(Memory):
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-ARRAYS = _Arrays()
+ARRAYS = NumPyArrays()
 CPU = CpuDevice(ARRAYS)
 
 

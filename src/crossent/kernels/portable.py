@@ -103,7 +103,10 @@ class _WholeArray:
             value = self.xp.astype(value, dtype, copy=False)
         if operand.kind is Kind.PER_CLASS:
             return self._along_classes(value)
-        return value[..., None] if operand.kind is Kind.PER_ROW else value
+        has_rows = operand.kind is Kind.PER_ROW or (
+            operand.kind is Kind.SCALAR and len(value.shape)
+        )
+        return value[..., None] if has_rows else value
 
     def _along_classes(self, values: Array) -> Array:
         return values[(None,) * (len(self.lead.shape) - 1)]

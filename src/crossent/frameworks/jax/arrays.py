@@ -23,7 +23,7 @@ class _Namespace:
         return jnp.asarray(array, dtype) if isinstance(array, np.ndarray) else array.astype(dtype)
 
 
-class _Arrays(Arrays):
+class JaxArrays(Arrays):
     xp = _Namespace()
 
     def adopt(self, values: Sequence[Any]) -> list[Array]:
@@ -68,4 +68,4 @@ class _Arrays(Arrays):
         return self.xp.astype(array, index.dtype)
 
 
-ARRAYS = _Arrays()
+ARRAYS = JaxArrays()

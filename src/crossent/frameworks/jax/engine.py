@@ -10,7 +10,7 @@ from crossent.arrays import leaders
 from crossent.formulas.losses import Fault
 from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values
 from crossent.frameworks.engine import Engine
-from crossent.frameworks.jax import derivatives, linear
+from crossent.frameworks.jax import linear, primitive
 from crossent.frameworks.jax.arrays import ARRAYS
 from crossent.frameworks.jax.meshes import SCALAR, partitioned, sharding_of, varying_alike
 from crossent.kernels.stages import Kernel, Results
@@ -62,8 +62,7 @@ def _call(wanted: tuple[Operand, ...], workspace: int | None, inputs: Values) ->
         given = varying_alike(given)
         if workspace is not None:
             return linear.run(wanted, workspace, given)
-        has_gradients = any(isinstance(result, Gradient) for result in wanted)
-        return (derivatives.run if has_gradients else derivatives.measure)(wanted, given)
+        return primitive.run(wanted, given)
 
     return partitioned(run, inputs, {result: sharding(result) for result in wanted})
 

@@ -5,10 +5,12 @@ differentiated by JAX, which computes each chunk's logits again: four.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from crossent.arrays import leaders
 from crossent.formulas.layers import LAYER, Layer, as_logits, layers_in
@@ -16,9 +18,8 @@ from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values
 from crossent.formulas.program import Program, program_for
 from crossent.formulas.rows import COUNTED
 from crossent.formulas.sides import P
-from crossent.frameworks.jax import derivatives
+from crossent.frameworks.jax import primitive
 from crossent.frameworks.jax.arrays import ARRAYS
-from crossent.frameworks.jax.derivatives import at_rest, moving
 from crossent.kernels import portable
 from crossent.kernels.linear.whole import with_stand_ins, without_stray_rows
 from crossent.kernels.stages import Results, run_in_stages
@@ -44,7 +45,7 @@ def _evaluate(wanted: Operands, workspace: int, inputs: Values) -> Results:
 
     def run_rows(program: Program, known: Values) -> Results:
         if not program.visits_classes:
-            return derivatives.run(program.per_row, known)
+            return primitive.run_smooth(program.per_row, known)
         given = {o: v for o, v in {**inputs, **known}.items() if o.kind is not Kind.FULL}
         results: Results = _hidden_scan(program.per_row, by, workspace, given)
         return results
@@ -76,9 +77,9 @@ def _scan(per_row: Operands, by: Operands, workspace: int, inputs: Values) -> Re
 
         if not by:
             logits = {layer.side.logits: logits_of(layer, {}) for layer in layers}
-            return sums, derivatives.measure(per_row, logits | options)
+            return sums, primitive.run(per_row, logits | options)
         tile, backward = jax.vjp(partial(logits_of, LAYER), {part: given[part] for part in by})
-        results = derivatives.run((*per_row, P.logits.gradient), {P.logits: tile, **options})
+        results = primitive.run((*per_row, P.logits.gradient), {P.logits: tile, **options})
         (found,) = backward(results.pop(P.logits.gradient))
         if LAYER.hidden in found:
             results[LAYER.hidden.gradient] = found[LAYER.hidden]
@@ -88,7 +89,7 @@ def _scan(per_row: Operands, by: Operands, workspace: int, inputs: Values) -> Re
     is_light = (
         len(program_for(per_row, as_logits(inputs)).statistics) <= 3 and P.squeeze not in inputs
     )
-    cost = (2 if is_light else 5) * jnp.dtype(dtype).itemsize
+    cost = (3 if is_light else 5) * jnp.dtype(dtype).itemsize
     chunks = _Chunks(rows, _most_rows(weights, cost, workspace))
     sums, results = jax.lax.scan(
         jax.checkpoint(step, prevent_cse=False),
@@ -109,7 +110,7 @@ def _scan_rule(
     per_row: Operands, by: Operands, workspace: int, primals: tuple[Values], tangents: tuple[Values]
 ) -> tuple[Results, Results]:
     scan = partial(_scan, per_row, by, workspace)
-    _, pushed = derivatives.push(scan, primals[0], moving(tangents[0]))
+    _, pushed = _push(scan, primals[0], _moving(tangents[0]))
     return _hidden_scan(per_row, by, workspace, primals[0]), pushed
 
 
@@ -120,9 +121,9 @@ _with_early_gradients = jax.custom_jvp(_evaluate, nondiff_argnums=(0, 1))
 def _early_rule(
     wanted: Operands, workspace: int, primals: tuple[Values], tangents: tuple[Values]
 ) -> tuple[Results, Results]:
-    inputs, moved, loss = primals[0], moving(tangents[0]), wanted[0]
+    inputs, moved, loss = primals[0], _moving(tangents[0]), wanted[0]
     if any(operand.kind is not Kind.LAYER for operand in moved):
-        return derivatives.push(partial(_evaluate, wanted, workspace), inputs, moved)
+        return _push(partial(_evaluate, wanted, workspace), inputs, moved)
     seeded = {**inputs, loss.gradient: jnp.ones_like(inputs[LAYER.hidden], jnp.float32, shape=())}
     found = _evaluate((*wanted, *(part.gradient for part in moved)), workspace, seeded)
     results = {result: found[result] for result in wanted}
@@ -132,7 +133,25 @@ def _early_rule(
             counted = portable.run(ARRAYS, (COUNTED,), with_stand_ins(ARRAYS, inputs))[COUNTED]
             tangent = jnp.where(counted[..., None], tangent, 0.0)
         slope = slope + jnp.sum(found[part.gradient] * tangent.astype(zero.dtype))
-    return results, jax.tree.map(at_rest, results) | {loss: slope}
+    return results, jax.tree.map(_at_rest, results) | {loss: slope}
+
+
+def _moving(tangents: Values) -> Results:
+    """The tangents of the inputs that are being differentiated."""
+    return {operand: t for operand, t in tangents.items() if not isinstance(t, SymbolicZero)}
+
+
+def _push(
+    function: Callable[[Values], Results], inputs: Values, moved: Values
+) -> tuple[Results, Results]:
+    """A function's results, and their tangents."""
+    varied = {operand: inputs[operand] for operand in moved}
+    return jax.jvp(lambda changed: function({**inputs, **changed}), (varied,), (moved,))
+
+
+def _at_rest(array: Array) -> Array:
+    """The tangent of a result that does not change."""
+    return SymbolicZero(jax.typeof(array).to_tangent_aval())
 
 
 def _product(hidden: Array, weight: Array) -> Array:

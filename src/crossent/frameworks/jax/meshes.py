@@ -13,13 +13,13 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from crossent.formulas.operands import Array, Values
 
-SCALAR = PartitionSpec()  # type: ignore[no-untyped-call]
+SCALAR = PartitionSpec()
 
 
 def sharding_of(array: Array, *, rows: bool = False) -> PartitionSpec:
     """How `array` is split over explicit axes; with `rows`, leaving out its last axis."""
     spec: PartitionSpec = jax.typeof(array).sharding.spec
-    return PartitionSpec(*spec[:-1]) if rows else spec  # type: ignore[no-untyped-call]
+    return PartitionSpec(*spec[:-1]) if rows else spec
 
 
 def partitioned(function: Callable[[Values], Array], inputs: Values, specs: object) -> Array:

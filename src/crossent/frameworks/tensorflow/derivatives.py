@@ -1,57 +1,87 @@
 """Kernels behind `custom_gradient`.
 
-Higher derivatives come from differentiating that gradient, and forward mode from transposing it.
+A measure's gradient is another kernel. Higher derivatives come from differentiating that one's
+portable formulas, and forward mode from transposing it.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import tensorflow as tf
 
-from crossent.arrays import leaders
-from crossent.formulas.operands import Array, Holds, Kind, Operand, Values
+from crossent.arrays import is_number, leaders
+from crossent.formulas.operands import Array, Gradient, Holds, Operand, Values
+from crossent.frameworks.tensorflow import graphs, modes, native, standard
 from crossent.frameworks.tensorflow.arrays import ARRAYS
-from crossent.kernels import portable
-from crossent.kernels.derivatives import pull_back
-from crossent.kernels.stages import Results
+from crossent.kernels.derivatives import pull_back, worth_saving
+from crossent.kernels.stages import Results, Run
+
+Operands = tuple[Operand, ...]
 
 
-def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
-    """TensorFlow differentiates this by itself."""
-    return _with_shapes(wanted, inputs, portable.run_smooth(ARRAYS, wanted, inputs))
+def run(wanted: Operands, inputs: Values, saved: Operands = ()) -> Results:
+    """A differentiable `Run`. The inputs `saved` follow from the others, and only spare work."""
+    is_eager, back_end = tf.executing_eagerly(), _back_end(inputs)
+    by = tuple(
+        operand
+        for operand, value in inputs.items()
+        if not is_number(value) and value.dtype.is_floating and operand not in saved
+        if not is_eager or modes.is_watched(value)
+    )
+    real = tuple(result for result in wanted if result.holds is Holds.REAL)
+    if not by or not real:
+        return back_end(wanted, _stopped(inputs, back_end))
+    has_slopes = not any(isinstance(result, Gradient) for result in wanted)
+    kept = worth_saving(real, tuple(inputs), by) if has_slopes else ()
+    results: Results = {}
 
-
-def measure(wanted: tuple[Operand, ...], inputs: Values) -> Results:
-    """For results that have slopes."""
-    by = [o for o, value in inputs.items() if tf.is_tensor(value) and value.dtype.is_floating]
-
-    def forward(*tensors: Array) -> tuple[list[Array], Callable[..., list[Array]]]:
-        given = {**inputs, **dict(zip(by, tensors, strict=True))}
-        # Otherwise a tape would keep every intermediate array.
-        stopped = given | {operand: tf.stop_gradient(given[operand]) for operand in by}
-        results = _with_shapes(wanted, inputs, portable.run(ARRAYS, wanted, stopped))
+    def forward(*_: Array) -> tuple[list[Array], Callable[..., list[Array]]]:
+        asked = tuple(dict.fromkeys((*wanted, *kept)))
+        results.update(back_end(asked, _stopped(inputs, back_end)))
+        needed = {operand: value for operand, value in inputs.items() if operand not in saved}
+        if has_slopes:
+            pull = partial(_pull_back, needed, {operand: results[operand] for operand in kept}, by)
+        else:
+            pull = partial(_differentiate_formulas, needed, by)
 
         def backward(*gradients: Array) -> list[Array]:
-            upstream = {
-                result: tf.convert_to_tensor(gradient)  # It may be sparse.
-                for result, gradient in zip(wanted, gradients, strict=True)
-                if gradient is not None and result.holds is Holds.REAL
-            }
-            # One at a time, so that a graph drops those that it does not use.
-            return [pull_back(ARRAYS, run, given, {}, upstream, [o]).get(o) for o in by]
+            pairs = zip(real, gradients, strict=True)
+            # One may be sparse.
+            return pull({r: tf.convert_to_tensor(g) for r, g in pairs if g is not None})
 
-        return [results[result] for result in wanted], backward
+        return [results[result] for result in real], backward
 
-    results = tf.custom_gradient(forward)(*[inputs[operand] for operand in by])
-    return dict(zip(wanted, results, strict=True))
+    found = tf.custom_gradient(forward)(*[inputs[operand] for operand in by])
+    return results | dict(zip(real, found, strict=True))
 
 
-def _with_shapes(wanted: tuple[Operand, ...], inputs: Values, results: Values) -> Results:
-    """`==` on tensors of unknown sizes gives one of unknown rank."""
-    shape = leaders(inputs)[0].shape
-    shapes = {Kind.SCALAR: (), Kind.PER_ROW: shape[:-1]}
-    return {
-        result: results[result]
-        if results[result].shape.is_fully_defined()
-        else tf.ensure_shape(results[result], shapes.get(result.kind, shape))
-        for result in wanted
-    }
+def _back_end(inputs: Values) -> Run:
+    if not tf.executing_eagerly():
+        return graphs.run
+    return native.run if "CPU" in leaders(inputs)[0].device else standard.run
+
+
+def _stopped(inputs: Values, back_end: Run) -> Values:
+    """Otherwise a tape would keep every intermediate array of the portable formulas."""
+    if back_end is native.run:
+        return inputs
+    return {o: v if is_number(v) else tf.stop_gradient(v) for o, v in inputs.items()}
+
+
+def _pull_back(inputs: Values, saved: Values, by: Operands, upstream: Values) -> list[Array]:
+    def with_saved(wanted: Operands, given: Values) -> Results:
+        return run(wanted, given, tuple(saved))
+
+    # One at a time, so that a graph drops those that it does not use.
+    return [pull_back(ARRAYS, with_saved, inputs, saved, upstream, [o]).get(o) for o in by]
+
+
+def _differentiate_formulas(inputs: Values, by: Operands, upstream: Values) -> list[Array]:
+    with tf.GradientTape() as tape:
+        tape.watch(sources := [inputs[operand] for operand in by])
+        # One tensor may be two inputs, each with a gradient of its own.
+        sources = [tf.identity(source) for source in sources]
+        given = {**inputs, **dict(zip(by, sources, strict=True))}
+        results = standard.run(tuple(upstream), given, smooth=True)
+    gradients: list[Array] = tape.gradient([*results.values()], sources, [*upstream.values()])
+    return gradients

@@ -1,8 +1,5 @@
 """Tensors through the array API, and as memory for the CPU kernels."""
 
-import ctypes
-import mmap
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -17,11 +14,11 @@ from crossent.arrays import Host
 from crossent.formulas.operands import Array
 from crossent.frameworks.conversion import leaf_types, not_dense, to_numpy, unwrapped
 from crossent.frameworks.torch import modes
+from crossent.kernels.cpu import pages
 from crossent.kernels.cpu.memory import Layout, Memory
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CPU = torch.device("cpu")
-_HUGE_BYTES = 4 << 20
 _PARALLEL_SUM = 32_768  # From this size on, PyTorch's threads share a sum of all elements.
 
 
@@ -105,7 +102,7 @@ class _Arrays(Memory):
         self, shape: Sequence[int], steps: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
         allocate = partial(torch.empty_strided, shape, steps, dtype=dtype, device=_CPU)
-        if prod(shape) * dtype.itemsize < _HUGE_BYTES or sys.platform != "linux":
+        if not pages.are_worthwhile(prod(shape) * dtype.itemsize):
             return allocate
         return lambda: _on_huge_pages(allocate())
 
@@ -123,10 +120,7 @@ def _stacked(value: Any) -> Any:
 
 
 def _on_huge_pages(tensor: Tensor) -> Tensor:
-    """As NumPy asks for its own: faulting in small pages takes longer than a kernel."""
-    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
-    length = tensor.data_ptr() + tensor.nbytes - start
-    _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    pages.request(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
@@ -136,5 +130,4 @@ def allocate_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=order)
 
 
-_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 ARRAYS = _Arrays()

@@ -81,4 +81,4 @@ class Arguments:
         if operand.kind is not Kind.SCALAR or isinstance(operand, Gradient):
             return value.astype(self.dtype)
         # Like a Python float, an option keeps its digits for a formula that asks for them.
-        return Value(value.builder, value.astype(FLOAT64).ir, FLOAT64, weak=True)
+        return Value(value.builder, value.astype(FLOAT64).ir, FLOAT64, value.lanes, weak=True)

@@ -27,7 +27,7 @@ def kernel_for(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out:
     """For any arrays that have the layouts of these."""
     layout = memory.layout
     layouts = [None if is_number(value) else layout(value) for value in inputs.values()]
-    key = (wanted, None if out is None else layout(out), *inputs, *layouts)
+    key = (memory, wanted, None if out is None else layout(out), *inputs, *layouts)
     kernel = _kernels.get(key)
     if kernel is None:
         kernel = _fit(memory, wanted, inputs, out)

@@ -12,7 +12,7 @@ from crossent.formulas.schedule import schedule_for
 from crossent.formulas.scopes import BY_CLASS
 from crossent.kernels.cpu import threads
 from crossent.kernels.cpu.library import load_kernel
-from crossent.kernels.cpu.memory import Memory, dense_steps
+from crossent.kernels.cpu.memory import Memory, Storable, dense_steps
 from crossent.kernels.cpu.variant import (
     MOST_FEW_CLASSES,
     MOST_MEDIUM_CLASSES,
@@ -77,11 +77,11 @@ def _parts(rows: int, classes: int) -> int:
     return 1 << (most.bit_length() - 1)
 
 
-class Launch:
-    """A `Kernel` for inputs that have the layouts of these, and overlap no `out` in part."""
+class Fit:
+    """The compiled kernel for inputs that have the layouts of these, and what to call it with."""
 
     def __init__(
-        self, memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array = None
+        self, memory: Storable, wanted: tuple[Operand, ...], inputs: Values, out: Array = None
     ) -> None:
         assert inputs.keys().isdisjoint(wanted)
         schedule, lead = schedule_for(wanted, inputs), leaders(inputs)[0]
@@ -89,7 +89,6 @@ class Launch:
         self.numbers = [operand for operand in schedule.reads if is_number(inputs[operand])]
         self.arrays = [operand for operand in schedule.reads if operand not in self.numbers]
         self.fault = next((result for result in wanted if isinstance(result, Fault)), None)
-        self.address = memory.address
 
         slots, matrices = _input_slots(
             memory, {operand: inputs[operand] for operand in self.arrays}
@@ -126,23 +125,33 @@ class Launch:
         self.elements = rows * classes if visits_classes else rows
         layout = grid.layout if visits_classes else "rows"
         parts = _parts(rows, classes) if layout == "shared" else 1
-        self.function = load_kernel(
-            Variant(
-                wanted,
-                tuple(sorted(inputs)),
-                tuple(slots),
-                tuple(results),
-                tuple(self.numbers),
-                memory.stored(memory.working_type(*leaders(inputs)))[0],
-                layout,
-                classes if layout == "few" else 0,
-                classes >= 2**31 - 64,
-            )
+        self.variant = Variant(
+            wanted,
+            tuple(sorted(inputs)),
+            tuple(slots),
+            tuple(results),
+            tuple(self.numbers),
+            memory.stored(memory.working_type(*leaders(inputs)))[0],
+            layout,
+            classes if layout == "few" else 0,
+            classes >= 2**31 - 64,
         )
+        self.function = load_kernel(self.variant)
         fixed = [*grid.sizes, parts, *(stride for strides in grid.strides for stride in strides)]
         self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
+
+
+class Launch(Fit):
+    """A `Kernel`, for inputs that overlap no `out` in part."""
+
+    def __init__(
+        self, memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array = None
+    ) -> None:
+        super().__init__(memory, wanted, inputs, out)
+        self.address = memory.address
         codes = ["q" if operand.holds is Holds.INDEX else "d" for operand in self.numbers]
-        self.pack = struct.Struct(f"{3 + len(slots) + len(results)}Q{''.join(codes)}").pack
+        words = 3 + len(self.arrays) + len(self.allocators)
+        self.pack = struct.Struct(f"{words}Q{''.join(codes)}").pack
 
     def __call__(self, inputs: Values, out: Array = None) -> Results:
         address, results = self.address, {}
@@ -164,7 +173,7 @@ class Launch:
 
 
 def _input_slots(
-    memory: Memory, arrays: Values
+    memory: Storable, arrays: Values
 ) -> tuple[list[Slot], dict[Operand | None, tuple[Array, int]]]:
     """Also the strides and the item size of each input that is a matrix."""
     slots, matrices, misfits = [], dict[Operand | None, tuple[Array, int]](), []

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -54,6 +55,16 @@ def load_function(description: str, record: Callable[[str, "Target"], Any]) -> i
                 _write(filename, code)
             _addresses[name] = compiler.link(code, name)
         return _addresses[name]
+
+
+def load_passing_function(body: Callable[[Any], None]) -> int:
+    """The address of a function of one word. It holds this process's addresses: not stored."""
+    from crossent.kernels.cpu import compiler, vectors
+
+    name, module = f"crossent_{uuid.uuid4().hex}", vectors.new_module()
+    vectors.define(module, name, 1, body)
+    with _lock:
+        return compiler.link(compiler.compile_module(module, compiler.host()), name)
 
 
 @cache

@@ -11,27 +11,31 @@ Layout: TypeAlias = tuple[Any, ...]
 """An array's type, shape and strides, in whatever form is quickest to get."""
 
 
-class Memory(Arrays):
+class Storable(Arrays):
+    """What it takes to fit a kernel to some arrays, which need not exist yet."""
+
     @abstractmethod
     def stored(self, dtype: Any) -> tuple[str, int]:
         """NumPy's name for a type, and its size."""
 
     @abstractmethod
-    def layout(self, array: Array) -> Layout: ...
-
-    @abstractmethod
     def byte_strides(self, array: Array) -> tuple[int, ...] | None:
         """None if it is not in this machine's byte order."""
-
-    @staticmethod
-    @abstractmethod
-    def address(array: Array) -> int: ...
 
     @abstractmethod
     def allocator(
         self, shape: Sequence[int], steps: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
         """Makes empty arrays. `steps` are their strides, in elements."""
+
+
+class Memory(Storable):
+    @abstractmethod
+    def layout(self, array: Array) -> Layout: ...
+
+    @staticmethod
+    @abstractmethod
+    def address(array: Array) -> int: ...
 
     @abstractmethod
     def copy(self, array: Array) -> Array:

@@ -11,40 +11,26 @@ from typing import Any
 from crossent.kernels.cpu import functions as xp
 from crossent.kernels.cpu import vectors
 from crossent.kernels.cpu.library import load_function
+from crossent.kernels.cpu.structures import Fields, structure
 from crossent.kernels.cpu.vectors import INT32, INT64, State, Value, atomic, call, load, only_if
 
 _MOST_HELPERS = 1023
 _TRIES = 2000  # Before a thread sleeps: some 50 us, which bridges the passes of one kernel.
 
 
-class _Helper(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("pool", "wake", "is_woken"))
-
-
-class _Pool(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("acquire", "release", "finished", "size")),
-        *((name, ctypes.c_int64) for name in ("is_busy", "job", "data", "seats", "working")),
-        ("helpers", _Helper * _MOST_HELPERS),
-    )
-
-
-class _Fields:
-    """The addresses of a structure's fields, in recorded code."""
-
-    def __init__(self, structure: Any, address: Value) -> None:
-        self._structure, self._address = structure, address
-
-    def __getattr__(self, name: str) -> Value:
-        address: Value = self._address + getattr(self._structure, name).offset
-        return address
+_Helper = structure(**dict.fromkeys(("pool", "wake", "is_woken"), ctypes.c_int64))
+_Pool = structure(
+    **dict.fromkeys(("acquire", "release", "finished", "size"), ctypes.c_int64),
+    **dict.fromkeys(("is_busy", "job", "data", "seats", "working"), ctypes.c_int64),
+    helpers=_Helper * _MOST_HELPERS,
+)
 
 
 def _read(address: Value) -> Value:
     return load(address, INT64)
 
 
-def _wait_for(pool: _Fields, lock: Value) -> None:
+def _wait_for(pool: Fields, lock: Value) -> None:
     def attempt(state: State) -> tuple[State, Value]:
         tries = state["tries"] + 1
         acquired = call(_read(pool.acquire), lock, (tries > _TRIES).astype(INT64))
@@ -54,8 +40,8 @@ def _wait_for(pool: _Fields, lock: Value) -> None:
 
 
 def _serve(address: Value) -> None:
-    helper = _Fields(_Helper, address)
-    pool = _Fields(_Pool, _read(helper.pool))
+    helper = Fields(_Helper, address)
+    pool = Fields(_Pool, _read(helper.pool))
 
     def work() -> None:
         call(_read(pool.job), _read(pool.data))
@@ -73,10 +59,10 @@ def _serve(address: Value) -> None:
 
 def _start_team(job: Value, data: Value, threads: Value, address: Value) -> None:
     """The caller works too, and never waits for a helper that has not begun."""
-    pool = _Fields(_Pool, address)
+    pool = Fields(_Pool, address)
 
     def wake(index: Value) -> None:
-        helper = _Fields(_Helper, pool.helpers + index * ctypes.sizeof(_Helper))
+        helper = Fields(_Helper, pool.helpers + index * ctypes.sizeof(_Helper))
         is_asleep = atomic("xchg", helper.is_woken, 1) == 0
         only_if(is_asleep, lambda: call(_read(pool.release), _read(helper.wake)))
 

@@ -11,7 +11,7 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from crossent.kernels.cpu.quota import processors_in_quota
 
@@ -24,6 +24,7 @@ _ELEMENTS_A_THREAD = 32_768
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the flags of /proc/self/stat.
 _OMP_PAUSE_SOFT = 1
 _requested: int | None = None
+_standing: Any = (ctypes.c_int64 * 3)()
 _quota = cache(processors_in_quota)
 
 
@@ -33,6 +34,8 @@ def set_num_threads(threads: int | None) -> None:
     if threads is not None and operator.index(threads) < 1:
         raise ValueError(f"threads must be at least 1, or None; got {threads}")
     _requested = None if threads is None else operator.index(threads)
+    if _standing[0]:
+        standing_team()
 
 
 def get_num_threads() -> int:
@@ -60,7 +63,21 @@ def team_for(elements: int) -> list[int]:
     if "torch" in sys.modules and (start_team := _openmp_start()):
         # The whole team, because GNU OpenMP ends the threads that a smaller one leaves idle.
         return [start_team, 0, available]
-    pool, threads = _pool(), min(available, elements // _ELEMENTS_A_THREAD)
+    return _from_the_pool(min(available, most_for(elements)))
+
+
+def most_for(elements: int) -> int:
+    return max(elements // _ELEMENTS_A_THREAD, 1)
+
+
+def standing_team() -> int:
+    """The address of three words like `team_for`'s, for kernels that are not called from Python."""
+    _standing[:] = _from_the_pool(get_num_threads())
+    return ctypes.addressof(_standing)
+
+
+def _from_the_pool(threads: int) -> list[int]:
+    pool = _pool()
     pool.grow_to(threads - 1)
     return [pool.start_team, pool.address, threads]
 

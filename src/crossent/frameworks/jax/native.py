@@ -1,0 +1,121 @@
+"""The CPU kernels as targets of XLA's foreign function interface.
+
+Each target is a few instructions that take the addresses from XLA's call frame and call a kernel.
+Its name says what it computes, so an executable from JAX's persistent cache finds it again.
+"""
+
+import ctypes
+import hashlib
+from collections.abc import Callable, Sequence
+from ctypes import c_int, c_size_t, c_void_p
+from typing import Any
+
+import jax
+import numpy as np
+
+from crossent.formulas.operands import Array, Operand, Values
+from crossent.frameworks.jax.arrays import JaxArrays
+from crossent.kernels.cpu import pages, threads, vectors
+from crossent.kernels.cpu.launch import Fit
+from crossent.kernels.cpu.library import load_passing_function
+from crossent.kernels.cpu.memory import Storable, dense_steps
+from crossent.kernels.cpu.structures import Fields, structure
+from crossent.kernels.cpu.vectors import INT32, INT64, Value, call, load, only_if, store
+from crossent.kernels.stages import Results
+
+# As far as they are used here, the structures of xla/ffi/api/c_api.h.
+API_VERSION = (0, 3)
+_HEAD = {"struct_size": c_size_t, "extension": c_void_p}
+_Buffer = structure(**_HEAD, dtype=c_int, data=c_void_p)
+_Buffers = structure(**_HEAD, size=ctypes.c_int64, types=c_void_p, items=c_void_p)
+_Frame = structure(
+    **_HEAD, api=c_void_p, context=c_void_p, stage=c_int, args=_Buffers, rets=_Buffers
+)
+_Extension = structure(struct_size=c_size_t, type=c_int, next=c_void_p, metadata=c_void_p)
+_Version = structure(**_HEAD, major=c_int, minor=c_int)
+_Metadata = structure(struct_size=c_size_t, version=_Version, traits=c_int, state=ctypes.c_int64)
+_ASKS_FOR_METADATA = 1
+
+_registered: dict[str, Fit] = {}
+
+
+class _Shapes(JaxArrays, Storable):
+    """Arrays that XLA has yet to allocate, in row-major order."""
+
+    def stored(self, dtype: Any) -> tuple[str, int]:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+        return dtype.name, dtype.itemsize
+
+    def byte_strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(step * array.dtype.itemsize for step in dense_steps(array.shape))
+
+    def allocator(
+        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+    ) -> Callable[[], Array]:
+        return lambda: jax.ShapeDtypeStruct(shape, self.stored(dtype)[0])
+
+
+def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """A `Run` for traced arrays on one CPU device."""
+    fit = Fit(_Shapes(), wanted, inputs)
+    shapes = {result: allocate() for result, allocate in fit.allocators}
+    if fit.fault is not None:
+        shapes[fit.fault] = jax.ShapeDtypeStruct((), bool)
+    name = "crossent_" + hashlib.sha256(repr(fit.variant).encode() + fit.fixed).hexdigest()
+    team = threads.standing_team()
+    if name not in _registered:
+        sizes = [shape.size * shape.dtype.itemsize for shape in shapes.values()]
+        address = load_passing_function(lambda frame: _handle(fit, team, sizes, frame))
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+        _registered[name] = fit  # It owns the block of sizes and strides.
+    found = jax.ffi.ffi_call(name, [*shapes.values()])(*[inputs[o] for o in fit.arrays])
+    return dict(zip(shapes, found, strict=True))
+
+
+def _handle(fit: Fit, team: int, sizes: list[int], address: Value) -> None:
+    """XLA calls a target once to learn its version, and then to run it."""
+    frame = Fields(_Frame, address)
+    extension = Fields(_Extension, first := load(frame.extension, INT64))
+    asks = (
+        vectors.branch(
+            first != 0,
+            lambda: {"type": load(extension.type, INT32)},
+            lambda: {"type": first.constant(0, INT32)},
+        )["type"]
+        == _ASKS_FOR_METADATA
+    )
+    only_if(asks, lambda: _describe(Fields(_Metadata, load(extension.metadata, INT64))))
+    only_if(~asks, lambda: _execute(fit, team, sizes, frame))
+
+
+def _describe(metadata: Fields) -> None:
+    version, word = Fields(_Version, metadata.version), metadata.version.constant
+    store(version.struct_size, word(ctypes.sizeof(_Version)))
+    store(version.extension, word(0))
+    for field, number in zip((version.major, version.minor), API_VERSION, strict=True):
+        store(field, word(number, INT32))
+    store(metadata.traits, word(0, INT32))
+    store(metadata.state, word(0))
+
+
+def _execute(fit: Fit, team: int, sizes: list[int], frame: Fields) -> None:
+    def addresses(buffers: Value, count: int) -> list[Value]:
+        items = load(Fields(_Buffers, buffers).items, INT64)
+        each = (Fields(_Buffer, load(items + 8 * k, INT64)) for k in range(count))
+        return [load(buffer.data, INT64) for buffer in each]
+
+    word, results = frame.args.constant, addresses(frame.rets, len(sizes))
+    for result, size in zip(results, sizes, strict=True):
+        pages.record_request(result, size)
+    start, pool, count = (load(word(team + 8 * k), INT64) for k in range(3))
+    most = threads.most_for(fit.elements)
+    words = [start, pool, vectors.where(count < most, count, most)]
+    words += addresses(frame.args, len(fit.arrays)) + results
+    varying = vectors.stack_space(start.builder, 8 * len(words))
+    for k, value in enumerate(words):
+        store(varying + 8 * k, value)
+    pointed: tuple[Any, Any] = fit.function, fit.fixed
+    kernel, fixed = (ctypes.cast(one, c_void_p).value for one in pointed)
+    fault = call(word(kernel), word(fixed), varying)
+    if fit.fault is not None:
+        store(results[-1], fault.astype(np.dtype(np.uint8)))

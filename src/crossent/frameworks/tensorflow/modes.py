@@ -1,0 +1,12 @@
+"""What TensorFlow is recording while it runs eagerly. Its private names are all here."""
+
+import tensorflow as tf
+from tensorflow.python.eager import forwardprop_util, record
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether a tape or a forward accumulator would differentiate by it."""
+    return bool(
+        record.could_possibly_record()
+        and (record.should_record_backprop([tensor]) or forwardprop_util.pack_tangents([tensor])[1])
+    )

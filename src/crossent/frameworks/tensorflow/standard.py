@@ -1,0 +1,78 @@
+"""The portable back end, in TensorFlow's own operations.
+
+In a graph of TensorFlow 1, `==` on tensors asks whether they are one object. So the formulas get
+stand-ins, whose `==` always compares elements.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from crossent.formulas.operands import Operand, Values
+from crossent.frameworks.tensorflow.arrays import ARRAYS
+from crossent.kernels import portable
+from crossent.kernels.stages import Results
+
+
+class _Elements:
+    def __init__(self, tensor: tf.Tensor) -> None:
+        self.tensor, self.dtype, self.shape = tensor, tensor.dtype, tensor.shape
+
+
+def _wrapped(value: Any) -> Any:
+    return _Elements(value) if isinstance(value, tf.Tensor) else value
+
+
+def _plain(value: Any) -> Any:
+    return value.tensor if isinstance(value, _Elements) else value
+
+
+def _on_elements(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        found = function(*map(_plain, arguments), **options)
+        return tuple(map(_wrapped, found)) if isinstance(found, tuple) else _wrapped(found)
+
+    return call
+
+
+def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda right, left: function(left, right)
+
+
+_OPERATORS: dict[str, Any] = {"eq": tf.equal, "ne": tf.not_equal}
+for _name in ("lt", "le", "gt", "ge", "neg", "invert", "getitem", "and", "or"):
+    _OPERATORS[_name] = getattr(operator, f"__{_name}__")
+for _name in ("add", "sub", "mul", "truediv"):
+    _OPERATORS |= {
+        _name: getattr(operator, _name),
+        f"r{_name}": _reflected(getattr(operator, _name)),
+    }
+for _name, _function in _OPERATORS.items():
+    setattr(_Elements, f"__{_name}__", _on_elements(_function))
+
+
+class _OnElements:
+    """`ARRAYS`, or its namespace."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._inner, name)
+        return (
+            _OnElements(found)
+            if name == "xp"
+            else _on_elements(found)
+            if callable(found)
+            else found
+        )
+
+
+def run(wanted: tuple[Operand, ...], inputs: Values, *, smooth: bool = False) -> Results:
+    """With `smooth`, TensorFlow may differentiate it."""
+    arrays: Any = _OnElements(ARRAYS)
+    given = {operand: _wrapped(value) for operand, value in inputs.items()}
+    found = (portable.run_smooth if smooth else portable.run)(arrays, wanted, given)
+    return {result: _plain(found[result]) for result in wanted}

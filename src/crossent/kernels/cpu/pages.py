@@ -1,0 +1,39 @@
+"""Huge pages for large results, as NumPy asks for its own.
+
+Faulting in small pages takes several times as long as the kernel that fills them.
+"""
+
+import ctypes
+import mmap
+import sys
+from typing import Any
+
+_FEWEST_BYTES = 4 << 20
+
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+
+
+def are_worthwhile(size: int) -> bool:
+    return size >= _FEWEST_BYTES and sys.platform == "linux"
+
+
+def _advice(address: Any, size: int) -> tuple[Any, int, int]:
+    """For the whole pages among some bytes."""
+    page = mmap.PAGESIZE
+    return (address + (page - 1)) & -page, (size - page) & -page, mmap.MADV_HUGEPAGE
+
+
+def request(address: int, size: int) -> None:
+    _madvise(*_advice(address, size))
+
+
+def record_request(address: Any, size: int) -> None:
+    """The same in recorded code, if it is worthwhile."""
+    from crossent.kernels.cpu.vectors import call
+
+    if are_worthwhile(size):
+        call(
+            address.constant(ctypes.cast(_madvise, ctypes.c_void_p).value), *_advice(address, size)
+        )
