@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import math
 import os
 import subprocess
@@ -51,7 +52,11 @@ def test_probability_zero(crossent):
         ("score .", "directory"),
         ("score p.csv --plot p.csv", "must end in"),
         ("score p.csv --plot lost/p.png", "no folder"),
-        ("score p.csv --on id", "--labels or --against"),
+        ("score p.csv --on id", "--labels FILE; or --against"),
+        ("score p.csv --losses p.csv", "would overwrite"),
+        ("score p.csv --losses p.txt", "must end in"),
+        ("score p.csv --against d", "neither a file nor a column"),
+        ("entropy p.csv --column z", "no column 'z'"),
         ("entropy lost.txt", "lost.txt: No such file"),
         ("entropy p.csv --counts 1", "not both"),
         ("entropy p.csv --by char --encoding utf-32", "cannot be decoded"),
@@ -83,6 +88,43 @@ def test_text_stays_text(crossent):
         assert r"\x1b[2J\x9b" in text
     assert ElementTree.parse("p.svg").getroot().tag.endswith("svg")
     assert crossent("score", name, "--json").json()["classes"][0]["name"] == names[0]
+
+
+def test_losses_hold_no_formula(crossent):
+    names = ["=1+1", "@x", "-2"]
+    frame = pd.DataFrame(np.full((3, 3), 1 / 3), columns=names)
+    frame.assign(y=names, id=["+a", "-b", "c"]).to_csv("p.csv", index=False)
+    assert crossent("score", "p.csv", "--label", "y", "--by", "y", "--losses", "out.csv").out
+    written = pd.read_csv("out.csv", dtype=str)
+    assert written["label"].tolist() == written["group"].tolist() == ["'=1+1", "'@x", "-2"]
+    assert written["id"].tolist() == ["'+a", "'-b", "c"]
+
+
+def test_failed_run_leaves_no_losses(crossent):
+    Path("p.csv").write_text(CSV + "c,0.5,,0.5\n")
+    assert "row 3" in crossent("score", "p.csv", "--losses", "out.csv").message()
+    assert os.listdir() == ["p.csv"]
+
+
+def test_second_model_is_drawn(crossent, monkeypatch):
+    import matplotlib
+
+    monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
+    Path("p.csv").write_text("y,new,old\n1,.8,.5\n0,.3,.5\n")
+    assert crossent("score", "p.csv", "--prob", "new", "--against", "old", "--plot", "p.svg").out
+    assert "against old: 0.6931 nats" in Path("p.svg").read_text("utf-8")
+
+
+def test_entropy_of_a_column_and_of_gzip(crossent):
+    packed = gzip.compress(b"n;Pet\n1;cat\n2;dog\n3;cat\n4;fox\n")
+    Path("p.csv.gz").write_bytes(packed)
+    result = crossent("entropy", "p.csv.gz", "--column", "pet", "--json").json()
+    assert (result["entropy"], result["symbols"]) == (pytest.approx(1.5), 4)
+    result = crossent("entropy", "p.csv.gz", "--by", "line", "--json").json()
+    assert result["entropy"] == pytest.approx(math.log2(5))
+    assert crossent("entropy", "p.csv.gz", "--raw", "--json").json()["symbols"] == len(packed)
+    Path("p.csv.gz").write_bytes(packed[:-12])
+    assert "--raw" in crossent("entropy", "p.csv.gz").message()
 
 
 def test_standard_input(crossent):

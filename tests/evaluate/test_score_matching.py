@@ -71,21 +71,23 @@ def test_understood(csv, text, options, probabilities):
 
 
 REFUSED = [
-    ("id,a,b 1,.3,.7", {}, "--label COL.*--labels FILE"),
+    ("id,a,b 1,.3,.7", {}, "label=.*labels="),
+    ("label,a,b ,.3,.7", {}, r"no labels.*label \(empty\)"),
     ("label,gold,a,b a,b,.3,.7", {}, "which of 'label', 'gold'"),
     ("y,a,b a,.3,.7", {"label": "z"}, "no column 'z'; it has 'y', 'a', 'b'"),
     ("y,a,b a,.3,.7", {"by": "z"}, "no column 'z'"),
-    ("y,a,b,c a,1,2,3 b,1,2,3", LOGITS, "--prob a b c or --prob a b"),
+    ("y,a,b,c a,1,2,3 b,1,2,3", LOGITS, "prob=.'a', 'b', 'c'.*prob=.'a', 'b'"),
     ("y,x0,x1,logit 0,1,2,3 1,1,2,3", LOGITS, "no label matches 'logit'"),
-    ("y,m1_a,m1_b,m2_a,m2_b a,.3,.7,.5,.5 b,.3,.7,.5,.5", {}, "--prob m1_a m1_b or --prob m2_a"),
-    ("y,u,v,w 0,.3,.6,.1 1,.4,.5,.1 2,.4,.5,.1", {}, "--classes"),
-    ('y,p a,"[.3,.7]" b,"[.3,.7]"', {}, "--classes"),
-    ('y,p 1,"[.3,.7]" 2,"[.3,.7]"', {}, "row 2.*--classes"),
-    ("y,p1,p2,p3 1,.3,.6,.1 0,.4,.5,.1 2,.4,.5,.1", {}, "row 2.*--classes"),
-    ("y,p spam,.3 ham,.4", {}, "--positive"),
-    ("y,p_not_spam spam,.3 ham,.4", {}, "--positive"),
-    ("y,model_0 1,.3 0,.4", {}, "--positive"),
-    ("y,p 1,.3 2,.4", {}, "--positive"),
+    ("y,m1_a,m1_b,m2_a,m2_b a,.3,.7,.5,.5 b,.3,.7,.5,.5", {}, "prob=.'m1_a', 'm1_b'.*prob=.'m2_a'"),
+    ("y,u,v,w 0,.3,.6,.1 1,.4,.5,.1 2,.4,.5,.1", {}, "classes="),
+    ('y,p a,"[.3,.7]" b,"[.3,.7]"', {}, "classes="),
+    ('y,p 1,"[.3,.7]" 2,"[.3,.7]"', {}, "row 2.*classes="),
+    ("y,p1,p2,p3 1,.3,.6,.1 0,.4,.5,.1 2,.4,.5,.1", {}, "row 2.*classes="),
+    ("y,p spam,.3 ham,.4", {}, "positive="),
+    ("y,pred,p spam,spam,.9 spam,ham,.7 ham,ham,.6", {}, "Pass predicted='pred'"),
+    ("y,p_not_spam spam,.3 ham,.4", {}, "positive="),
+    ("y,model_0 1,.3 0,.4", {}, "positive="),
+    ("y,p 1,.3 2,.4", {}, "positive="),
     ("y,p spam,.3 ham,.4", {"positive": "eggs"}, "the classes are 'ham', 'spam'"),
     ("y,m1,m2 yes,.3,.2 no,.4,.1", {}, "which of 'm1', 'm2'"),
     ("y,pred,confidence 0,0,.9 1,2,.8 2,2,.7", {}, "top-1"),
@@ -98,8 +100,8 @@ REFUSED = [
     ("y,a,b a,.3,.7 b,.3,n/a", {}, "row 2: 'b' holds 'n/a'"),
     ("y,a,b a,1,2 b,nan,1", LOGITS, "row 2: 'a' holds 'nan'"),
     ("y,a,b a,1,2 b,-inf,-inf", LOGITS, "row 2: every logit is -inf"),
-    ("y,a,b a,2.5,-1.5 b,1,0", {}, "row 1: 2.5 .*--logits"),
-    ("y,p 1,.5 0,1.5", {}, "row 2: 1.5 .*--logits"),
+    ("y,a,b a,2.5,-1.5 b,1,0", {}, "row 1: 2.5 .*logits=True"),
+    ("y,p 1,.5 0,1.5", {}, "row 2: 1.5 .*logits=True"),
     ("y,a,b a,.31,.69 b,.3,.6", {}, "row 2: .*sum to 0.9,"),
     ("y,a,b a,30,70 b,40,60", {}, "percentages"),
 ]
@@ -121,6 +123,12 @@ def test_rounded_rows_are_renormalised_and_counted(csv):
     result = score(csv("y,a,b,c a,.33,.33,.33 b,.5,.25,.25 c,.34,.34,.33"))
     assert result.renormalized_rows == 2
     assert result.cross_entropy == loss(1 / 3, 0.25, 0.33 / 1.01)
+
+
+def test_groups_that_differ_only_in_spelling_get_a_note(csv):
+    result = score(csv("y,p,city 1,.3,Oslo 0,.4,oslo 1,.2,Rome"), by="city")
+    assert [group.name for group in result.groups] == ["Oslo", "Rome", "oslo"]
+    assert "'Oslo' and 'oslo'" in result.notes[0]
 
 
 def test_class_that_is_first_predicted_far_down(csv):
@@ -188,15 +196,29 @@ def test_rows_that_cannot_be_paired(csv, labels, message):
         score(csv(PREDICTIONS), labels=csv(labels, "y.csv"))
 
 
-@pytest.mark.parametrize("labels", ["photo,y v,a u,b", "photo,y v,a w,b"])
-def test_another_order_is_not_paired_silently(csv, labels):
-    with pytest.raises(ValueError, match="--on COL"):
-        score(csv("photo,a,b u,.1,.9 v,.2,.8"), labels=csv(labels, "y.csv"))
+def test_another_order_is_not_paired_by_position(csv):
+    predictions = csv("photo,a,b u,.1,.9 v,.2,.8")
+    result = score(predictions, labels=csv("photo,y v,a u,b", "y.csv"))
+    assert (result.cross_entropy, result.joined_on) == (loss(0.9, 0.2), "photo")
+    with pytest.raises(ValueError, match="'u' is missing"):
+        score(predictions, labels=csv("photo,y v,a w,b", "y.csv"))
+
+
+def test_ids_are_matched_across_spellings_only(csv):
+    predictions = csv("customer,prob C-1,.9 C-2,.2")
+    assert score(predictions, labels=csv("client,y c02,0 c01,1", "y.csv")).cross_entropy == loss(
+        0.9, 0.8
+    )
+    with pytest.raises(ValueError, match="spelled alike"):
+        score(predictions, labels=csv("client,y D-2,0 D-1,1", "y.csv"))
 
 
 def test_against_checks_that_rows_are_the_same(csv):
-    with pytest.raises(ValueError, match=r"q.csv, row 1: the label is 'b'.*--on"):
-        score(csv("y,a,b a,.1,.9 b,.2,.8"), against=csv("y,a,b b,.2,.8 a,.1,.9", "q.csv"))
+    first, second = csv("y,a,b a,.1,.9 b,.2,.8"), csv("y,a,b b,.2,.8 a,.1,.9", "q.csv")
+    with pytest.raises(ValueError, match=r"differ in the order of 'y'.*on="):
+        score(first, against=second)
+    with pytest.raises(ValueError, match=r"row 1: the label is 'b'.*on="):
+        score(first, against=second, in_order=True)
 
 
 def test_against_with_numbered_labels_and_groups(csv):

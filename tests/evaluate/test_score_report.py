@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import optimize, special, stats
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import log_loss
+from sklearn.metrics import accuracy_score, brier_score_loss, log_loss
 
 from crossent.evaluate import score
 
@@ -107,7 +107,11 @@ def test_calibration(classes):
     p = special.softmax(logits, axis=1)
     event = (labels, p[:, 1]) if classes == 2 else (labels == p.argmax(axis=1), p.max(axis=1))
     observed, predicted = calibration_curve(*event, n_bins=10)
-    bins = score(p, labels=labels, calibration=True).calibration.bins
+    result = score(p, labels=labels, calibration=True)
+    bins, sizes = result.calibration.bins, np.histogram(event[1], 10, (0, 1))[0]
+    error = np.average(abs(observed - predicted), weights=sizes[sizes > 0])
+    assert result.calibration_error == pytest.approx(error)
+    assert result.brier == pytest.approx(brier_score_loss(labels, p))
     assert [item.observed for item in bins] == pytest.approx(observed)
     assert [item.predicted for item in bins] == pytest.approx(predicted)
 
@@ -138,3 +142,80 @@ def test_many_groups():
     )
     expected = pd.Series(losses(logits, labels)).groupby(users).mean()
     assert [group.cross_entropy for group in result.groups] == pytest.approx(expected.tolist())
+
+
+def test_tie_goes_to_the_first_class():
+    result = score({"a": [0.2, 0.4], "b": [0.4, 0.4], "c": [0.4, 0.2], "y": ["c", "a"]})
+    assert [row.predicted for row in result.worst] == ["b", "a"]
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_weights(classes):
+    logits, labels = model(300, classes)
+    p, weights = special.softmax(logits, axis=1), np.random.default_rng(1).integers(0, 4, 300)
+    result = score({"probs": p, "y": labels, "w": weights}, weight="w")
+    assert result.cross_entropy == pytest.approx(log_loss(labels, p, sample_weight=weights))
+    assert result.brier == pytest.approx(brier_score_loss(labels, p, sample_weight=weights))
+    assert result.accuracy == pytest.approx(
+        accuracy_score(labels, p.argmax(axis=1), sample_weight=weights)
+    )
+    assert result.ignored_rows == (weights == 0).sum()
+    repeated = score(p.repeat(weights, axis=0), labels=labels.repeat(weights))
+    assert result.baseline == pytest.approx(repeated.baseline)
+    assert result.calibration_error == pytest.approx(repeated.calibration_error)
+    assert result.temperature.value == pytest.approx(repeated.temperature.value)
+    equal = score({"probs": p, "y": labels, "w": np.full(300, 2.5)}, weight="w")
+    assert equal.interval == interval(losses(logits, labels))
+
+
+@pytest.mark.parametrize("weight", [-1, math.nan, math.inf])
+def test_bad_weight(weight):
+    with pytest.raises(ValueError, match="row 2: the weight"):
+        score({"p": [0.2, 0.7], "y": [0, 1], "w": [1, weight]}, weight="w")
+
+
+def test_soft_labels_over_several_classes():
+    logits, shares = model(50, 3)[0], np.random.default_rng(1).dirichlet(np.ones(3), 50)
+    expected = -(shares * special.log_softmax(logits, axis=1)).sum(axis=1).mean()
+    assert score(logits, labels=shares, logits=True).cross_entropy == pytest.approx(expected)
+
+
+def test_second_model_in_the_same_file_by_group():
+    logits, labels = model(400, 2)
+    z, fold = logits[:, 1] - logits[:, 0], np.arange(400) % 4
+    columns = {"y": labels, "new": special.expit(z), "old": special.expit(z / 2), "fold": fold}
+    other = score(columns, prob="new", against="old", by="fold").against
+    differences = losses(logits, labels) - losses(logits / 2, labels)
+    assert other.cross_entropy == pytest.approx(log_loss(labels, columns["old"]))
+    assert other.brier == pytest.approx(brier_score_loss(labels, columns["old"]))
+    assert [g.difference for g in other.groups] == pytest.approx(
+        [differences[fold == k].mean() for k in range(4)]
+    )
+    assert other.groups[2].interval == interval(differences[fold == 2])
+
+
+@pytest.mark.parametrize(
+    ("option", "rows"), [("subset", [5, 2, 7, 0]), ("repeats", [*range(8), *range(7, -1, -1)])]
+)
+def test_some_labels_or_repeated_ones(option, rows):
+    logits, labels = model(len(rows), 3)[0], np.arange(8) % 3
+    predictions = {"id": np.add(rows, 100), "logits": logits}
+    options = {"labels": {"case": np.arange(100, 108), "y": labels}, "on": "id=case"}
+    with pytest.raises(ValueError, match=f"{option}=True"):
+        score(predictions, logits=True, **options)
+    result = score(predictions, logits=True, **options, **{option: True})
+    assert result.cross_entropy == pytest.approx(losses(logits, labels[rows]).mean())
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_file_of_losses(tmp_path, suffix):
+    logits, labels = model(70_000, 3)  # several blocks
+    labels[1], path = -100, tmp_path / f"losses.{suffix}"
+    columns = {"id": np.arange(70_000) * 2, "logits": logits, "old": logits / 2, "y": labels}
+    score(columns, logits=True, ignore=-100, against="old", losses=path, base=2)
+    written, kept = getattr(pd, f"read_{suffix}")(path), np.flatnonzero(labels >= 0)
+    assert written["row"].tolist() == (kept + 1).tolist()
+    assert written["id"].tolist() == (kept * 2).tolist()
+    for name, z in ("loss", logits), ("against_loss", logits / 2):
+        bits = losses(z[kept], labels[kept]) / math.log(2)
+        np.testing.assert_allclose(written[name], bits, rtol=1e-9)

@@ -55,7 +55,7 @@ def test_encodings_and_byte_order_marks(encoding):
 @pytest.mark.parametrize(
     ("data", "encoding", "message"),
     [
-        (b"caf\xe9 au lait", "utf-8", "cannot be decoded as utf-8.*--encoding"),
+        (b"caf\xe9 au lait", "utf-8", "cannot be decoded as utf-8.*encoding="),
         (b"cut short \xe7\xba", "utf-8", "cannot be decoded"),
         (b"abc", "hex", "not a text encoding"),
         (b" \n", "utf-8", "no words"),

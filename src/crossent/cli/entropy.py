@@ -17,7 +17,13 @@ from crossent.cli.render import (
     print_table,
     shorten,
 )
-from crossent.evaluate.symbols import Symbol, SymbolEntropy, count_entropy, file_entropy
+from crossent.evaluate.symbols import (
+    Symbol,
+    SymbolEntropy,
+    column_entropy,
+    count_entropy,
+    file_entropy,
+)
 
 
 class By(StrEnum):
@@ -31,7 +37,13 @@ def entropy(
     file: Annotated[
         str | None, typer.Argument(metavar="[FILE]", help="A file; - or none for standard input.")
     ] = None,
-    by: Annotated[By, typer.Option(help="What a symbol is.", case_sensitive=False)] = By.BYTE,
+    by: Annotated[
+        By | None, typer.Option(help="What a symbol is; a byte by default.", case_sensitive=False)
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Count the cells of a table's column.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not unpack a gzip file.")] = False,
     counts: Annotated[
         str | None, typer.Option(metavar="LIST", help="Counts in place of a file, such as 3,2,2,1.")
     ] = None,
@@ -43,19 +55,33 @@ def entropy(
     as_json: JsonOption = False,
 ) -> None:
     """Measure the entropy of a file, or of counts."""
+    if column is not None and by is not None:
+        raise ValueError("give --column or --by, not both: a column's symbols are its cells")
     if counts is not None:
-        if file is not None:
+        if file is not None or column is not None:
             raise ValueError("give a file or --counts, not both")
         kind = "symbol"
         result = count_entropy(parse_numbers(counts, "--counts"), top=top, base=unit.base)
     elif file is None and sys.stdin.isatty():
         raise ValueError("give a file, --counts 3,2,2,1, or text on standard input")
+    elif column is not None:
+        kind = "cell"
+        with progress_bar("Counting") as progress:
+            result = column_entropy(
+                file or "-", column, encoding=encoding, top=top, base=unit.base, progress=progress
+            )
     else:
-        kind = by.value
+        kind = by = by or By.BYTE
         source = sys.stdin.buffer if file is None or file == "-" else file
         with progress_bar("Counting") as progress:
             result = file_entropy(
-                source, by.value, encoding=encoding, top=top, base=unit.base, progress=progress
+                source,
+                by.value,
+                raw=raw,
+                encoding=encoding,
+                top=top,
+                base=unit.base,
+                progress=progress,
             )
 
     if as_json:

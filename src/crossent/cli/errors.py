@@ -1,10 +1,22 @@
 """A user's mistake gives one message, no traceback, and exit status 2."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from crossent.cli.render import printable
+from crossent.evaluate.questions import Question
+
+_PLACEHOLDERS = {
+    "against": "FILE",
+    "classes": "A,B,C",
+    "encoding": "NAME",
+    "labels": "FILE",
+    "positive": "CLASS",
+    "prob": "COL ...",
+}
 
 
 @contextmanager
@@ -13,8 +25,28 @@ def mistakes_as_messages() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        message = str(error)
+        message = error.worded(as_flags) if isinstance(error, Question) else str(error)
         if isinstance(error, OSError) and error.filename is not None:
             message = f"{error.filename}: {error.strerror}"
         print("error:", printable(message), file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def as_flags(options: dict[str, Any]) -> str:
+    """Keyword arguments as they are typed in a shell."""
+    return " ".join(word for key, value in options.items() for word in _words(key, value))
+
+
+def _words(key: str, value: Any) -> list[str]:
+    flag = "--" + "no-" * (value is False) + key.replace("_", "-")
+    if isinstance(value, bool):
+        return [flag]
+    if value is ...:
+        return [flag, _PLACEHOLDERS.get(key, "COL")]
+    values = value if isinstance(value, list) else [str(value)]
+    if key == "classes":
+        return [flag, shlex.quote(",".join(values))]
+    if key == "prob" and not any(name.startswith("-") for name in values):
+        names = list(map(shlex.quote, values))
+        return [flag, *(names if len(names) <= 30 else [*names[:3], "...", names[-1]])]
+    return [word for name in values for word in (flag, shlex.quote(name))]

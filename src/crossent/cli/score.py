@@ -1,6 +1,7 @@
 """`crossent score`: the cross-entropy of a file of predictions."""
 
 import os
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,13 @@ from typer.core import TyperCommand
 from crossent.cli.options import EncodingOption, JsonOption, Unit, UnitOption
 from crossent.cli.progress import progress_bar
 from crossent.cli.render import print_json, print_note
+
+
+class Kind(StrEnum):
+    PROBABILITY = "probability"
+    PERCENT = "percent"
+    LOGIT = "logit"
+    LOG_PROBABILITY = "log-probability"
 
 
 class ScoreCommand(TyperCommand):
@@ -32,32 +40,52 @@ def _option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
 
 
+def _switch(flag: str, text: str) -> Any:
+    return typer.Option(flag, help=text)
+
+
 def score(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="CSV, TSV, Parquet, JSON Lines, .npy or .npz.")
+        str, typer.Argument(metavar="FILE", help="A table, or arrays; - for standard input.")
     ],
     label: Annotated[str | None, _option("COL", "The column of true classes.")] = None,
     labels: Annotated[str | None, _option("FILE", "A second file with the labels.")] = None,
-    on: Annotated[str | None, _option("COL", "The id on which a second file is joined.")] = None,
-    in_order: Annotated[
-        bool, typer.Option("--in-order", help="Pair two files' rows as they stand.")
-    ] = False,
+    on: Annotated[
+        str | None, _option("COL[=COL]", "The id on which to join a second file.")
+    ] = None,
+    in_order: Annotated[bool, _switch("--in-order", "Pair two files' rows as they stand.")] = False,
+    subset: Annotated[bool, _switch("--subset", "Some labels have no prediction.")] = False,
+    repeats: Annotated[bool, _switch("--repeats", "Some labels have several.")] = False,
     prob: Annotated[list[str] | None, _option("COL ...", "The columns of predictions.")] = None,
     logits: Annotated[
-        bool, typer.Option("--logits", help="The predictions are logits or log-probabilities.")
+        bool, _switch("--logits", "The predictions are logits or log-probabilities.")
     ] = False,
+    kind: Annotated[
+        Kind | None, typer.Option(help="What they are, whatever they look like.")
+    ] = None,
     classes: Annotated[
         str | None, _option("A,B,C", "The classes, in the order of the predictions.")
     ] = None,
     positive: Annotated[
         str | None, _option("CLASS", "The class that a single column predicts.")
     ] = None,
+    predicted: Annotated[
+        str | None, _option("COL", "Or the column that names that class row by row.")
+    ] = None,
+    class_axis: Annotated[int | None, _option("N", "The axis that holds the classes.")] = None,
     ignore: Annotated[
         list[str] | None, _option("LABEL", "Leave out rows with this label, such as -100.")
     ] = None,
+    leave_out: Annotated[
+        list[str] | None, _option("COL", "A column that has nothing to do with the predictions.")
+    ] = None,
+    weight: Annotated[str | None, _option("COL", "The column of row weights.")] = None,
     by: Annotated[str | None, _option("COL", "Also score each group of this column.")] = None,
     against: Annotated[
-        str | None, _option("FILE", "Compare with another model on the same rows.")
+        str | None, _option("FILE|COL", "Compare with another model on the same rows.")
+    ] = None,
+    losses: Annotated[
+        Path | None, _option("FILE", "Write each row's loss: .csv or .parquet.")
     ] = None,
     plot: Annotated[
         Path | None, _option("FILE", "Draw calibration and loss by class: .png, .svg or .pdf.")
@@ -65,6 +93,10 @@ def score(
     worst: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many of the costliest rows to list.")
     ] = 5,
+    header: Annotated[
+        bool | None, _switch("--header/--no-header", "For a first row that may be either.")
+    ] = None,
+    sheet: Annotated[str | None, _option("NAME", "The sheet of a workbook.")] = None,
     encoding: EncodingOption = "utf-8",
     unit: UnitOption = Unit.NATS,
     as_json: JsonOption = False,
@@ -75,7 +107,7 @@ def score(
     pass.
     """
     from crossent.cli.score_report import print_report
-    from crossent.evaluate import predictions
+    from crossent.evaluate.predictions import run
 
     if plot is not None:
         from crossent.cli import score_plot
@@ -83,21 +115,31 @@ def score(
         score_plot.check_path(plot)
 
     with progress_bar("Scoring") as progress:
-        result = predictions.score(
+        result = run.score(
             file,
             label=label,
             labels=labels,
             on=on,
             in_order=in_order,
+            subset=subset,
+            repeats=repeats,
             prob=prob or (),
             logits=logits,
+            kind=None if kind is None else kind.value,
             classes=classes.split(",") if classes else (),
             positive=positive,
+            predicted=predicted,
+            class_axis=class_axis,
             ignore=ignore or (),
+            leave_out=leave_out or (),
+            weight=weight,
             by=by,
             against=against,
+            losses=losses,
             worst=worst,
             calibration=plot is not None,
+            header=header,
+            sheet=sheet,
             encoding=encoding,
             base=unit.base,
             progress=progress,

@@ -7,7 +7,7 @@ from pathlib import Path
 from crossent.cli.options import Unit
 from crossent.cli.render import print_note, printable, shorten
 from crossent.cli.score_report import costliest
-from crossent.evaluate.predictions.report import Calibration, Score
+from crossent.evaluate.predictions.report import Calibration, Comparison, Score
 from crossent.extras import needs_extra
 
 with needs_extra("plot"):
@@ -15,7 +15,7 @@ with needs_extra("plot"):
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_BLUE, _GREY, _RED = "#2b6cb0", "#718096", "#c53030"
+_BLUE, _GREEN, _GREY, _RED = "#2b6cb0", "#38a169", "#718096", "#c53030"
 _MOST_BARS = 20
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -40,14 +40,16 @@ def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
         }
     ):
         figure = Figure(figsize=(10, 4.6), dpi=130, layout="constrained")
-        figure.suptitle(
+        heading = (
             f"{_name(title, 50)}: cross-entropy {result.cross_entropy:.4g} {unit} "
-            f"on {result.rows:,} rows",
-            fontweight="bold",
+            f"on {result.rows:,} rows"
         )
+        if (other := result.against) is not None:
+            heading += f"\nagainst {_name(other.file, 50)}: {other.cross_entropy:.4g} {unit}"
+        figure.suptitle(heading, fontweight="bold")
         panels = figure.subplot_mosaic("ac;bc", height_ratios=[5, 1])
         if result.calibration is not None:
-            _draw_calibration(panels["a"], panels["b"], result.calibration)
+            _draw_calibration(panels["a"], panels["b"], result.calibration, other)
         _draw_classes(panels["c"], result, unit)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -56,11 +58,17 @@ def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
         print_note("the plot's font lacks some characters; set font.family in matplotlibrc")
 
 
-def _draw_calibration(curve: Axes, counts: Axes, calibration: Calibration) -> None:
+def _draw_calibration(
+    curve: Axes, counts: Axes, calibration: Calibration, other: Comparison | None
+) -> None:
     predicted = [item.predicted for item in calibration.bins]
     curve.plot([0, 1], [0, 1], "--", color=_GREY, linewidth=1, label="perfectly calibrated")
     observed = [item.observed for item in calibration.bins]
     curve.plot(predicted, observed, "o-", color=_BLUE, clip_on=False, label="observed")
+    if other is not None and other.calibration is not None:
+        points = zip(*((b.predicted, b.observed) for b in other.calibration.bins), strict=True)
+        label = f"against {_name(other.file)} (error {other.calibration_error:.3f})"
+        curve.plot(*points, "s-", color=_GREEN, clip_on=False, label=label)
     curve.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
     curve.set_title(f"Calibration (expected error {calibration.expected_error:.3f})")
     curve.legend(frameon=False)
@@ -81,6 +89,11 @@ def _draw_classes(axes: Axes, result: Score, unit: Unit) -> None:
     parts = costliest(occurring, _MOST_BARS)
     losses = [part.cross_entropy or 0.0 for part in parts]
     ends = [part.interval[1] for part in parts if part.interval]
+    others = (
+        {p.name: p.cross_entropy or 0.0 for p in result.against.classes} if result.against else {}
+    )
+    marks = [(others[p.name], place) for place, p in enumerate(parts) if p.name in others]
+    ends += [loss for loss, _ in marks]
     limit = 1.1 * max(filter(math.isfinite, [*losses, *ends, result.baseline])) or 1.0
 
     for place, (part, loss) in enumerate(zip(parts, losses, strict=True)):
@@ -89,6 +102,11 @@ def _draw_classes(axes: Axes, result: Score, unit: Unit) -> None:
             axes.text(0.02 * limit, place, "infinite", color="white", va="center")
         if part.interval:
             axes.plot(part.interval, [place, place], color="black", linewidth=1.2)
+    if marks:
+        points = zip(*((min(loss, limit), place) for loss, place in marks), strict=True)
+        axes.plot(
+            *points, "s", color=_GREEN, markeredgecolor="white", clip_on=False, label="against"
+        )
     if result.cross_entropy < math.inf:
         axes.axvline(result.cross_entropy, color="#dd6b20", label="all rows")
     axes.axvline(result.baseline, color=_GREY, linestyle="--", label="baseline")
@@ -99,7 +117,7 @@ def _draw_classes(axes: Axes, result: Score, unit: Unit) -> None:
     axes.set(xlabel=f"cross-entropy in {unit}, with 95% interval", ylabel="class (rows)")
     cut = f" (the {len(parts)} costliest of {len(occurring):,})" if parts is not occurring else ""
     axes.set_title(f"Loss by class{cut}")
-    axes.legend(loc="upper right", ncols=2, framealpha=1, edgecolor="none", borderaxespad=0)
+    axes.legend(loc="upper right", ncols=3, framealpha=1, edgecolor="none", borderaxespad=0)
 
 
 def _name(text: str, length: int = 24) -> str:

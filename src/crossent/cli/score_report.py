@@ -12,9 +12,22 @@ from crossent.cli.render import (
     print_table,
     shorten,
 )
-from crossent.evaluate.predictions.report import Comparison, Interval, Part, Row, Score
+from crossent.evaluate.predictions.report import (
+    Comparison,
+    GroupDifference,
+    Interval,
+    Part,
+    Row,
+    Score,
+)
 
 _MOST_LINES = 30
+_KINDS = {
+    "probability": "probabilities",
+    "percent": "percentages",
+    "logit": "logits",
+    "log-probability": "log-probabilities",
+}
 
 
 def print_report(result: Score, unit: Unit, labels_file: str | None, by: str | None) -> None:
@@ -22,6 +35,8 @@ def print_report(result: Score, unit: Unit, labels_file: str | None, by: str | N
     print_facts(_headline(result, unit))
     if result.against is not None:
         _print_comparison(result.against, unit)
+        if result.against.groups is not None:
+            _print_differences(result.against.groups, str(by), unit)
     _print_parts("Loss by class", "class", result.classes, unit)
     if result.groups is not None:
         _print_parts(f"Loss by {by}", str(by), result.groups, unit)
@@ -47,6 +62,8 @@ def _headline(result: Score, unit: Unit) -> Iterator[tuple[str, str]]:
         yield "clipped", f"{clipped}, as scikit-learn reports it, with 0 as {zeros.clipped_at:.1e}"
     yield "baseline", f"{number(result.baseline)} {unit}, from the class frequencies alone"
     yield "accuracy", number(result.accuracy)
+    yield "Brier score", number(result.brier)
+    yield "calibration error", number(result.calibration_error)
     yield "rows", f"{result.rows:,}"
     if (best := result.temperature) is not None:
         loss, basis = f"{number(best.cross_entropy)} {unit}", "in-sample"
@@ -55,8 +72,6 @@ def _headline(result: Score, unit: Unit) -> Iterator[tuple[str, str]]:
         yield "best temperature", f"{best.value:.4f}, which gives {loss} ({basis})"
     elif zeros is None:
         yield "best temperature", "none: the loss has no lowest point between 0 and infinity"
-    if result.calibration is not None:
-        yield "calibration error", number(result.calibration.expected_error)
 
 
 def _print_comparison(other: Comparison, unit: Unit) -> None:
@@ -74,12 +89,26 @@ def _print_comparison(other: Comparison, unit: Unit) -> None:
         [
             ("its cross-entropy", f"{number(other.cross_entropy)} {unit}"),
             ("its accuracy", number(other.accuracy)),
+            ("its Brier score", number(other.brier)),
             ("first minus second", difference),
             ("rows", f"the first wins {other.rows_better:,} and loses {other.rows_worse:,}"),
             ("verdict", verdict),
             ("its columns", f"{_some(other.columns)}; rows {_pairing(other.joined_on)}"),
         ]
     )
+
+
+def _print_differences(groups: list[GroupDifference], by: str, unit: Unit) -> None:
+    largest = set(sorted(groups, key=lambda g: -g.rows * abs(g.difference))[:_MOST_LINES])
+    print_heading(f"First minus second, by {by}")
+    rows = [
+        [shorten(g.name) or "(empty)", f"{g.rows:,}", number(g.difference), _span(g.interval)]
+        for g in groups
+        if g in largest
+    ]
+    print_table([by, "rows", unit, "95% interval"], rows)
+    if len(rows) < len(groups):
+        print_line(f"These {len(rows)} of {len(groups):,} differ most in all; --json has all.")
 
 
 def _print_parts(title: str, kind: str, parts: list[Part], unit: Unit) -> None:
@@ -124,13 +153,18 @@ def _reading(result: Score, labels_file: str | None) -> Iterator[tuple[str, str]
         f"{column} -> {classes if isinstance(classes, str) else _some(classes) + ', in order'}"
         for column, classes in result.mapping.items()
     ]
-    yield "logits" if result.logits else "probabilities", _some(pairs, most=_MOST_LINES)
+    if result.predicted is not None:
+        pairs = [f"{column} -> the class in {result.predicted}" for column in result.mapping]
+    yield _KINDS[result.kind], _some(pairs, most=_MOST_LINES)
+    if result.weight is not None:
+        yield "weights", result.weight
     if result.left_out:
         yield "left out", _some(result.left_out, most=_MOST_LINES)
     if result.renormalized_rows:
         yield "renormalised", f"{result.renormalized_rows:,} of the rows, for sums off by rounding"
     if result.ignored_rows:
-        yield "ignored", f"{result.ignored_rows:,} of the rows, for their labels"
+        cause = "their labels" if result.weight is None else "their labels or a weight of 0"
+        yield "ignored", f"{result.ignored_rows:,} of the rows, for {cause}"
 
 
 def _pairing(on: str | None) -> str:

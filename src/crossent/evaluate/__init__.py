@@ -8,12 +8,13 @@ from importlib import import_module
 from typing import Any
 
 _MODULES = {
+    "column_entropy": "symbols",
     "count_entropy": "symbols",
     "explain_distribution": "steps",
     "explain_softmax": "steps",
     "file_entropy": "symbols",
     "read_documents": "language_model.documents",
-    "score": "predictions",
+    "score": "predictions.run",
     "score_text": "language_model",
 }
 __all__ = list(_MODULES)

@@ -5,6 +5,8 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from crossent.evaluate.questions import Question, choice
+
 
 def reading_codec(encoding: str) -> str:
     """The codec that reads `encoding`. A byte-order mark is no part of the text."""
@@ -18,14 +20,14 @@ def reading_codec(encoding: str) -> str:
 
 @contextmanager
 def decoding(name: str, encoding: str) -> Iterator[None]:
-    """Turn a decoding error inside the block into a message that names `--encoding`."""
+    """Turn a decoding error inside the block into a question about the encoding."""
     try:
         yield
     except UnicodeError as error:
         cause = str(error)
         if isinstance(error, UnicodeDecodeError):
             cause = f"{error.reason}, 0x{error.object[error.start : error.end].hex()}"
-        raise ValueError(
-            f"{name} cannot be decoded as {encoding} ({cause}); name its encoding "
-            "with --encoding, such as cp1252, utf-16 or gb18030"
+        raise Question(
+            f"{name} cannot be decoded as {encoding} ({cause})",
+            choice("to name its encoding, such as cp1252, utf-16 or gb18030", encoding=...),
         ) from None

@@ -1,18 +1,27 @@
 """The entropy of symbol frequencies, from counts or from a stream of any length."""
 
 import codecs
+import gzip
+import io
+import itertools
 import math
 import os
+import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 import numpy as np
 
 import crossent
 from crossent.evaluate.encodings import decoding, reading_codec
 from crossent.evaluate.progress import Progress, no_progress
+from crossent.evaluate.questions import Question, choice
+
+if TYPE_CHECKING:
+    from crossent.evaluate.tables.files import Data
 
 SymbolKind = Literal["byte", "char", "word", "line"]
 _CHUNK_BYTES = 2**20
@@ -81,6 +90,7 @@ def file_entropy(
     file: str | os.PathLike[str] | BinaryIO,
     by: SymbolKind = "byte",
     *,
+    raw: bool = False,
     encoding: str = "utf-8",
     top: int = 5,
     base: float = math.e,
@@ -88,18 +98,21 @@ def file_entropy(
 ) -> SymbolEntropy:
     """The entropy of the bytes, characters, words or lines of a path or a binary stream.
 
-    Memory grows with the distinct symbols, and not with the length of the file.
+    Gzip is unpacked unless `raw`. Memory grows with the distinct symbols, and not with the length
+    of the file.
     """
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as stream:
             return file_entropy(
-                stream, by, encoding=encoding, top=top, base=base, progress=progress
+                stream, by, raw=raw, encoding=encoding, top=top, base=base, progress=progress
             )
     if by not in ("byte", "char", "word", "line"):
         raise ValueError(f"by must be 'byte', 'char', 'word' or 'line', not {by!r}")
 
     name = str(getattr(file, "name", "the stream")).replace("<stdin>", "standard input")
     chunks = _chunks(file, progress)
+    if not raw:
+        chunks = _unpacked(chunks, name)
     texts = codecs.iterdecode(chunks, reading_codec(encoding))
     counts: Mapping[str, int] | Mapping[int, int]
     with decoding(name, encoding):
@@ -111,6 +124,34 @@ def file_entropy(
             counts = _count_words(texts) if by == "word" else _count_lines(texts)
     if not counts:
         raise ValueError(f"{name} is empty: it has no {by}s to count")
+    return count_entropy(counts, top=top, base=base)
+
+
+def column_entropy(
+    table: "Data",
+    column: str,
+    *,
+    encoding: str = "utf-8",
+    top: int = 5,
+    base: float = math.e,
+    progress: Progress = no_progress,
+) -> SymbolEntropy:
+    """The entropy of the cells in a column of anything that `score` reads."""
+    from crossent.evaluate.tables.cells import encode
+    from crossent.evaluate.tables.files import Files
+
+    counts = Counter[str]()
+    with tempfile.TemporaryDirectory() as folder:
+        found = Files(folder, encoding).tables(table, "the table")[0]
+        if found.other_reading and not found.find(column):
+            found = found.other_reading()
+        if not (chosen := found.column(column)).texts:
+            raise ValueError(f"{found.name}: {column!r} holds lists, and not one symbol a row")
+        for block in found.read(texts=[chosen]):
+            texts, places = encode(block.cells[chosen])
+            for text, count in zip(texts, np.bincount(places).tolist(), strict=True):
+                counts[text] += count
+            progress(block.start + block.size, found.expected_rows)
     return count_entropy(counts, top=top, base=base)
 
 
@@ -128,6 +169,32 @@ def _chunks(file: BinaryIO, progress: Progress) -> Iterator[bytes]:
         yield chunk
         done += len(chunk)
         progress(done, size)
+
+
+class _Stream(io.RawIOBase):
+    """Chunks as a file again, since a pipe cannot go back to the bytes that were looked at."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._current = chunks, io.BytesIO()
+
+    def read(self, size: int = -1) -> bytes:
+        if not (data := self._current.read(size)):
+            self._current = io.BytesIO(next(self._chunks, b""))
+        return data or self._current.read(size)
+
+
+def _unpacked(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    first = next(chunks, b"")
+    chunks = itertools.chain([first] if first else [], chunks)
+    if not first.startswith(b"\x1f\x8b\x08"):
+        yield from chunks
+        return
+    try:
+        with gzip.GzipFile(fileobj=_Stream(chunks)) as file:
+            yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        problem = f"{name} is a damaged gzip file ({error})"
+        raise Question(problem, choice("to count it as it is", raw=True)) from None
 
 
 def _count_bytes(chunks: Iterable[bytes]) -> dict[int, int]:

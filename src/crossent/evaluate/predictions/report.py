@@ -72,10 +72,21 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class GroupDifference:
+    """The first model's loss minus the second's, in one group."""
+
+    name: str
+    rows: float
+    difference: float
+    interval: Interval
+
+
+@dataclass(frozen=True)
 class Comparison:
     """Another model on the same rows. A negative `difference` favours the first model."""
 
     file: str
+    """Or its columns, if it is in the same file."""
     cross_entropy: float
     accuracy: float
     difference: float
@@ -84,6 +95,11 @@ class Comparison:
     rows_worse: int
     columns: list[str]
     joined_on: str | None
+    brier: float
+    calibration_error: float
+    calibration: Calibration | None
+    classes: list[Part]
+    groups: list[GroupDifference] | None
 
 
 @dataclass(frozen=True)
@@ -96,6 +112,9 @@ class Score:
     baseline: float
     """The loss of always predicting the classes' frequencies."""
     accuracy: float
+    brier: float
+    """The squared error summed over the classes, and halved if there are two."""
+    calibration_error: float
     classes: list[Part]
     worst: list[Row]
     temperature: Temperature | None
@@ -105,6 +124,10 @@ class Score:
     label: str
     joined_on: str | None
     logits: bool
+    kind: str
+    predicted: str | None
+    """The column that names, in each row, the class whose score is given."""
+    weight: str | None
     mapping: dict[str, str | list[str]]
     """Each column's class, or a list column's classes in order."""
     left_out: list[str]

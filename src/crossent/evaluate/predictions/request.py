@@ -1,21 +1,31 @@
-"""The options of one scoring run."""
+"""The options that say how to read the predictions."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["probability", "percent", "logit", "log-probability"]
 
 
 @dataclass(frozen=True)
 class Request:
-    """The keyword arguments of `score`, which describes them."""
+    """Keyword arguments of `score`, which describes them."""
 
     label: str | None
     on: str | None
     in_order: bool
-    prob: Sequence[str]
+    subset: bool
+    repeats: bool
+    prob: list[str]
     logits: bool
-    classes: Sequence[str]
+    kind: Kind | None
+    classes: list[str]
     positive: str | None
-    ignore: Sequence[str]
+    predicted: str | None
+    ignore: list[str]
+    leave_out: list[str]
+    weight: str | None
     by: str | None
-    worst: int
-    calibration: bool
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.kind in ("logit", "log-probability") if self.kind else self.logits

@@ -1,177 +1,228 @@
-"""One pass over one file of predictions."""
+"""`score`: reads, decides and scores."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
-from crossent.evaluate.predictions.categories import Encoder
-from crossent.evaluate.predictions.joining import Join
-from crossent.evaluate.predictions.labels import IGNORED, TargetReader
-from crossent.evaluate.predictions.layout import sum_to_one
-from crossent.evaluate.predictions.matching import choose_layout
-from crossent.evaluate.predictions.names import as_number, is_id, is_row_number
-from crossent.evaluate.predictions.report import Part, Score
-from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.predictions.scores import ScoreReader
-from crossent.evaluate.predictions.sources.base import Block, Column, Floats, Integers, Source
-from crossent.evaluate.predictions.tally import Tally
-from crossent.evaluate.progress import Progress
+from crossent.evaluate.predictions.decide.evidence import Evidence
+from crossent.evaluate.predictions.decide.headers import settle_headers
+from crossent.evaluate.predictions.decide.labels import find_labels
+from crossent.evaluate.predictions.decide.layout import names_of
+from crossent.evaluate.predictions.decide.reading import Reading, decide
+from crossent.evaluate.predictions.report import Score
+from crossent.evaluate.predictions.request import Kind, Request
+from crossent.evaluate.predictions.scoring.comparison import Rival
+from crossent.evaluate.predictions.scoring.rows import RowReader
+from crossent.evaluate.predictions.scoring.tally import Tally
+from crossent.evaluate.progress import Progress, no_progress
+from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.tables.cells import Floats
+from crossent.evaluate.tables.files import Data, Files
+from crossent.evaluate.tables.table import Table
 
-_MOST_GROUPS = 100_000
+Name = str | int
 
 
-class Run:
-    """Scores `source` against the column `label` of `labels`, which may be the same source."""
+def score(
+    predictions: Data,
+    *,
+    label: Name | Sequence[Name] | None = None,
+    labels: Data | None = None,
+    on: str | None = None,
+    in_order: bool = False,
+    subset: bool = False,
+    repeats: bool = False,
+    prob: Name | Sequence[Name] = (),
+    logits: bool = False,
+    kind: Kind | None = None,
+    classes: Sequence[Name] = (),
+    positive: Name | None = None,
+    predicted: Name | None = None,
+    class_axis: int | None = None,
+    ignore: Name | Sequence[Name] = (),
+    leave_out: Name | Sequence[Name] = (),
+    weight: Name | None = None,
+    by: Name | None = None,
+    against: Data | None = None,
+    losses: str | os.PathLike[str] | None = None,
+    worst: int = 5,
+    calibration: bool = False,
+    header: bool | None = None,
+    sheet: str | None = None,
+    encoding: str = "utf-8",
+    base: float = math.e,
+    progress: Progress = no_progress,
+) -> Score:
+    """Score predictions against their labels. Each option is the flag of the same name.
 
-    def __init__(
-        self,
-        source: Source,
-        labels: Source,
-        label: Column,
-        join: Join,
-        values: set[str],
-        request: Request,
-        base: float,
-    ) -> None:
-        self._source, self._labels, self._label = source, labels, label
-        self._join, self._request = join, request
+    Args:
+        predictions: A file, named columns such as a data frame, or an array or tensor.
+        label: The column of true classes, or a column for each class's share.
+        labels: A second file or array that holds the labels.
+        on: The id on which a second file is joined; `"A=B"` if it has two names.
+        in_order: Pair the rows of two files as they stand, whatever ids they have.
+        subset: Some labels have no prediction.
+        repeats: Some labels have several, as in repeated cross-validation.
+        prob: The columns of predictions, if they cannot be told from the labels.
+        logits: The predictions are logits or log-probabilities.
+        kind: What the predictions are, whatever they look like.
+        classes: The classes in the order of the predictions, where these do not name them.
+        positive: The class that a single column predicts.
+        predicted: Or the column that names that class row by row.
+        class_axis: The axis of an array that holds the classes.
+        ignore: Labels whose rows are left out, such as -100.
+        leave_out: Columns that have nothing to do with the predictions.
+        weight: A column of row weights.
+        by: A column by which to group the rows.
+        against: Another model's predictions for the same rows, or the name of their column.
+        losses: A .csv or .parquet file to which each row's loss is written.
+        worst: How many of the costliest rows to report.
+        calibration: Also report the bins behind the calibration error.
+        header: Whether a first row that could be either is a header, and not data.
+        sheet: The sheet of a workbook.
+        encoding: The encoding of text files.
+        base: The base of the logarithm.
+        progress: Called with the rows read and the rows expected.
 
-        self._group: Column | None = None
-        if request.by is not None:
-            self._group = source.find(request.by) or labels.find(request.by)
-        self._group_names: dict[str, int] = {}
-        self._encode_groups = Encoder(self._number_group)
+    Raises:
+        ValueError: If a row cannot be scored, or the input can be read in more than one way.
+    """
+    request = Request(
+        label=",".join(_names(label)) or None,
+        on=on,
+        in_order=in_order,
+        subset=subset,
+        repeats=repeats,
+        prob=_names(prob),
+        logits=logits,
+        kind=kind,
+        classes=[name.strip() for name in _names(classes)],
+        positive=_name(positive),
+        predicted=_name(predicted),
+        ignore=_names(ignore),
+        leave_out=_names(leave_out),
+        weight=_name(weight),
+        by=_name(by),
+    )
+    _check_options(request, has_second_file=labels is not None or against is not None)
+    with ExitStack() as stack:
+        loss_file = None
+        if losses is not None:
+            from crossent.evaluate.predictions.scoring.losses import LossFile
 
-        key = source.find(join.on) if join.on else None
-        # A second model's file may repeat the labels; a Kaggle submission has predictions there.
-        copy = source.find(label.name)
-        if copy and ((copy.has_fractions and not label.has_fractions) or copy.name in request.prob):
-            copy = None
-        reserved = [column for column in (label, copy, self._group, key) if column]
-        self._layout = choose_layout(source, reserved, values, request)
-        self._unused = [c for c in source.columns if c not in [*reserved, *self._layout.columns]]
-        ids = [c for c in self._unused if is_id(c.name) and not c.is_list and any(c.texts)]
-        self._id = key or min(ids, key=lambda column: is_row_number(column.name), default=None)
+            inputs = predictions, labels, against
+            loss_file = stack.enter_context(LossFile(Path(losses), inputs, base))
+        files = Files(stack.enter_context(tempfile.TemporaryDirectory()), encoding, sheet)
+        table, label_table = files.tables(predictions, "predictions", labels, class_axis)
+        table, label_table = settle_headers(table, label_table, header)
 
-        self._read_targets = TargetReader(labels, label, self._layout, request)
-        self._read_scores = ScoreReader(source, self._layout, request.logits)
-        self._tally = Tally(self._layout, request, base, source.expected_rows)
-        self._ignored = 0
-        self._losses: list[Floats] = []
+        rival_names = _rival_columns(table, against)
+        own = replace(request, leave_out=request.leave_out + rival_names)
+        first = decide(table, find_labels(label_table, table, own), own)
+        Evidence(first, own).check()
+        second, rival, other = None, None, None
+        if rival_names:
+            second = _same_file_rival(first, replace(request, prob=rival_names, predicted=None))
+        elif against is not None:
+            other_table = files.tables(against, "against", None, class_axis)[0]
+            second = _rival(settle_headers(other_table, label_table, header)[0], first, request)
+        if second is not None:
+            other, rival = _score_rival(first, second, request, calibration, base, progress)
 
-    def run(self, progress: Progress, keep_losses: bool) -> None:
-        """Read the file. `keep_losses` costs 8 bytes a row."""
-        for block, targets, groups in self._blocks():
-            kept = None
-            if self._request.ignore and (targets == IGNORED).any():
-                kept = np.flatnonzero(targets != IGNORED)
-                targets, groups = targets[kept], None if groups is None else groups[kept]
-                self._ignored += block.size - len(kept)
-            losses = np.zeros(block.size)
-            if len(targets):
-                scores, locate = self._read_scores(block, kept), partial(self._locate, block, kept)
-                counted = self._tally.add(scores, targets, groups, locate)
-                losses[slice(None) if kept is None else kept] = counted
-            if keep_losses:
-                self._losses.append(losses)
-            progress(block.start + block.size, self._source.expected_rows)
+        reader, tally = RowReader(first, request.ignore), Tally(first, worst, base)
+        for rows in reader:
+            ours = tally.add(rows)
+            their_losses = rival.add(rows, ours) if rival else None
+            if loss_file:
+                loss_file.add(rows, ours, their_losses, first.layout.classes, reader.group_names)
+            progress(int(rows.places[-1]) + 1, table.expected_rows)
+        result = tally.report(reader, calibration)
+        notes = [*table.notes, *label_table.notes, *(second.table.notes if second else [])]
+        notes += reader.group_notes()
+        if repeats:
+            notes.append("the intervals take repeated rows as independent, and are too narrow")
+        if rival and second and other:
+            name = ",".join(rival_names) or second.table.name
+            result = replace(
+                result, against=rival.report(name, result, other, reader.group_names, base)
+            )
+        return replace(result, notes=list(dict.fromkeys(notes)))
 
-    def losses(self) -> Floats:
-        """The loss in nats for each row of the labels, and 0 for an ignored one."""
-        losses = np.concatenate(self._losses)
-        self._losses.clear()
-        if self._join.order is not None:
-            losses[self._join.order] = losses.copy()
-        return losses
 
-    def _blocks(self) -> Iterator[tuple[Block, Integers | Floats, Integers | None]]:
-        """Each block of predictions, with its rows' targets and groups."""
-        numbers, texts = list(self._layout.columns), [self._id] if self._id else []
-        own_group = self._group if self._group in self._source.columns else None
-        texts += [own_group] if own_group else []
-        if self._labels is self._source:
-            reader = self._read_targets
-            for block in self._source.read(numbers + reader.numbers, texts + reader.texts):
-                yield block, reader(block), self._groups(block, own_group)
-            return
+def _name(name: object) -> str | None:
+    if isinstance(name, Iterable) and not isinstance(name, str):
+        raise ValueError(
+            'weights and groups are named columns, as in labels={"y": y, "w": w}, weight="w"'
+        )
+    return None if name is None else str(name)
 
-        targets, groups = self._load_labels(None if own_group else self._group)
-        end = 0
-        for block in self._source.read(numbers, texts):
-            rows, end = slice(block.start, block.start + block.size), block.start + block.size
-            if end <= len(targets):
-                found = self._groups(block, own_group) if groups is None else groups[rows]
-                yield block, targets[rows], found
-        if end != len(targets):
-            raise ValueError(
-                f"{self._source.name} has {end:,} rows, but {self._labels.name} has "
-                f"{len(targets):,} labels"
+
+def _names(names: object) -> list[str]:
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        return list(map(str, names))
+    return [] if names is None else [str(names)]
+
+
+def _check_options(request: Request, has_second_file: bool) -> None:
+    if len(set(request.classes)) < len(request.classes):
+        raise ValueError("a class is listed twice")
+    if request.kind not in (None, *get_args(Kind)):
+        raise ValueError(f"kind must be one of {get_args(Kind)}, not {request.kind!r}")
+    if request.on is not None or request.subset or request.repeats:
+        if request.in_order:
+            raise ValueError("rows cannot be both joined on an id and paired in order")
+        if not has_second_file:
+            raise Question(
+                "there is no second file to join", choice(labels=...), choice(against=...)
             )
 
-    def _load_labels(self, group: Column | None) -> tuple[Integers | Floats, Integers | None]:
-        """The targets and groups in a second file, in the order of the predictions."""
-        reader, targets, groups = self._read_targets, [], []
-        for block in self._labels.read(reader.numbers, reader.texts + ([group] if group else [])):
-            targets.append(reader(block))
-            if (found := self._groups(block, group)) is not None:
-                groups.append(found)
-        order = slice(None) if self._join.order is None else self._join.order
-        every: NDArray[Any] = np.concatenate(targets)
-        return every[order], np.concatenate(groups)[order] if groups else None
 
-    def _groups(self, block: Block, column: Column | None) -> Integers | None:
-        return self._encode_groups(block.texts[column], block.start) if column else None
-
-    def _number_group(self, name: str, row: int) -> int:
-        if len(self._group_names) > _MOST_GROUPS:
-            raise ValueError(f"--by {self._request.by} makes over {_MOST_GROUPS:,} groups")
-        return self._group_names.setdefault(name, len(self._group_names))
-
-    def _locate(self, block: Block, kept: Integers | None, place: int) -> tuple[int, str | None]:
-        place = place if kept is None else int(kept[place])
-        return block.start + place + 1, block.texts[self._id].text(place) if self._id else None
-
-    def report(self) -> Score:
-        """The result of `run`."""
-        tally, layout = self._tally, self._layout
-        mapping: dict[str, str | list[str]]
-        if layout.positive is not None:
-            mapping = {layout.columns[0].name: layout.classes[layout.positive]}
-        elif layout.columns[0].is_list:
-            mapping = {layout.columns[0].name: layout.classes}
-        else:
-            mapping = {c.name: name for c, name in zip(layout.columns, layout.classes, strict=True)}
-
-        notes = list(dict.fromkeys([*self._source.notes, *self._labels.notes]))
-        if self._request.logits and layout.positive is None and sum_to_one(layout.columns):
-            notes.append(f"the rows of {self._source.name} sum to 1: is --logits a mistake?")
-        groups = sorted(tally.groups(list(self._group_names)), key=_natural_order)
-        return Score(
-            rows=tally.rows,
-            cross_entropy=tally.cross_entropy(),
-            interval=tally.interval(),
-            baseline=tally.baseline(),
-            accuracy=tally.accuracy(),
-            classes=tally.classes(),
-            worst=tally.worst,
-            temperature=tally.temperature(),
-            zero_probability=tally.zero_probability(),
-            calibration=tally.calibration(),
-            groups=groups if self._group else None,
-            label=self._label.name,
-            joined_on=self._join.on,
-            logits=self._request.logits,
-            mapping=mapping,
-            left_out=[column.name for column in self._unused],
-            renormalized_rows=self._read_scores.renormalized,
-            ignored_rows=self._ignored,
-            notes=notes,
-        )
+def _rival_columns(table: Table, against: Data | None) -> list[str]:
+    """The second model's columns, if `against` names some and no file."""
+    if isinstance(against, list | tuple) and all(isinstance(name, str) for name in against):
+        return names_of(table.several([str(name) for name in against]))
+    if not isinstance(against, str) or against == "-" or os.path.exists(against):
+        return []
+    if not (table.find(against) or table.find(against.split(",")[0])):
+        raise ValueError(f"{against!r} is neither a file nor a column of {table.name}")
+    return names_of(table.several([against]))
 
 
-def _natural_order(part: Part) -> tuple[bool, float, str]:
-    number = as_number(part.name)
-    return number is None, number or 0.0, part.name
+def _same_file_rival(first: Reading, request: Request) -> Reading:
+    second = replace(decide(first.table, first.labels, request), pairing=first.pairing)
+    # The file's predicted classes are the first model's.
+    Evidence(
+        replace(second, unused=[]), replace(request, label=first.labels.columns[0].name)
+    ).check()
+    return second
+
+
+def _rival(table: Table, first: Reading, request: Request) -> Reading:
+    left_out = request.leave_out + _names(request.by)
+    on = request.on
+    if on is not None and first.labels.table is first.table and not table.find(on):
+        on = "=".join(reversed(on.split("=", 1)))  # the first name is the first file's
+    second = decide(table, first.labels, replace(request, on=on, by=None, leave_out=left_out))
+    Evidence(second, request).check()
+    copy = None if first.labels.are_shares else table.find(first.labels.columns[0].name)
+    return replace(second, copy=copy) if copy in second.unused else second
+
+
+def _score_rival(
+    first: Reading, second: Reading, request: Request, bins: bool, base: float, progress: Progress
+) -> tuple[Score, Rival]:
+    reader, tally = RowReader(second, request.ignore), Tally(second, 0, base)
+    parts: list[Floats] = []
+    end = 0
+    for rows in reader:
+        parts.append(np.full(rows.places[-1] + 1 - end, np.nan))
+        parts[-1][rows.places - end] = tally.add(rows)
+        progress(end := int(rows.places[-1]) + 1, second.table.expected_rows)
+    return tally.report(reader, bins), Rival(first, second, np.concatenate(parts))

@@ -1,0 +1,1 @@
+"""From columns, options and a sample of rows to one reading, or to a question."""

@@ -1,0 +1,1 @@
+"""One pass over the rows of a reading, which gives every figure of the report."""

@@ -1,0 +1,181 @@
+"""Everything that the report says of one model, gathered in one pass."""
+
+import math
+
+import numpy as np
+
+import crossent
+from crossent.evaluate.predictions.decide.layout import names_of
+from crossent.evaluate.predictions.decide.reading import Reading
+from crossent.evaluate.predictions.report import (
+    Calibration,
+    CalibrationBin,
+    Part,
+    Row,
+    Score,
+    Temperature,
+    ZeroProbability,
+)
+from crossent.evaluate.predictions.scoring.rows import RowReader, Rows
+from crossent.evaluate.predictions.scoring.scores import Targets
+from crossent.evaluate.predictions.scoring.temperature import Sample
+from crossent.evaluate.predictions.scoring.totals import Totals
+from crossent.evaluate.tables.cells import Floats, text_of
+from crossent.evaluate.tables.names import as_number
+
+_BINS = 10
+_MOST_ZERO_ROWS = 100
+
+
+class Tally:
+    """Takes blocks of rows, and reports in the unit of `base`."""
+
+    def __init__(self, reading: Reading, worst: int, base: float) -> None:
+        self._reading, self._names = reading, reading.layout.classes
+        self._base, self._nats, self._wanted = base, math.log(base), worst
+        self._epsilon = min(column.epsilon for column in reading.layout.columns)
+        self._all, self._classes, self._groups = Totals(1), Totals(len(self._names)), Totals()
+        self._sample = Sample(len(self._names), reading.table.expected_rows)
+        self._bins = np.zeros((3, _BINS))
+        self._brier = self._clipped = 0.0
+        self._zero_count, self._zero_rows = 0, list[int]()
+        self._worst: list[Row] = []
+
+    def add(self, rows: Rows) -> Floats:
+        """Count a block, and return its rows' losses in nats."""
+        scores, targets, weights = rows.scores, rows.targets, rows.weights
+        p, losses = scores.probabilities, scores.losses(targets)
+        if targets.ndim == 1:
+            correct = scores.predicted == targets
+            self._classes.add(targets, losses, correct, weights)
+            clipped = self._clip(losses)
+            errors = np.einsum("ij,ij->i", p, p, dtype=np.float64) - 2 * scores.at(targets) + 1
+        else:
+            places, classes = np.nonzero(targets)
+            shares, each = targets[places, classes], losses[places, classes]
+            is_right = scores.predicted[places] == classes
+            own = None if weights is None else weights[places]
+            self._classes.add(classes, each, is_right, own, shares)
+            losses, clipped, correct = (
+                np.asarray(np.bincount(places, shares * x), np.float64)
+                for x in (each, self._clip(each), is_right)
+            )
+            errors = np.square(p - targets).sum(axis=1)
+
+        self._all.add(None, losses, correct, weights)
+        if rows.groups is not None:
+            self._groups.add(rows.groups, losses, correct, weights)
+        self._clipped += float(_weighted(clipped, weights).sum())
+        self._brier += float(_weighted(errors, weights).sum())
+        if losses.max() == math.inf:
+            zeros = rows.places[losses == math.inf] + 1
+            self._zero_count += len(zeros)
+            self._zero_rows += zeros[: _MOST_ZERO_ROWS - len(self._zero_rows)].tolist()
+        elif not self._zero_count:
+            self._sample.add(rows)
+        self._add_calibration(rows, correct)
+        self._add_worst(rows, losses)
+        return losses
+
+    def _clip(self, losses: Floats) -> Floats:
+        return losses.clip(-math.log1p(-self._epsilon), -math.log(self._epsilon))
+
+    def _add_calibration(self, rows: Rows, happened: np.ndarray) -> None:
+        if len(self._names) == 2:
+            probability = rows.scores.probabilities[:, 1]
+            happened = rows.targets if rows.targets.ndim == 1 else rows.targets[:, 1]
+        else:
+            probability = rows.scores.at(rows.scores.predicted)
+        # The nudge keeps 0.3 in its own bin after a division by the row's sum.
+        bins = np.minimum(probability * _BINS + 1e-9, _BINS - 1).astype(np.intp)
+        terms = rows.weights, *(_weighted(x, rows.weights) for x in (probability, happened))
+        self._bins += [np.bincount(bins, term, _BINS) for term in terms]
+
+    def _add_worst(self, rows: Rows, losses: Floats) -> None:
+        if not (wanted := self._wanted):
+            return
+        bar = self._worst[-1].loss if len(self._worst) == wanted else -math.inf
+        places = np.flatnonzero(losses / self._nats > bar)
+        places = places[np.argsort(-losses[places], kind="stable")[:wanted]]
+        labels = label_names(rows.targets[places], self._names)
+        for place, label in zip(places.tolist(), labels, strict=True):
+            row, loss = int(rows.places[place]) + 1, float(losses[place])
+            key = None if rows.ids is None else text_of(rows.ids[place].as_py())
+            guess = self._names[rows.scores.predicted[place]]
+            self._worst.append(Row(row, key, label, guess, math.exp(-loss), loss / self._nats))
+        self._worst = sorted(self._worst, key=lambda row: -row.loss)[:wanted]
+
+    def report(self, reader: RowReader, with_bins: bool) -> Score:
+        """The result, once `reader` has given all its rows."""
+        reading, layout, names = self._reading, self._reading.layout, self._names
+        whole, weight = self._all.part(0, "", self._nats), float(self._all.weights[0])
+        if whole.cross_entropy is None or whole.accuracy is None:
+            raise ValueError(f"{reading.table.name}: every row is ignored or has weight 0")
+        temperature = zeros = None
+        if self._zero_count:
+            clipped = self._clipped / self._nats / weight
+            zeros = ZeroProbability(self._zero_count, self._zero_rows, clipped, self._epsilon)
+        elif fit := self._sample.fit():
+            best = max(whole.cross_entropy - fit.saved / self._nats, 0.0)
+            temperature = Temperature(fit.value, best, fit.rows)
+        error = float(abs(self._bins[1] - self._bins[2]).sum()) / weight
+        bins = [
+            CalibrationBin(round(size / weight * whole.rows), predicted / size, observed / size)
+            for size, predicted, observed in self._bins.T.tolist()
+            if size
+        ]
+        calibration = Calibration(names[1] if len(names) == 2 else None, bins, error)
+        mapping: dict[str, str | list[str]] = {layout.columns[0].name: names}
+        if layout.columns[1:]:
+            mapping = dict(zip(names_of(layout.columns), names, strict=True))
+        elif layout.positive is not None and not reading.predicted:
+            mapping = {layout.columns[0].name: names[layout.positive]}
+        return Score(
+            rows=int(whole.rows),
+            cross_entropy=whole.cross_entropy,
+            interval=whole.interval,
+            baseline=float(
+                crossent.entropy(self._classes.weights, normalize=True, base=self._base)
+            ),
+            accuracy=whole.accuracy,
+            brier=max(self._brier, 0) / weight / (2 if len(names) == 2 else 1),
+            calibration_error=error,
+            classes=self._classes.parts(names, self._nats),
+            worst=self._worst,
+            temperature=temperature,
+            zero_probability=zeros,
+            calibration=calibration if with_bins else None,
+            groups=in_order(self._groups.parts(reader.group_names, self._nats)) or None,
+            label=",".join(names_of(reading.labels.columns)),
+            joined_on=reading.pairing.on,
+            logits=reading.kind in ("logit", "log-probability"),
+            kind=reading.kind,
+            predicted=reading.predicted.name if reading.predicted else None,
+            weight=reading.weight.name if reading.weight else None,
+            mapping=mapping,
+            left_out=[column.name for column in reading.unused],
+            renormalized_rows=reader.scores.renormalized,
+            ignored_rows=reader.ignored,
+        )
+
+
+def label_names(targets: Targets, names: list[str]) -> list[str]:
+    """Each row's class. Shares give the largest, or class 1's share if the classes are 0 and 1."""
+    if targets.ndim == 2 and names == ["0", "1"]:
+        return [f"{share:g}" for share in targets[:, 1].tolist()]
+    classes = targets if targets.ndim == 1 else targets.argmax(axis=1)
+    return [names[index] for index in classes.tolist()]
+
+
+def in_order(groups: list[Part]) -> list[Part]:
+    """The groups that have rows, numbers first."""
+
+    def place(part: Part) -> tuple[bool, float, str]:
+        number = as_number(part.name)
+        return number is None, number or 0.0, part.name
+
+    return sorted((group for group in groups if group.rows), key=place)
+
+
+def _weighted(values: np.ndarray, weights: Floats | None) -> np.ndarray:
+    return values if weights is None else values * weights

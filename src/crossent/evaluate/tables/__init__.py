@@ -1,0 +1,1 @@
+"""Files and arrays as tables of Arrow batches, with one library call a format."""

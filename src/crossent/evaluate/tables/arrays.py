@@ -1,0 +1,189 @@
+"""Arrays, tensors and data frames as tables: a vector is a column, and a matrix a list column."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.tables.cells import text_of
+from crossent.evaluate.tables.names import is_label, is_score, words
+from crossent.evaluate.tables.table import Batch, Table
+
+Arrays = dict[str, NDArray[Any]]
+Shape = tuple[int, ...]
+
+_CLASS_LIST_WORDS = {"classes", "labels", "names", "categories"}
+
+
+def arrow_table(name: str, data: pa.Table) -> Table:
+    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+        for batch in data.select(list(places)).to_batches(rows):
+            yield dict(zip(places, batch.columns, strict=True))
+
+    return Table(name, data.column_names, scan, data.num_rows)
+
+
+def named_arrays(data: Any, role: str) -> Arrays:
+    """The arrays in a mapping, a pandas object or a `Trainer`'s output, or the one that it is."""
+    if hasattr(data, "label_ids") and hasattr(data, "predictions"):
+        # A model with several outputs gives its logits first.
+        scores = data.predictions[0] if isinstance(data.predictions, tuple) else data.predictions
+        data = {"predictions": scores, "label_ids": data.label_ids}
+    elif isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
+        keys = dict.fromkeys(key for row in data for key in row)
+        data = {key: [row.get(key) for row in data] for key in keys}
+    elif isinstance(data, np.ndarray) and data.dtype.names:
+        data = {field: data[field] for field in data.dtype.names}
+    if hasattr(data, "iloc"):
+        items = list(data.items()) if data.ndim == 2 else [(data.name or role, data)]
+    else:
+        items = list(data.items()) if hasattr(data, "items") else [(role, data)]
+    for key, index in _indexes([value for _, value in items]):
+        items += [] if key in dict(items) else [(key, index)]
+    arrays = {str(key): _array(value) for key, value in items if value is not None}
+    if len(arrays) < sum(value is not None for _, value in items):
+        raise ValueError(f"{role} has several columns of the same name")
+    if arrays and all(array.ndim == 0 for array in arrays.values()):
+        raise ValueError(f"{role} must be an array or columns, and is a {type(data).__name__}")
+    return arrays
+
+
+def _indexes(columns: list[Any]) -> list[tuple[str, Any]]:
+    """The index of pandas columns, which may be all that tells their rows' order."""
+    indexes = [column.index for column in columns if hasattr(column, "iloc")]
+    for other in indexes[1:]:
+        if not other.equals(indexes[0]) and other.isin(indexes[0]).all():
+            raise ValueError("the Series have their index in different orders; align them first")
+    if not indexes or (index := indexes[0]).nlevels == 1:
+        return [("index" if index.name is None else index.name, index) for index in indexes[:1]]
+    levels = [(name, index.get_level_values(name)) for name in index.names if name is not None]
+    return [("index", list(map(str, index))), *levels]
+
+
+def _array(value: Any) -> NDArray[Any]:
+    if np.ma.is_masked(value):
+        raise ValueError("masked cells would be read as values; remove their rows")
+    if hasattr(value, "requires_grad"):  # NumPy has neither gradients nor bfloat16
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
+    elif isinstance(value, list | tuple) and value and hasattr(value[0], "requires_grad"):
+        value = list(map(_array, value))
+    try:
+        array = np.asarray(value)
+    except ValueError:  # lists of different lengths, which are reported with their row
+        array = np.fromiter(value, object)
+    if array.dtype.kind == "O" and array.ndim > 1:
+        return np.array(array.tolist())
+    is_narrow_float = "float" in array.dtype.name and array.dtype.kind == "V"  # JAX's bfloat16
+    return array.astype(np.float32) if is_narrow_float else array
+
+
+def row_shape(name: str, arrays: Arrays, labels: Arrays, axis: int | None) -> tuple[Shape, int]:
+    """The axes of the predictions that count as rows, and the axis of their classes."""
+    # An archive may also hold images or weights.
+    likely = [array for key, array in arrays.items() if is_score(key)] or list(arrays.values())
+    scores = max(likely, key=lambda array: (array.ndim, array.size), default=np.empty(0))
+    if not scores.size:
+        raise ValueError(f"{name} has no rows")
+    if scores.ndim < 2:
+        return (scores.size,), -1
+    if axis is not None and not -scores.ndim <= axis < scores.ndim:
+        raise ValueError(f"{name} has the shape {scores.shape}, and so no axis {axis}")
+    others = [array for key, array in arrays.items() if is_label(key)]
+    shapes = {_squeezed(a.shape) for a in (list(labels.values()) or others or arrays.values())}
+    if axis is None:
+        fitting = [i for i in (-1, 1) if _squeezed(_without(scores.shape, i)) in shapes]
+        if len(fitting) > 1 and scores.ndim > 2 and scores.shape[1] > 1:
+            fitting = [i for i in fitting if _holds_classes(scores, i)]
+            if len(fitting) != 1:
+                raise Question(
+                    f"{name}: two axes of the shape {scores.shape} can hold the classes",
+                    choice("for [batch, classes, ...], as in PyTorch", class_axis=1),
+                    choice("for [batch, ..., classes]", class_axis=-1),
+                )
+        axis = fitting[0] if fitting else -1
+    return _without(scores.shape, axis), axis
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return tuple(np.delete(shape, axis).tolist())
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _holds_classes(scores: NDArray[Any], axis: int) -> bool:
+    """Whether the first items sum to 1 along an axis, or are padded along the whole of it."""
+    head = scores[: 2**20 // scores[0].size + 1].astype(np.float64)
+    with np.errstate(all="ignore"):
+        missing = np.isnan(head)
+        if missing.any():
+            return np.array_equal(missing.any(axis), missing.all(axis))
+        return any(np.allclose(x.sum(axis), 1, atol=0.02) for x in (head, np.exp(head)))
+
+
+def array_table(name: str, arrays: Arrays, rows: Shape, axis: int) -> Table:
+    """The arrays that fit `rows`, all of whose axes count as rows."""
+    count = math.prod(rows)
+    columns: Arrays = {}
+    unfit: Arrays = {}
+    for key, array in arrays.items():
+        if array.ndim and (_squeezed(array.shape) == _squeezed(rows) or array.shape == (count,)):
+            columns[key] = array.reshape(-1)
+        elif array.ndim == len(rows) + 1 and _without(array.shape, axis) == rows:
+            columns[key] = np.moveaxis(array, axis, -1).reshape(count, -1)
+        else:
+            unfit[key] = array
+    for key, array in columns.items():
+        if array.dtype.kind == "c" or (array.ndim == 2 and array.dtype.kind not in "biuf"):
+            raise ValueError(f"{name}: {key!r} holds {array.dtype}, not real numbers")
+    stored = [_objects(array) if array.dtype.kind == "O" else array for array in columns.values()]
+
+    def scan(places: Mapping[int, bool], size: int) -> Iterator[Batch]:
+        for start in range(0, count, size):
+            yield {place: _arrow(stored[place][start : start + size]) for place in places}
+
+    table = Table(name, list(columns), scan, count)
+    for key, array in arrays.items():
+        is_class_list = array.ndim == 1 and _CLASS_LIST_WORDS & set(words(key))
+        if is_class_list and (key in unfit or not is_label(key)) and _name_classes(table, array):
+            table.columns = [column for column in table.columns if column.name != key]
+        elif key in unfit and array.ndim:
+            table.notes.append(f"{name}: {key!r} of shape {array.shape} does not fit {rows} rows")
+    return table
+
+
+def _name_classes(table: Table, names: NDArray[Any]) -> bool:
+    """Give a list of classes, such as scikit-learn's `classes_`, to the columns that it fits."""
+    fitting = [c for c in table.columns if c.has_fractions and max(c.width, 2) == len(names)]
+    if not fitting or len(set(classes := list(map(text_of, names.tolist())))) < len(names):
+        return False
+    table.columns = [replace(c, classes=classes) if c in fitting else c for c in table.columns]
+    return True
+
+
+def _objects(values: Sequence[Any] | NDArray[Any]) -> pa.Array:
+    if hasattr(values[0], "requires_grad"):
+        values = [_array(value).tolist() for value in values]
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # a column of several types
+        return pa.array(map(text_of, values))
+
+
+def _arrow(part: NDArray[Any] | pa.Array) -> pa.Array:
+    if isinstance(part, pa.Array) or part.dtype.kind not in "biuf":
+        return part if isinstance(part, pa.Array) else pa.array(part.tolist())
+    if part.dtype.kind == "b" and part.ndim == 1:
+        return pa.array(part)
+    kind = np.dtype(f"{part.dtype.kind.replace('b', 'u')}{min(part.itemsize, 8)}")
+    # `pyarrow.array` would import pandas.
+    buffer = pa.py_buffer(np.ascontiguousarray(part, kind))
+    values = pa.Array.from_buffers(pa.from_numpy_dtype(kind), part.size, [None, buffer])
+    return values if part.ndim == 1 else pa.FixedSizeListArray.from_arrays(values, part.shape[1])

@@ -1,0 +1,163 @@
+"""Opens a path or an object, by what it holds."""
+
+import bz2
+import gzip
+import lzma
+import os
+import pickle
+import re
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from crossent.evaluate.encodings import decoding, reading_codec
+from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.tables import formats
+from crossent.evaluate.tables.arrays import (
+    Arrays,
+    array_table,
+    arrow_table,
+    named_arrays,
+    row_shape,
+)
+from crossent.evaluate.tables.table import Table, damage_named
+
+Data = str | os.PathLike[str] | Mapping[Any, ArrayLike] | ArrayLike
+"""A path (`-` is standard input), named columns such as a dict or a data frame, or an array."""
+
+_COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
+}
+
+
+class Files:
+    """Opens inputs. Whatever must be unpacked or decoded first is copied into `folder`."""
+
+    def __init__(self, folder: str, encoding: str, sheet: str | None = None) -> None:
+        self._folder, self._encoding, self._sheet = folder, encoding, sheet
+
+    def tables(
+        self, data: Data, role: str, labels: Data | None = None, class_axis: int | None = None
+    ) -> tuple[Table, Table]:
+        """The predictions and their labels, whose shape tells which axes of an array are rows."""
+        name, found = self.load(data, role)
+        other_name, other = (name, {}) if labels is None else self.load(labels, "labels")
+        rows = None
+        if not isinstance(found, Table):
+            rows = row_shape(name, found, {} if isinstance(other, Table) else other, class_axis)
+            found = array_table(name, found, *rows)
+        if labels is None or isinstance(other, Table):
+            return found, other if isinstance(other, Table) else found
+        size = found.expected_rows
+        if rows is None or not any(
+            a.size == size or a.ndim > len(rows[0]) > 1 for a in other.values()
+        ):
+            rows = row_shape(other_name, other, {}, -1)
+        return found, array_table(other_name, other, *rows)
+
+    def load(self, data: Data, role: str) -> tuple[str, Table | Arrays]:
+        """A name for messages, which is `role` unless `data` is a file, and the content."""
+        found: Any = data
+        if isinstance(data, str | os.PathLike):
+            path, name = Path(data), "standard input" if data == "-" else os.fspath(data)
+            if data == "-" or not path.is_file():
+                # A pipe can be read only once, and a file is read several times.
+                path = self._copy(nullcontext(sys.stdin.buffer) if data == "-" else path.open("rb"))
+            with damage_named(name, gzip.BadGzipFile):
+                found = self._open(path, name)
+        else:
+            name = role
+            is_frame = hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema")
+            if is_frame and not hasattr(data, "iloc"):
+                found = arrow_table(name, pa.table(data))
+        return name, found if isinstance(found, Table) else named_arrays(found, role)
+
+    def _copy(self, opened: AbstractContextManager[IO[Any]], mode: str = "wb", **text: Any) -> Path:
+        with (
+            opened as source,
+            tempfile.NamedTemporaryFile(mode, dir=self._folder, delete=False, **text) as copy,
+        ):
+            shutil.copyfileobj(source, copy)
+        return Path(copy.name)
+
+    def _open(self, path: Path, name: str, depth: int = 0) -> Any:
+        with path.open("rb") as file:
+            start = file.read(10)
+        suffix = Path(name).suffix.lower()
+        if depth > 2:
+            raise ValueError(f"{name} is packed more than twice; unpack it")
+        for magic, opener in _COMPRESSIONS.items():
+            if start.startswith(magic):
+                return self._open(self._copy(opener(path)), name, depth + 1)
+        if start.startswith(b"PK\x03\x04"):
+            return self._open_archive(path, name, depth)
+        if start.startswith(b"PAR1") or suffix == ".parquet":
+            return formats.open_parquet(path, name)
+        if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            return formats.open_feather(path, name, is_stream=start[0] == 0xFF)
+        if start.startswith(b"\xd0\xcf\x11\xe0") or suffix in (".xlsx", ".xls", ".ods"):
+            return formats.open_workbook(path, name, self._sheet)
+        if start[5:9] == b"\0\0\0{":
+            return formats.open_safetensors(path, name)
+        if suffix in (".pt", ".pth"):
+            return formats.open_torch(path, name)
+        if start[:1] == pickle.PROTO or suffix in (".pkl", ".pickle", ".joblib"):
+            raise ValueError(
+                f"{name} is a pickle, which can run code when read: save the arrays with numpy.save"
+            )
+        if start.startswith(np.lib.format.MAGIC_PREFIX) or suffix in (".npy", ".npz"):
+            return formats.open_numpy(path, name)
+        return self._open_text(path, name)
+
+    def _open_archive(self, path: Path, name: str, depth: int) -> Any:
+        with zipfile.ZipFile(path) as archive:
+            # macOS adds hidden files of its own.
+            members = [m for m in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", m)]
+            if {"[Content_Types].xml", "content.xml"} & set(members):
+                return formats.open_workbook(path, name, self._sheet)
+            if any(member.endswith("/data.pkl") for member in members):
+                return formats.open_torch(path, name)
+            if all(member.endswith(".npy") for member in members):
+                return formats.open_numpy(path, name)
+            if len(members) > 1:
+                raise ValueError(f"{name} holds {len(members)} files; unpack the one to score")
+            with damage_named(name, RuntimeError):  # a password, or an unknown compression
+                copy = self._copy(archive.open(members[0]))
+        return self._open(copy, name, depth + 1)
+
+    def _open_text(self, path: Path, name: str) -> Any:
+        from crossent.evaluate.tables import delimited, records
+
+        codec = reading_codec(self._encoding)
+        with decoding(name, self._encoding), path.open(encoding=codec, newline="") as file:
+            lines = file.readlines(2**17)
+            lines += [file.readline() for _ in range(8 - len(lines))]
+            head = "".join(lines)
+            if head[:200].count("\0") > 1:
+                raise Question(
+                    f"{name} is in none of the formats that can be read",
+                    choice("if it is UTF-16 text", encoding="utf-16-le"),
+                )
+            is_json = re.match(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\[', head)
+            if not (is_json or (head and re.search(r"\.(nd)?jsonl?$", name.lower()))):
+                return delimited.open_delimited(path, name, self._encoding, lines)
+            if codec != "utf-8-sig" or _has_mark(path):
+                path = self._copy(path.open(encoding=codec), "w", encoding="utf-8")
+            return records.open_json(path, name)
+
+
+def _has_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(3) == b"\xef\xbb\xbf"

@@ -1,0 +1,124 @@
+"""The binary formats. Each library is imported by the format that needs it."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.tables.arrays import arrow_table
+from crossent.evaluate.tables.cells import text_of
+from crossent.evaluate.tables.grid import grid_table
+from crossent.evaluate.tables.names import listing
+from crossent.evaluate.tables.table import Batch, Table, damage_named
+from crossent.extras import needs_extra
+
+
+def open_parquet(path: Path, name: str) -> Table:
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as file:
+        schema, count = file.schema_arrow, file.metadata.num_rows
+    index = _range_index(schema)
+
+    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+        names, start = [schema.names[p] for p in places if p < len(schema)], 0
+        with (
+            damage_named(name, OSError),
+            parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file,
+        ):
+            for batch in file.iter_batches(rows, columns=names or schema.names[:1]):
+                ids = [ids[start : start + len(batch)] for ids in index.values()]
+                start += len(batch)
+                yield {
+                    place: batch[schema.names[place]] if place < len(schema) else pa.array(*ids)
+                    for place in places
+                }
+
+    if len(set(schema.names)) < len(schema):
+        raise ValueError(f"{name} has several columns of the same name: {listing(schema.names)}")
+    return Table(name, [*schema.names, *index], scan, count)
+
+
+def open_feather(path: Path, name: str, is_stream: bool) -> Table:
+    with pa.memory_map(str(path)) as file:
+        data = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
+    for key, ids in _range_index(data.schema).items():
+        data = data.append_column(key, pa.array(ids))
+    return arrow_table(name, data)
+
+
+def _range_index(schema: pa.Schema) -> dict[str, range]:
+    """Ids that are evenly spaced, which pandas keeps in the metadata and not as a column."""
+    return {
+        str(index["name"] or "index"): range(index["start"], index["stop"], index["step"])
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())
+        if isinstance(index, dict) and (index["name"] or index["start"])
+        if (index["name"] or "index") not in schema.names
+    }
+
+
+def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    with damage_named(name, CalamineError), path.open("rb") as file:
+        book = CalamineWorkbook.from_filelike(file)
+        if sheet is not None and sheet not in book.sheet_names and book.sheet_names[1:]:
+            raise ValueError(f"{name} has no sheet {sheet!r}; it has {listing(book.sheet_names)}")
+        titles = [sheet] if sheet in book.sheet_names else book.sheet_names
+        sheets = {
+            title: book.get_sheet_by_name(title, load_merged_cells=False).to_python()
+            for title in map(str, titles)
+        }
+    # Notes take one column.
+    tables = [title for title, rows in sheets.items() if len(rows) > 1 and len(rows[0]) > 1]
+    tables = tables or [title for title, rows in sheets.items() if rows] or list(sheets)[:1]
+    if len(tables) > 1:
+        raise Question(f"{name} has several sheets", *(choice(sheet=title) for title in tables))
+    rows = [
+        [text_of(int(c) if isinstance(c, float) and c.is_integer() else c) for c in row]
+        for row in sheets[tables[0]]
+    ]
+    return grid_table(name, lambda: filter(any, rows), len(rows))
+
+
+def open_numpy(path: Path, name: str) -> Any:
+    """Map a .npy file into memory, or read the arrays of a .npz file. Never unpickles."""
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except ValueError as error:
+        if "pickle" in str(error) or "Python objects" in str(error):
+            raise ValueError(
+                f"{name} is not a file of plain NumPy arrays. Pickles and arrays of objects can "
+                "run code when read, and are refused: save numbers, or text with .astype(str)"
+            ) from None
+        raise ValueError(f"{name} cannot be read: {error}") from None
+
+
+def open_safetensors(path: Path, name: str) -> Any:
+    import ml_dtypes  # noqa: F401 (gives NumPy bfloat16)
+    from safetensors import SafetensorError, numpy
+
+    with damage_named(name, SafetensorError):
+        return numpy.load_file(path)
+
+
+def open_torch(path: Path, name: str) -> Any:
+    with needs_extra("torch"):
+        import torch
+
+    try:
+        with damage_named(name, RuntimeError, IndexError, KeyError), path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(
+            f"{name} holds more than tensors, and such a pickle can run code when read: "
+            "save a tensor, or a dict of tensors"
+        ) from None

@@ -1,0 +1,149 @@
+"""Names of classes and columns, as people spell them."""
+
+import itertools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]?\d{1,2})?", re.ASCII)
+_TOKEN = re.compile(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|.", re.DOTALL)
+_ID = re.compile(r"(.*_)?(id|guid|uid|uuid)|id_.*|idx|index|key|row|row_?names")
+_ROW_NUMBER = re.compile(r"column1|unnamed:_0|_*index_level_0_*|\.\._1|idx|index|row|row_?names")
+_LABEL = re.compile(
+    r"((true|gold|actual|observed|correct|gt|class)_)?(labels?|class|targets?|y)(_(true|test|ids?))?"
+    r"|gold|truth|ground_truth|gt|true|obs|observed|actual|outcome|result"
+)
+_PREDICTION = re.compile(r"y?pred(s?|ict|icted|ictions?)|estimate|guess|y?hat|argmax|top")
+_SCORE = re.compile(
+    r"p|pr|[py]hat|prob(a?s?|abilit(y|ies))|pred(s?|ict|icted|ictions?)|forecast|scores?|logits?"
+    r"|logp|logprobs?|outputs?"
+)
+_NO = {"0", "-1", "n", "no", "not", "non", "neg", "negative"}
+_YES = {"1", "y", "yes", "pos", "positive"}
+# A name of more words than this is a sentence, in which no class name is looked for.
+_MOST_TOKENS = 40
+
+
+def fold(name: str) -> str:
+    """What the spellings of a name share: `Gray Fox` and `gray.fox`, or `1`, `1.0` and `True`."""
+    name = unicodedata.normalize("NFKC", name).strip().casefold()
+    name = {"false": "0", "true": "1"}.get(name, name)
+    if _NUMBER.fullmatch(name):
+        whole, _, fraction = f"{Decimal(name.replace(',', '.')):f}".partition(".")
+        return f"{whole}.{fraction.rstrip('0')}".removesuffix(".")
+    return re.sub(r"(?<=\S)[\s._-](?=\w)", "_", name)
+
+
+def as_number(name: str) -> float | None:
+    """The number that a name spells, if any."""
+    folded = fold(name)
+    return float(folded) if _NUMBER.fullmatch(folded) else None
+
+
+def words(name: str) -> list[str]:
+    """The words and numbers in a name such as `.pred_class` or `PassengerId`, in lower case."""
+    return [token.casefold() for token in _TOKEN.findall(name) if token.isalnum()]
+
+
+def is_row_number(name: str) -> bool:
+    """Whether a column's name is that of a data frame's index."""
+    return bool(_ROW_NUMBER.fullmatch(fold(name)))
+
+
+def is_id(name: str) -> bool:
+    """Whether a column's name says that it identifies rows."""
+    return bool(_ID.fullmatch("_".join(words(name)))) or is_row_number(name)
+
+
+def is_score(name: str) -> bool:
+    """Whether a name has a word such as `prob` or `logits`."""
+    return any(_SCORE.fullmatch(word) for word in words(name))
+
+
+def is_label(name: str) -> bool:
+    """Whether a name is a usual one for the true classes."""
+    return bool(_LABEL.fullmatch("_".join(words(name))))
+
+
+def is_prediction(name: str) -> bool:
+    """Whether a name has a word such as `predicted`."""
+    return any(_PREDICTION.fullmatch(word) for word in words(name))
+
+
+def polarity(name: str) -> bool | None:
+    """Whether a class is a yes or a no, if it is either."""
+    return {**dict.fromkeys(_NO, False), **dict.fromkeys(_YES, True)}.get(fold(name))
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    """Names for a message."""
+    names = list(names)
+    shown = ", ".join(repr(name[:60]) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+class ClassIndex:
+    """Finds a label among class names: as it is spelled, or else folded if that is unambiguous."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._exact = {name: index for index, name in enumerate(classes)}
+        self._sides = {polarity(name): index for index, name in enumerate(classes[:3])}
+        self._folded: dict[str, int | None] = {}
+        for index, name in enumerate(classes):
+            key = fold(name)
+            self._folded[key] = None if key in self._folded else index
+
+    def find(self, label: str) -> int | None:
+        return self._exact[label] if label in self._exact else self._folded.get(fold(label))
+
+    def find_predicted(self, name: str) -> int | None:
+        """As `find`, for a model that may say `LABEL_1` or `POSITIVE` where the labels say 1."""
+        found = self.find(name)
+        name = fold(name).removeprefix("label_")
+        if found is None and self._sides.keys() == {False, True}:
+            return self._sides.get(polarity(name))
+        return self.find(name) if found is None else found
+
+
+class Affix(NamedTuple):
+    """What stands around the class in the names of one set of columns, such as `.pred_`."""
+
+    prefix: str
+    suffix: str
+
+    def strip(self, name: str) -> str | None:
+        """The class in a column's name, or `None` if the name is of another set."""
+        start, end = len(self.prefix), len(name) - len(self.suffix)
+        fits = name[:start].casefold() == self.prefix and name[end:].casefold() == self.suffix
+        return name[start:end] if fits and start < end else None
+
+
+def match_names(names: Iterable[str], labels: Iterable[str]) -> dict[Affix, set[str]]:
+    """For each affix that makes a column's name from a label, the folded labels that it finds."""
+    wanted = set(map(fold, labels))
+    found: dict[Affix, set[str]] = defaultdict(set)
+    for name in names:
+        for start, end in _spans(name):
+            if (label := fold(name[start:end])) in wanted:
+                found[Affix(name[:start].casefold(), name[end:].casefold())].add(label)
+    return found
+
+
+def _spans(name: str) -> Iterator[tuple[int, int]]:
+    """Every run of whole tokens, so that `cat` is found in `p_cat` but not in `bobcat`."""
+    edges = [0, *(token.end() for token in _TOKEN.finditer(name))]
+    if len(edges) > _MOST_TOKENS:
+        edges = [*edges[:5], *edges[-5:]]
+    for start, end in itertools.combinations(edges, 2):
+        if name[start:end] == name[start:end].strip():
+            yield start, end
+
+
+def affixes(name: str) -> Iterator[Affix]:
+    """Every start and every end of a name that could stand around a class."""
+    for start, end in _spans(name):
+        if start == 0 or end == len(name):
+            yield Affix(name[:start].casefold(), name[end:].casefold())
