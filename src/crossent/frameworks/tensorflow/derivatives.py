@@ -22,16 +22,16 @@ Operands = tuple[Operand, ...]
 def run(wanted: Operands, inputs: Values, saved: Operands = ()) -> Results:
     """A differentiable `Run`. The inputs `saved` follow from the others, and only spare work."""
     is_eager, back_end = tf.executing_eagerly(), _back_end(inputs)
+    has_slopes = not any(isinstance(result, Gradient) for result in wanted)
     by = tuple(
         operand
         for operand, value in inputs.items()
         if not is_number(value) and value.dtype.is_floating and operand not in saved
-        if not is_eager or modes.is_watched(value)
+        if not is_eager or (modes.is_watched(value) if has_slopes else modes.is_recording())
     )
     real = tuple(result for result in wanted if result.holds is Holds.REAL)
     if not by or not real:
         return back_end(wanted, _stopped(inputs, back_end))
-    has_slopes = not any(isinstance(result, Gradient) for result in wanted)
     kept = worth_saving(real, tuple(inputs), by) if has_slopes else ()
     results: Results = {}
 

@@ -4,9 +4,15 @@ import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
 
 
+def is_recording() -> bool:
+    return bool(record.could_possibly_record())
+
+
 def is_watched(tensor: tf.Tensor) -> bool:
-    """Whether a tape or a forward accumulator would differentiate by it."""
-    return bool(
-        record.could_possibly_record()
-        and (record.should_record_backprop([tensor]) or forwardprop_util.pack_tangents([tensor])[1])
+    """Whether a tape or a forward accumulator would differentiate by it.
+
+    This misses the tape on which an accumulator runs a gradient function.
+    """
+    return is_recording() and bool(
+        record.should_record_backprop([tensor]) or forwardprop_util.pack_tangents([tensor])[1]
     )

@@ -65,10 +65,14 @@ def exp(x: Value) -> Value:
     return call("tl.exp({})", x)
 
 
+def log(x: Value) -> Value:
+    return call("tl.log({})", x)
+
+
 def log1p(x: Value) -> Value:
     """For x > -1, or NaN. The second term puts back what rounding took from the sum."""
     total = 1.0 + x
-    logarithm: Value = call("tl.log({})", total) + (x - (total - 1.0)) / total
+    logarithm: Value = log(total) + (x - (total - 1.0)) / total
     return logarithm
 
 
