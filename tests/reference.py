@@ -82,6 +82,7 @@ def softmax_cross_entropy(
     ignore_index=-100,
     label_smoothing=0.0,
     z_loss=0.0,
+    focal_gamma=0.0,
     reduction="mean",
     normalizer=None,
     shift=False,
@@ -101,6 +102,8 @@ def softmax_cross_entropy(
     costs = -_finite(log_softmax(logits, **transform))
     rows = (smoothed * costs * (1.0 if class_weights is None else class_weights)).sum(-1)
     rows = weights * (rows + z_loss * logsumexp(logits, **transform) ** 2) / math.log(base)
+    if focal_gamma:
+        rows = rows * (softmax(logits, **transform) * (1 - targets)).sum(-1) ** focal_gamma
     if reduction != "mean":
         return rows if reduction == "none" else rows.sum()
     if normalizer is None:

@@ -31,6 +31,7 @@ def linear_cross_entropy(
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
     reduction: Reduction = "mean",
     normalizer: Any = None,
     shift: bool = False,
@@ -49,7 +50,7 @@ def linear_cross_entropy(
     """
     layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     options = workspace, shard, (logit_scale, softcap, temperature), loss
     return evaluate(read.loss, values, options)
 
@@ -67,6 +68,7 @@ def linear_cross_entropy_and_grad(
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
     reduction: Reduction = "mean",
     normalizer: Any = None,
     shift: bool = False,
@@ -89,7 +91,7 @@ def linear_cross_entropy_and_grad(
         raise ValueError(f'wrt must be a list of "hidden", "weight" and "bias"; got {wrt!r}')
     layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     wanted = tuple(name in wrt for name in LinearGradients._fields)
     options = workspace, shard, (logit_scale, softcap, temperature), loss, wanted
     value, gradients = evaluate(read.loss_and_gradients, values, options)

@@ -156,6 +156,7 @@ def softmax_cross_entropy(
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
     reduction: Reduction = "mean",
     normalizer: Any = None,
     shift: bool = False,
@@ -173,6 +174,7 @@ def softmax_cross_entropy(
         ignore_index: A label whose rows are not looked at, or None.
         label_smoothing: The share of the target that is spread over the unmasked classes.
         z_loss: Adds `z_loss * logsumexp(z)**2` to each row.
+        focal_gamma: Multiplies a row by `(1 - p)**focal_gamma`, p being its label's probability.
         reduction: "mean" divides the sum by the total weight of the counted rows.
         normalizer: Replaces that denominator, as for gradient accumulation.
         shift: Position t predicts target t + 1, and the last position is ignored.
@@ -181,7 +183,7 @@ def softmax_cross_entropy(
     0.186265
     """
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     return evaluate(read.loss, values, (axis, (logit_scale, softcap, temperature), loss))
 
 
@@ -197,6 +199,7 @@ def softmax_cross_entropy_and_grad(
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
     reduction: Reduction = "mean",
     normalizer: Any = None,
     shift: bool = False,
@@ -214,7 +217,7 @@ def softmax_cross_entropy_and_grad(
     array([[ 0.5, -0.5]])
     """
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, reduction, shift
+    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     options = axis, (logit_scale, softcap, temperature), loss
     both: tuple[Array, Array] = evaluate_into(out, read.loss_and_gradient, values, options)
     return both

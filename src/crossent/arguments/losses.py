@@ -8,6 +8,7 @@ from crossent.arguments.axes import Axes
 from crossent.arguments.options import number, read_base
 from crossent.arguments.recipe import Recipe
 from crossent.arguments.targets import Targets, read_targets
+from crossent.formulas.focal import FOCAL_GAMMA
 from crossent.formulas.losses import reduced, row_loss, row_weight
 from crossent.formulas.measures import SOFT_SURPRISAL, SURPRISAL, TARGET_WEIGHT, in_unit
 from crossent.formulas.operands import (
@@ -26,6 +27,7 @@ class LossOptions(NamedTuple):
     ignore_index: int | None = None
     label_smoothing: float = 0.0
     z_loss: float = 0.0
+    focal_gamma: float = 0.0
     reduction: str = "mean"
     shift: bool = False
     soft_mean_by_rows: bool = False
@@ -102,11 +104,16 @@ def _row_loss(targets: Targets, options: LossOptions) -> tuple[Measure, dict[Ope
     numbers = {
         SMOOTHING: number("label_smoothing", options.label_smoothing or 0.0, 0.0, 1.0),
         Z_LOSS: number("z_loss", options.z_loss or 0.0, 0.0),
+        FOCAL_GAMMA: number("focal_gamma", options.focal_gamma or 0.0, 0.0),
     }
     numbers = {operand: value for operand, value in numbers.items() if value != 0.0}
+    if targets.are_soft and FOCAL_GAMMA in numbers:
+        raise ValueError("focal_gamma needs class indices, but the targets are distributions")
     surprisal = SOFT_SURPRISAL if targets.are_soft else SURPRISAL
     kept = surprisal if numbers.get(SMOOTHING, 0.0) < 1.0 else None
-    return row_loss(kept, smoothed=SMOOTHING in numbers, z_loss=Z_LOSS in numbers), numbers
+    return row_loss(
+        kept, smoothed=SMOOTHING in numbers, z_loss=Z_LOSS in numbers, focal=FOCAL_GAMMA in numbers
+    ), numbers
 
 
 def _read_class_weights(axes: Axes, classes: int | None, class_weights: Argument) -> Argument:

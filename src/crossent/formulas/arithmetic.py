@@ -1,9 +1,13 @@
 """Small pieces that keep digits, and keep 0 * inf out of values and of their derivatives."""
 
+import math
 from collections.abc import Sequence
 
 from crossent.formulas.operands import Array
 from crossent.formulas.tile import Namespace
+
+SERIES_LIMIT = 0.125
+_SERIES = [(-1) ** k / math.factorial(k) for k in range(2, 12)]
 
 
 def is_finite(xp: Namespace, value: Array) -> Array:
@@ -36,3 +40,8 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 def is_double(xp: Namespace, value: Array) -> bool:
     return bool(xp.finfo(value.dtype).bits == 64)
+
+
+def exp_remainder(xp: Namespace, x: Array) -> Array:
+    """exp(-x) - 1 + x, for x within `SERIES_LIMIT` of 0."""
+    return x * x * polynomial(x, _SERIES if is_double(xp, x) else _SERIES[:5])

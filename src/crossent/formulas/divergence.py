@@ -7,28 +7,21 @@ also gathers what they leave: `sum(e * (exp(-d) - 1 + d))`, whose terms are neve
 
 import math
 
-from crossent.formulas.arithmetic import expected, is_double, polynomial
+from crossent.formulas.arithmetic import SERIES_LIMIT, exp_remainder, expected
 from crossent.formulas.operands import Array, Kind, Measure
 from crossent.formulas.scopes import At, Row, once
 from crossent.formulas.sides import P, Q
 from crossent.formulas.statistics import Part, Sum
 from crossent.formulas.tile import Namespace
 
-_SERIES_LIMIT = 0.125
-_SERIES = [(-1) ** k / math.factorial(k) for k in range(2, 12)]
 _CLOSE = 0.007  # A mean curvature below this keeps the logarithm within the series' limit.
-
-
-def _curvature(xp: Namespace, d: Array) -> Array:
-    """exp(-d) - 1 + d, for d within the series' limit."""
-    return d * d * polynomial(d, _SERIES if is_double(xp, d) else _SERIES[:5])
 
 
 def _deviance(xp: Namespace, e: Array, q_e: Array, d: Array) -> Array:
     """q_e - e + e d, where q_e = e exp(-d)."""
-    close = xp.abs(d) < _SERIES_LIMIT
+    close = xp.abs(d) < SERIES_LIMIT
     far = (q_e - e) + expected(xp, e, d)
-    return xp.where(close, e * _curvature(xp, xp.where(close, d, 0.0)), far)
+    return xp.where(close, e * exp_remainder(xp, xp.where(close, d, 0.0)), far)
 
 
 @once
@@ -95,7 +88,7 @@ def _divergence(row: Row) -> Array:
     curvature = row[_CURVATURE] / (1.0 + P.checked_rest(row))
     close = (curvature < _CLOSE) & (far < 1.0)
     growth = xp.where(close, curvature - _mean_difference(row), 0.0)  # sum(q_e) / sum(e) - 1
-    divergence = xp.where(close, curvature - _curvature(xp, -xp.log1p(growth)), far)
+    divergence = xp.where(close, curvature - exp_remainder(xp, -xp.log1p(growth)), far)
     return xp.where(divergence < 0.0, 0.0, divergence)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from crossent.formulas.arithmetic import slope_by_weight, weighted
+from crossent.formulas.focal import FOCAL_FACTOR
 from crossent.formulas.measures import (
     LOGSUMEXP_SQUARED,
     SOFT_SURPRISAL,
@@ -40,7 +41,9 @@ class Cost(Measure):
 
 
 @cache
-def row_loss(surprisal: Measure | None, *, smoothed: bool = False, z_loss: bool = False) -> Measure:
+def row_loss(
+    surprisal: Measure | None, *, smoothed: bool = False, z_loss: bool = False, focal: bool = False
+) -> Measure:
     """`surprisal` is None if smoothing has left nothing of the target."""
 
     def kept(row: Row, value: Array) -> Array:
@@ -72,8 +75,25 @@ def row_loss(surprisal: Measure | None, *, smoothed: bool = False, z_loss: bool 
         return sum(others, first)
 
     name = "_and_".join(measure.name for measure in coefficients)
-    cost = Cost(f"cost_of_{name}", Kind.PER_ROW, value=value, slopes=coefficients | slopes)
-    return _weighted(f"loss_of_{name}", cost)
+    slopes = coefficients | slopes
+    if not focal:
+        cost = Cost(f"cost_of_{name}", Kind.PER_ROW, value=value, slopes=slopes)
+        return _weighted(f"loss_of_{name}", cost)
+    plain = Measure(f"unfocused_{name}", Kind.PER_ROW, value=value, slopes=slopes)
+    return _weighted(f"focal_loss_of_{name}", _focused(f"focal_cost_of_{name}", plain))
+
+
+def _focused(name: str, plain: Measure) -> Cost:
+    return Cost(
+        name,
+        Kind.PER_ROW,
+        value=lambda row: row[plain] * row[FOCAL_FACTOR],
+        slopes={
+            plain: lambda row: row[FOCAL_FACTOR],
+            # A masked label costs inf, and its factor is flat.
+            FOCAL_FACTOR: lambda row: row.xp.where(row[plain] == math.inf, 0.0, row[plain]),
+        },
+    )
 
 
 def _weighted(name: str, measure: Measure) -> Measure:
