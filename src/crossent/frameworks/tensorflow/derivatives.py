@@ -23,11 +23,18 @@ def run(wanted: Operands, inputs: Values, saved: Operands = ()) -> Results:
     """A differentiable `Run`. The inputs `saved` follow from the others, and only spare work."""
     is_eager, back_end = tf.executing_eagerly(), _back_end(inputs)
     has_slopes = not any(isinstance(result, Gradient) for result in wanted)
+    if not is_eager:  # A gradient function can capture tensors of the graph it differentiates only.
+        inputs = {
+            o: value if is_number(value) else tf.identity(value) for o, value in inputs.items()
+        }
+    needed = {operand: value for operand, value in inputs.items() if operand not in saved}
+    if is_eager and not has_slopes and modes.is_recording():
+        return standard.run(wanted, needed, smooth=True)
     by = tuple(
         operand
         for operand, value in inputs.items()
         if not is_number(value) and value.dtype.is_floating and operand not in saved
-        if not is_eager or (modes.is_watched(value) if has_slopes else modes.is_recording())
+        if not is_eager or modes.is_watched(value)
     )
     real = tuple(result for result in wanted if result.holds is Holds.REAL)
     if not by or not real:
@@ -38,7 +45,6 @@ def run(wanted: Operands, inputs: Values, saved: Operands = ()) -> Results:
     def forward(*_: Array) -> tuple[list[Array], Callable[..., list[Array]]]:
         asked = tuple(dict.fromkeys((*wanted, *kept)))
         results.update(back_end(asked, _stopped(inputs, back_end)))
-        needed = {operand: value for operand, value in inputs.items() if operand not in saved}
         if has_slopes:
             pull = partial(_pull_back, needed, {operand: results[operand] for operand in kept}, by)
         else:
@@ -77,11 +83,10 @@ def _pull_back(inputs: Values, saved: Values, by: Operands, upstream: Values) ->
 
 
 def _differentiate_formulas(inputs: Values, by: Operands, upstream: Values) -> list[Array]:
-    with tf.GradientTape() as tape:
-        tape.watch(sources := [inputs[operand] for operand in by])
-        # One tensor may be two inputs, each with a gradient of its own.
-        sources = [tf.identity(source) for source in sources]
-        given = {**inputs, **dict(zip(by, sources, strict=True))}
-        results = standard.run(tuple(upstream), given, smooth=True)
-    gradients: list[Array] = tape.gradient([*results.values()], sources, [*upstream.values()])
-    return gradients
+    """In a graph. One tensor may be two inputs, so each gets a node of its own."""
+    sources = {operand: tf.identity(inputs[operand]) for operand in by}
+    results = standard.run(tuple(upstream), {**inputs, **sources}, smooth=True)
+    found: list[Array] = tf.gradients(
+        [*results.values()], [*sources.values()], [*upstream.values()]
+    )
+    return found
