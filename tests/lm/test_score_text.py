@@ -13,7 +13,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import crossent.hf
 from crossent.evaluate import score_text
-from crossent.evaluate.language_model import predictor
+from crossent.evaluate.language_model import heads
 from crossent.evaluate.language_model.windows import cut
 from lm.tiny import (
     END,
@@ -37,7 +37,7 @@ def score(model=None, text=TEXT, tokenizer=TOKENIZER, **options):
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(predictor, "_LOGITS_IN_A_PIECE", 270 * 10)
+    monkeypatch.setattr(heads, "_LOGITS_IN_A_PIECE", 270 * 10)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`crossent lm`: a language model's perplexity and bits per byte on a text."""
+"""`crossent lm`: a language model's score on texts, completions, chats and choices."""
 
 import os
 import sys
@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
+from crossent.cli import lm_page, lm_report
 from crossent.cli.options import EncodingOption, JsonOption, Unit
 from crossent.cli.progress import progress_bar
 from crossent.cli.render import print_note
-from crossent.evaluate import language_model
+from crossent.evaluate.language_model import score_text
 from crossent.evaluate.language_model.documents import read_documents
 from crossent.evaluate.language_model.windows import check_windows
 from crossent.extras import needs_extra
@@ -39,7 +40,7 @@ def _count(help: str) -> typer.models.OptionInfo:
 
 
 def lm(
-    model: Annotated[str, typer.Argument(help="A causal language model: its name or folder.")],
+    model: Annotated[str, typer.Argument(help="A language model or adapter: name or folder.")],
     file: Annotated[str, typer.Argument(help="Plain text or JSON Lines; - for standard input.")],
     protocol: Annotated[
         Protocol,
@@ -59,11 +60,14 @@ def lm(
     against: Annotated[
         str | None, typer.Option(metavar="MODEL2", help="Compare a model of the same vocabulary.")
     ] = None,
+    against_dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Compare the model, or MODEL2, in this type.")
+    ] = None,
     format: Annotated[
         Format | None, typer.Option(help="By default, from the file's name.", case_sensitive=False)
     ] = None,
     field: Annotated[
-        str | None, typer.Option(metavar="NAME", help='The text in JSON Lines; by default "text".')
+        str | None, typer.Option(metavar="NAME", help="The one field of JSON Lines to read.")
     ] = None,
     encoding: EncodingOption = "utf-8",
     tokenizer: Annotated[
@@ -85,24 +89,27 @@ def lm(
     ] = Unit.BITS,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a language model on a text."""
+    """Measure a language model on texts, completions, chats or choices.
+
+    A JSON line has "text"; "prompt" and "completion"; "prompt", "choices" and "answer"; or
+    "messages".
+    """
     check_windows(protocol, context, stride)
     if os.path.isfile(model):
         raise ValueError(f"{model} is a file; give the model's name or folder, then the text")
     source = sys.stdin.buffer if file == "-" else file
-    texts = read_documents(source, format=format, field=field, encoding=encoding)
+    documents = read_documents(source, format=format, field=field, encoding=encoding)
     if html is not None:
         _check_destination(html, file)
 
     _quiet_transformers()
-    from crossent.cli import lm_page, lm_report
-
     with progress_bar("Scoring") as progress:
-        result = language_model.score_text(
+        result = score_text(
             model,
-            texts,
+            documents,
             tokenizer=tokenizer,
             against=against,
+            against_dtype=against_dtype,
             protocol=protocol.value,
             context=context,
             stride=stride,
@@ -113,11 +120,8 @@ def lm(
             needs_spans=by is not None or html is not None,
             progress=progress,
         )
-    if result.unknown_tokens:
-        print_note(
-            f"{result.unknown_tokens:,} tokens are the tokenizer's unknown token, "
-            "so the figures understate the cost of the text"
-        )
+    for note in lm_report.notes(result):
+        print_note(note)
     (lm_report.print_as_json if as_json else lm_report.print_report)(result, by, unit)
     if html is not None:
         title = "standard input" if file == "-" else Path(file).name

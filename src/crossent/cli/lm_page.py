@@ -4,12 +4,13 @@ import html
 import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
-from crossent.cli.lm_report import comparison_facts, facts, in_unit
+from crossent.cli.lm_report import comparison_facts, comparison_title, facts, in_unit
 from crossent.cli.options import Unit
 from crossent.cli.render import printable
 from crossent.evaluate.language_model.report import TextScore
-from crossent.evaluate.language_model.surprisal import Span
+from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion, Span
 
 # The scale is fixed, so that two pages can be compared.
 _SHADES, _BITS_A_SHADE = 11, 2
@@ -30,6 +31,8 @@ dt { opacity: .7 } dd { margin: 0 }
 .text span:hover { outline: 1px solid }
 .break::before { content: "↵"; opacity: .5 }
 .context { opacity: .55; text-decoration: underline dotted }
+.prompt { background: rgb(90 130 190 / .18); font: .9rem/1.9 system-ui, sans-serif }
+h3 { font-size: .85rem; font-weight: normal; opacity: .7; margin: .6rem 0 0 }
 """ + "".join(
     f".s{shade} {{ background: rgb(240 100 20 / {0.8 * shade / (_SHADES - 1):.2f}) }}\n"
     for shade in range(_SHADES)
@@ -48,15 +51,34 @@ def render(result: TextScore, title: str, by: str, unit: Unit) -> Iterator[str]:
     )
     yield _definitions(facts(result, unit))
     if result.against is not None:
-        yield f"<h2>Against {_label(result.against.model)}</h2>\n"
+        yield f"<h2>{_label(comparison_title(result, result.against))}</h2>\n"
         yield _definitions(comparison_facts(result.against, unit))
     yield _key("character" if by == "char" else by, unit)
     for index, document in enumerate(result.by_document, start=1):
         if result.documents > 1:
-            total = in_unit(float(document.surprisal.sum()), unit)
-            yield f"<h2>Document {index}: {total:,.1f} {unit}</h2>\n"
-        yield from _text(document.spans(by, whole_characters=True), unit)
+            yield f"<h2>Document {index}: {_total(document, unit)}</h2>\n"
+        if isinstance(document, ScoredQuestion):
+            yield from _question(document, by, unit)
+        else:
+            yield from _text(document.spans(by, whole_characters=True), document.prompted, unit)
     yield "</html>\n"
+
+
+def _total(document: ScoredDocument, unit: Unit) -> str:
+    return f"{in_unit(document.nats, unit):,.1f} {unit}"
+
+
+def _question(question: ScoredQuestion, by: str, unit: Unit) -> Iterator[str]:
+    """The prompt once, and then each choice."""
+    spans = question.spans(by, whole_characters=True)
+    yield from _text((span for span in spans if span.nats is None), True, unit)
+    for index, choice in enumerate(question.choices):
+        marks = [f"Choice {index}: {_total(choice, unit)}"]
+        marks += ["the answer"] if index == question.answer else []
+        marks += ["the model's choice"] if index == question.chosen else []
+        yield f"<h3>{', '.join(marks)}</h3>\n"
+        spans = choice.spans(by, whole_characters=True)
+        yield from _text((span for span in spans if span.nats is not None), True, unit)
 
 
 def _label(text: str) -> str:
@@ -77,22 +99,31 @@ def _key(noun: str, unit: Unit) -> str:
     return f'<p class="key">{cells} {unit} a {noun}. Point at one for its figure.</p>\n'
 
 
-def _text(spans: Iterable[Span], unit: Unit) -> Iterator[str]:
+def _text(spans: Iterable[Span], prompted: bool, unit: Unit) -> Iterator[str]:
     yield '<div class="text">'
     count = 0
-    for span in spans:
-        count += 1
-        yield _span(span, unit)
-        if count >= _SPANS_A_BLOCK and span.text.endswith("\n"):
-            count = 0
-            yield '</div><div class="text">'
+    for is_prompt, run in groupby(spans, lambda span: prompted and span.nats is None):
+        if is_prompt:
+            prompt = _escaped("".join(span.text for span in run))
+            yield f'<span class="prompt" title="prompt, not scored">{prompt}</span>'
+            continue
+        for span in run:
+            count += 1
+            yield _span(span, unit)
+            if count >= _SPANS_A_BLOCK and span.text.endswith("\n"):
+                count = 0
+                yield '</div><div class="text">'
     yield "</div>\n"
 
 
-def _span(span: Span, unit: Unit) -> str:
-    text = _HIDDEN.sub(lambda found: printable(found[0]), span.text)
+def _escaped(text: str) -> str:
+    text = _HIDDEN.sub(lambda found: printable(found[0]), text)
     # HTML would read the CR of a line end that is split between two spans as a second line end.
-    text = html.escape(text).replace("\r", "&#13;")
+    return html.escape(text).replace("\r", "&#13;")
+
+
+def _span(span: Span, unit: Unit) -> str:
+    text = _escaped(span.text)
     if span.nats is None:
         return f'<span class="context" title="context only">{text}</span>'
     shade = round(min(_SHADES - 1, in_unit(span.nats, Unit.BITS) / _BITS_A_SHADE))

@@ -4,9 +4,10 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from crossent.evaluate.encodings import decoding, reading_codec
+from crossent.evaluate.language_model.records import Document, as_document
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -17,8 +18,8 @@ def read_documents(
     format: str | None = None,
     field: str | None = None,
     encoding: str = "utf-8",
-) -> list[str]:
-    """A text file as one document, line ends as they are, or one `field` of each JSON line.
+) -> list[Document]:
+    """A text file as one document, line ends as they are, or a document for each JSON line.
 
     `format` is "text" or "jsonl". By default a `field` or the file's suffix means JSON Lines.
     """
@@ -38,30 +39,15 @@ def read_documents(
         return [text]
     # Not `splitlines`: JSON strings may hold other line separators, such as U+2028, unescaped.
     lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
-    return [
-        _document(line, field or "text", f"{name}, line {number}")
-        for number, line in lines
-        if line.strip()
-    ]
+    places = ((f"{name}, line {number}", line) for number, line in lines if line.strip())
+    return [as_document(_parsed(line, place), place, field) for place, line in places]
 
 
-def _document(line: str, field: str, place: str) -> str:
+def _parsed(line: str, place: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{place} is not JSON ({getattr(error, 'msg', error)}); JSON Lines has one object a "
             "line, and --format text reads a file as it is"
         ) from None
-    if isinstance(record, str):
-        return record
-    if not isinstance(record, dict):
-        raise ValueError(f"{place} is neither a JSON object nor a string")
-    alike = [field] if field in record else [k for k in record if k.lower() == field.lower()]
-    if len(alike) != 1:
-        fields = ", ".join(map(repr, list(record)[:20])) or "none"
-        raise ValueError(f"{place} has no field {field!r}; choose with --field (it has {fields})")
-    text = record[alike[0]]
-    if not isinstance(text, str):
-        raise ValueError(f"{place}: {alike[0]!r} is {json.dumps(text)[:40]}, not a string")
-    return text

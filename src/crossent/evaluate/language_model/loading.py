@@ -1,20 +1,34 @@
-"""A causal language model and its tokenizer, by name or folder."""
+"""A language model and its tokenizer, by name or folder."""
 
+import json
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedModel,
+)
+from transformers.utils import find_adapter_config_file, has_file
 
-from crossent.hf.head import language_model_in
-
-_DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 _CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
 
 
 class Loaded(NamedTuple):
     name: str
     model: Any
+    """The Transformers model."""
+    wrapped: Any
+    """What is called: the model in its PEFT wrapper, which may decide when an adapter acts."""
     tokenizer: Any
 
     @property
@@ -22,32 +36,59 @@ class Loaded(NamedTuple):
         config = self.model.config.get_text_config()
         return next(filter(None, (getattr(config, name, None) for name in _CONTEXT_NAMES)), None)
 
+    @property
+    def dtype(self) -> str:
+        return str(self.model.dtype).removeprefix("torch.")
+
+    @property
+    def decoder_start(self) -> int | None:
+        """The first input of an encoder's decoder, as `generate` chooses it."""
+        if not self.model.config.is_encoder_decoder:
+            return None
+        for name in ("decoder_start_token_id", "bos_token_id"):
+            for config in (self.model.config, self.model.generation_config):
+                if (token := getattr(config, name, None)) is not None:
+                    return int(token)
+        raise ValueError(f"{self.name} does not say which token its decoder starts from")
+
 
 def load(
-    model: Any, tokenizer: Any, device: str | None, dtype: str | None, trust_remote_code: bool
+    model: Any, tokenizer: Any, device: str | None, dtype: str | None, trusted: bool
 ) -> Loaded:
     """Load those of `model` and `tokenizer` that are names. Loaded ones are used as they are."""
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        model = _load_model(name, _device(device), dtype, trust_remote_code)
+        base = _base_of_adapter(name)
+        wrapped = _load_model(base or name, _device(device), dtype, trusted)
+        if base is not None:
+            wrapped = _with_adapter(wrapped, name)
+        if tokenizer is None:
+            tokenizer = name if base is None or _has_any(name, _TOKENIZER_FILES) else base
     elif device is not None or dtype is not None:
         raise ValueError("device and dtype are for loading a model; move a loaded one yourself")
-    elif getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise ValueError("a learned prompt takes up context, so such a PEFT model is not supported")
     else:
-        model = language_model_in(model)
-        name = model.name_or_path
-    if model.config.is_encoder_decoder:
-        raise ValueError(f"{name} is an encoder-decoder model, not a causal language model")
-    if tokenizer is None and not name:
-        raise ValueError("this model was not loaded by name, so pass its tokenizer too")
-    tokenizer = name if tokenizer is None else tokenizer
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _from_pretrained(AutoTokenizer, os.fspath(tokenizer), trust_remote_code)
-    # For a folder without a tokenizer's files, Transformers makes one with no vocabulary.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-        raise ValueError(f"{name} has no tokenizer files; name a tokenizer with --tokenizer")
-    return Loaded(name or type(model).__name__, model, tokenizer)
+        wrapped = _unwrapped(model)
+        name = _transformers_model(wrapped).name_or_path
+    if getattr(getattr(wrapped, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("a learned prompt takes up context, so such a PEFT model is not supported")
+    model = _transformers_model(wrapped)
+    tokenizer = _load_tokenizer(tokenizer, name, trusted)
+    return Loaded(name or type(model).__name__, model, wrapped, tokenizer)
+
+
+def _transformers_model(wrapper: Any) -> Any:
+    for module in wrapper.modules() if isinstance(wrapper, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ValueError(f"expected a Transformers model; got {type(wrapper).__name__}")
+
+
+def _unwrapped(model: Any) -> Any:
+    """Without the wrappers that only spread or compile the work. Others may change the logits."""
+    spreading = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+    while isinstance(model, spreading) or type(model).__name__ == "OptimizedModule":
+        (model,) = model.children()
+    return model
 
 
 def _device(name: str | None) -> torch.device:
@@ -64,39 +105,83 @@ def _load_model(name: str, device: torch.device, dtype: str | None, trusted: boo
     if dtype is None:
         # A CPU is slow in 16 bits, and widening the stored weights loses nothing.
         dtype = "float32" if device.type == "cpu" else "auto"
-    if dtype not in _DTYPES:
-        raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
-    model, report = _from_pretrained(
-        AutoModelForCausalLM,
-        name,
-        trusted,
-        dtype=dtype,
-        device_map=device,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
+    with _loading(name, "a language model"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        model, report = loader.from_pretrained(
+            name,
+            trust_remote_code=trusted,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+        )
+    # Those of an adapter in the model's own folder are PEFT's to check.
+    if missing := sorted(key for key in report["missing_keys"] if ".default" not in key):
         raise ValueError(
-            f"{name} is not a whole causal language model: it lacks {len(missing)} of the weights "
+            f"{name} is not a whole language model: it lacks {len(missing)} of the weights "
             f"of {type(model).__name__}, such as {missing[0]}, which would be random"
         )
     return model
 
 
-def _from_pretrained(loader: Any, name: str, trusted: bool, **options: Any) -> Any:
+def _base_of_adapter(name: str) -> str | None:
+    """The model under the PEFT adapter `name`. None if that is no adapter."""
+    with _loading(name, "a language model"):
+        if (path := find_adapter_config_file(name)) is None:
+            return None
+        if any(Path(name).glob("model*.safetensors")) or any(Path(name).glob("pytorch_model*.bin")):
+            return name
+        base: str | None = json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise ValueError(f"{name} is an adapter that does not name its base model")
+    return base
+
+
+def _with_adapter(model: Any, name: str) -> Any:
+    """By PEFT itself: Transformers' own loader never activates an activated LoRA."""
+    try:
+        from peft import PeftModel
+    except ModuleNotFoundError:
+        raise ValueError(f"{name} is an adapter, which needs PEFT: pip install peft") from None
+    with _loading(name, "an adapter"), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
+        return PeftModel.from_pretrained(model, name, torch_device=str(model.device))
+
+
+def _has_any(name: str, files: tuple[str, ...]) -> bool:
+    with _loading(name, "a tokenizer"):
+        return any(has_file(name, file) for file in files)
+
+
+def _load_tokenizer(tokenizer: Any, name: str, trusted: bool) -> Any:
+    if tokenizer is None and not name:
+        raise ValueError("this model was not loaded by name, so pass its tokenizer too")
+    tokenizer = name if tokenizer is None else tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        with _loading(os.fspath(tokenizer), "a tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trusted)
+    # For a folder without a tokenizer's files, Transformers makes one with no vocabulary.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise ValueError(f"{name} has no tokenizer files; name a tokenizer with --tokenizer")
+    return tokenizer
+
+
+@contextmanager
+def _loading(name: str, what: str) -> Iterator[None]:
+    """Turn whatever goes wrong inside the block into one line that names the cause."""
     if os.path.isfile(name):
         raise ValueError(f"{name} is a file, but a model is a folder or a name on the Hub")
     if not os.path.isdir(name) and (name.startswith(".") or os.path.isabs(name)):
         raise ValueError(f"there is no folder {name}")
     try:
-        return loader.from_pretrained(name, trust_remote_code=trusted, **options)
+        yield
     except Exception as error:  # the Hub, safetensors and tokenizers each have their own types
         if "trust_remote_code" in str(error):
             raise ValueError(
                 f"{name} needs to run code of its own; if you trust it, pass --trust-remote-code"
             ) from error
-        what = "tokenizer" if loader is AutoTokenizer else "causal language model"
-        raise ValueError(f"cannot load {name} as a {what}: {_first_line(error)}") from error
+        raise ValueError(f"cannot load {name} as {what}: {_first_line(error)}") from error
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0][:400]

@@ -1,4 +1,4 @@
-"""Surprisal by token, word or character."""
+"""A document's figures, and its surprisal by token, word or character."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crossent.evaluate.language_model.tokens import Tokens, character_edges
+from crossent.evaluate.language_model.tokens import Tokens, character_edges, token_edges
 
 # As in most vocabularies, a word takes the space before it. Other white space stands alone.
 _WORD = re.compile(r" ?\S+|\s+?(?= \S)|\s+")
@@ -21,7 +21,7 @@ class Span(NamedTuple):
     """In bytes of UTF-8, from the start of the document."""
     stop: int
     nats: float | None
-    """None for text that was context only."""
+    """None for a prompt, or other text that was context only."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,19 @@ class ScoredDocument:
     surprisal: NDArray[np.float64]
     """Nats for each token; 0 where it is not `scored`."""
     scored: NDArray[np.bool_]
+    scored_bytes: int
+    greedy: bool
+    """Whether every scored token was the one that the model thought most likely."""
+    prompted: bool
+    """Whether what is not scored is a prompt."""
+
+    @property
+    def nats(self) -> float:
+        return float(self.surprisal.sum())
+
+    @property
+    def scored_tokens(self) -> int:
+        return int(self.scored.sum())
 
     def spans(self, by: str = "token", *, whole_characters: bool = False) -> Iterator[Span]:
         """The text in pieces whose surprisals add up to the document's.
@@ -46,6 +59,9 @@ class ScoredDocument:
         if by != "token" or whole_characters:
             cuts = _word_edges(data) if by == "word" else character_edges(data)
             cuts = np.intersect1d(cuts, edges) if by == "token" else cuts
+            if self.prompted:  # a word may run on from the prompt into the reply
+                changes = edges[1:-1][scored[1:] != scored[:-1]]
+                cuts = np.union1d(cuts, np.intersect1d(changes, character_edges(data)))
             nats = np.add.reduceat(_by_byte(nats, edges), cuts[:-1])
             scored = np.logical_or.reduceat(_by_byte(scored, edges) > 0, cuts[:-1])
             edges = cuts
@@ -53,19 +69,32 @@ class ScoredDocument:
             text = data[start:stop].decode(errors="backslashreplace")
             yield Span(text, int(start), int(stop), float(value) if counted else None)
 
-    def scored_bytes(self) -> int:
-        if self.scored.all():
-            return len(self.tokens.data)
-        return int(np.diff(token_edges(self.tokens))[self.scored].sum())
+
+@dataclass(frozen=True)
+class ScoredQuestion(ScoredDocument):
+    """Its own figures are those of the prompt with the right choice."""
+
+    choices: list[ScoredDocument]
+    choice_characters: list[int]
+    answer: int
+
+    @property
+    def choice_nats(self) -> list[float]:
+        return [choice.nats for choice in self.choices]
+
+    @property
+    def chosen(self) -> int | None:
+        """The first choice with the fewest nats. None if the model gave NaN."""
+        return _least(np.array(self.choice_nats))
+
+    @property
+    def chosen_normalized(self) -> int | None:
+        """The same for nats a character, which does not favour short choices."""
+        return _least(np.divide(self.choice_nats, self.choice_characters))
 
 
-def token_edges(tokens: Tokens) -> NDArray[np.int64]:
-    if tokens.edges is None:
-        raise ValueError(
-            "this tokenizer does not say where its tokens lie in the text, "
-            "which --by, --html and --protocol hf need"
-        )
-    return tokens.edges
+def _least(values: NDArray[np.float64]) -> int | None:
+    return None if np.isnan(values).any() else int(values.argmin())
 
 
 def _word_edges(data: bytes) -> NDArray[np.int64]:

@@ -1,26 +1,29 @@
-"""A document's tokens, and the bytes that each stands for."""
+"""A text's tokens, and the bytes that each stands for."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+Ids = NDArray[np.int64]
+
 
 class Tokens(NamedTuple):
     data: bytes
     """The text in UTF-8."""
-    ids: NDArray[np.int64]
+    ids: Ids
     edges: NDArray[np.int64] | None
     """Token i is `data[edges[i] : edges[i + 1]]`. None if the tokenizer gives no offsets."""
 
 
-def tokenize(tokenizer: Any, text: str) -> Tokens:
-    """Tokens of the text alone. A special token's name in it is text like any other."""
+def tokenize(tokenizer: Any, text: str, *, literal: bool = False, framed: bool = False) -> Tokens:
+    """`literal` reads a special token's name as text. `framed` adds what the tokenizer adds."""
     data, has_offsets = text.encode(), getattr(tokenizer, "is_fast", False)
     encoded = tokenizer(
         text,
-        add_special_tokens=False,
-        split_special_tokens=True,
+        add_special_tokens=framed,
+        split_special_tokens=literal and not is_mistral_common(tokenizer),
         return_attention_mask=False,
         return_offsets_mapping=has_offsets,
         verbose=False,
@@ -34,16 +37,33 @@ def tokenize(tokenizer: Any, text: str) -> Tokens:
     return Tokens(data, ids, edges)
 
 
-def prefix_token(tokenizer: Any, protocol: str) -> int | None:
-    """The token that a document's first token follows."""
-    first: int | None = tokenizer.bos_token_id
-    if protocol == "hf":
-        # The guide takes what the tokenizer gives: Llama's adds a token, and GPT-2's does not.
-        return first if tokenizer("a")["input_ids"][:1] == [first] else None
-    first = tokenizer.eos_token_id if first is None else first
-    if first is None:
-        raise ValueError("the tokenizer has no BOS or EOS token to start from; use --protocol hf")
-    return first
+def is_mistral_common(tokenizer: Any) -> bool:
+    """That tokenizer reads every name as text, and refuses to be told to."""
+    return any(kind.__name__ == "MistralCommonBackend" for kind in type(tokenizer).__mro__)
+
+
+def joined(parts: Sequence[Tokens]) -> Tokens:
+    data, ids = b"".join(part.data for part in parts), np.concatenate([part.ids for part in parts])
+    sizes = [np.diff(part.edges) for part in parts if part.edges is not None]
+    if len(sizes) < len(parts):
+        return Tokens(data, ids, None)
+    return Tokens(data, ids, np.cumsum(np.concatenate([[0], *sizes]), dtype=np.int64))
+
+
+def shared_length(first: Ids, second: Ids) -> int:
+    """How many tokens both begin with."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def token_edges(tokens: Tokens) -> NDArray[np.int64]:
+    if tokens.edges is None:
+        raise ValueError(
+            "this tokenizer does not say where its tokens lie in the text, "
+            "which --by, --html and --protocol hf need"
+        )
+    return tokens.edges
 
 
 def character_edges(data: bytes) -> NDArray[np.int64]:

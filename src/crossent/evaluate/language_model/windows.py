@@ -7,7 +7,10 @@ PROTOCOLS = ("rolling", "hf")
 
 
 class Window(NamedTuple):
-    """The model reads tokens `start` to `stop - 2`, and those from `first` to `stop - 1` count."""
+    """The model reads tokens `start` to `stop - 2`, and predicts those from `first` to `stop - 1`.
+
+    An encoder reads those before `first`, and leaves the rest to its decoder.
+    """
 
     start: int
     first: int

@@ -1,0 +1,131 @@
+"""The passages of a chat: each of the assistant's turns, after the prompt that it would follow."""
+
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crossent.evaluate.language_model.passages import Passage, reply_window
+from crossent.evaluate.language_model.records import Chat
+from crossent.evaluate.language_model.tokens import (
+    Ids,
+    Tokens,
+    is_mistral_common,
+    shared_length,
+    tokenize,
+)
+from crossent.evaluate.language_model.vocabulary import Vocabulary
+from crossent.evaluate.language_model.windows import Window
+
+# Stands in for a reply, to show what a template writes around one.
+_MARK = "CrossentReplyMark"
+
+
+class _Turn(NamedTuple):
+    prompt_ids: Ids
+    tokens: Tokens
+    """Of the prompt and the reply."""
+    reply: str
+    """With what closes the turn."""
+    content_bytes: int
+
+
+def chat_passages(vocabulary: Vocabulary, chat: Chat, context: int) -> list[Passage]:
+    """One passage, unless the template rewrites earlier turns, as some do to hide reasoning."""
+    tokenizer = vocabulary.tokenizer
+    if not is_mistral_common(tokenizer) and not tokenizer.chat_template:
+        raise ValueError(
+            f"{chat.place} is a chat, but the tokenizer has no chat template; "
+            "name one that has with --tokenizer, or give a prompt and a completion"
+        )
+    read = _mistral_turn if is_mistral_common(tokenizer) else _turn
+    passages: list[Passage] = []
+    for count, message in enumerate(chat.messages, start=1):
+        if message["role"] != "assistant":
+            continue
+        place = f"{chat.place}, message {count}"
+        try:
+            turn = read(tokenizer, chat.messages[:count], chat.tools)
+        except Exception as error:  # Jinja, mistral-common and templates have their own types
+            raise ValueError(f"{place} does not fit the chat template: {error}") from error
+        passage = _passage(vocabulary, turn, context, place)
+        if passages and _continues(passages[-1], passage):
+            passage = _merged(passages.pop(), passage)
+        passages.append(passage)
+    return passages
+
+
+def _turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
+    def render(messages: list[dict[str, Any]], prompting: bool = False) -> str:
+        text: str = tokenizer.apply_chat_template(
+            messages, tools=tools, tokenize=False, add_generation_prompt=prompting
+        )
+        return text
+
+    *history, message = messages
+    whole = render(messages)
+    marked = render([*history, {"role": "assistant", "content": _MARK}])
+    before, mark, closing = marked.rpartition(_MARK)
+    prompt = render(history, prompting=True) if history else before
+    # Some templates begin a reply that is asked for otherwise than one that is given.
+    opening = prompt if whole.startswith(prompt) else before
+    if not mark or not whole.startswith(opening):
+        raise ValueError("it does not show where the reply begins")
+    reply = whole[len(opening) :]
+    content = reply.removesuffix(closing)
+    if history:
+        # What ends any finished chat, as Phi-3's EOS does, is no part of the assistant's turn.
+        finished = render(history)
+        same = takewhile(lambda pair: pair[0] == pair[1], zip(finished, prompt, strict=False))
+        ending = finished[len(list(same)) :]
+        reply = reply.removesuffix(ending) if ending.strip() != closing.strip() else reply
+    content_bytes = min(len(content.encode()), len(message["content"].encode()) or len(content))
+    tokens = tokenize(tokenizer, prompt + reply)
+    return _Turn(tokenize(tokenizer, prompt).ids, tokens, reply, content_bytes)
+
+
+def _mistral_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
+    """mistral-common has no template. It makes tokens, and those of an unfinished reply only."""
+    prompt = tokenizer.apply_chat_template(messages[:-1], tools=tools)["input_ids"]
+    whole = tokenizer.apply_chat_template(messages, tools=tools, continue_final_message=True)
+    ids = [*prompt, *whole["input_ids"][len(prompt) :], tokenizer.eos_token_id]
+    if ids[:-1] != whole["input_ids"]:
+        raise ValueError("it does not show where the reply begins")
+    tokens, content = Tokens(tokenizer.decode(ids).encode(), np.array(ids), None), messages[-1]
+    reply = content["content"] + tokenizer.eos_token
+    return _Turn(np.array(prompt), tokens, reply, len(content["content"].encode()))
+
+
+def _passage(vocabulary: Vocabulary, turn: _Turn, context: int, place: str) -> Passage:
+    ids = turn.tokens.ids
+    first = shared_length(turn.prompt_ids, ids)
+    lead = [] if first else [vocabulary.prefix]
+    window = reply_window(len(lead) + first, len(lead) + len(ids), context, place)
+    dropped = min(vocabulary.dropped_bytes(ids[first:], turn.reply), turn.content_bytes)
+    unknown = vocabulary.unknown_tokens(ids[first:], turn.reply)
+    scored = np.arange(len(ids)) >= first
+    size = turn.content_bytes - dropped
+    return Passage(lead, turn.tokens, scored, [window], size, dropped, unknown)
+
+
+def _continues(earlier: Passage, later: Passage) -> bool:
+    length = len(earlier.tokens.ids)
+    return (
+        earlier.lead == later.lead
+        and shared_length(earlier.tokens.ids, later.tokens.ids) == length
+        and not later.scored[:length].any()
+    )
+
+
+def _merged(earlier: Passage, later: Passage) -> Passage:
+    scored, (window,) = later.scored.copy(), later.windows
+    scored[: len(earlier.scored)] = earlier.scored
+    # While the chat fits the context, one window scores all its turns.
+    whole = Window(0, earlier.windows[0].first, window.stop)
+    return later._replace(
+        scored=scored,
+        windows=[*earlier.windows, window] if window.start else [whole],
+        scored_bytes=earlier.scored_bytes + later.scored_bytes,
+        dropped_bytes=earlier.dropped_bytes + later.dropped_bytes,
+        unknown_tokens=earlier.unknown_tokens + later.unknown_tokens,
+    )

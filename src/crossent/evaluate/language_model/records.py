@@ -1,0 +1,182 @@
+"""The kinds of document other than plain text, and the fields that make each."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+_KINDS = (("prompt", "completion"), ("prompt", "choices", "answer"), ("messages",))
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_FORMS = '"text"; "prompt" and "completion"; "prompt", "choices" and "answer"; or "messages"'
+
+
+@dataclass(frozen=True)
+class Completion:
+    place: str
+    """Where it came from, for messages: "a.jsonl, line 3"."""
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Question:
+    place: str
+    prompt: str
+    choices: list[str]
+    answer: int
+
+
+@dataclass(frozen=True)
+class Chat:
+    place: str
+    messages: list[dict[str, Any]]
+    tools: Any = None
+
+
+Document = str | Completion | Question | Chat
+
+
+def as_document(record: Any, place: str, field: str | None = None) -> Document:
+    """Check a string or a mapping. `field` names the one field to read: a text or a chat."""
+    if isinstance(record, Completion | Question | Chat):
+        return record
+    if isinstance(record, str):
+        return _string(record, place)
+    if not isinstance(record, Mapping):
+        raise ValueError(f"{place} is neither a JSON object nor a string")
+    fields = _Fields(record, place)
+    if field is not None and isinstance(fields.get(field), list):
+        return _chat(fields, field)
+    if field is not None:
+        return _text(fields, field)
+    kind = _kind(fields)
+    if "completion" in kind:
+        completion = _continuation(fields.get("completion"), f"{place}: 'completion'")
+        return Completion(place, fields.string("prompt"), completion)
+    if "choices" in kind:
+        return _question(fields)
+    return _chat(fields, "messages") if "messages" in kind else _text(fields, "text")
+
+
+@dataclass(frozen=True)
+class _Fields:
+    """A record's fields in any letter case. A null is absent, as a table's empty cell is."""
+
+    record: Mapping[str, Any]
+    place: str
+
+    def key(self, name: str) -> str | None:
+        if name in self.record:
+            return name
+        alike = [key for key in self.record if str(key).lower() == name.lower()]
+        if len(alike) > 1:
+            raise ValueError(f"{self.place} has both {alike[0]!r} and {alike[1]!r}")
+        return alike[0] if alike else None
+
+    def get(self, name: str) -> Any:
+        key = self.key(name)
+        return None if key is None else self.record[key]
+
+    def has(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def string(self, name: str) -> str:
+        if self.key(name) is None:
+            raise ValueError(f"{self.place} has no field {name!r} ({self.listed()})")
+        return _string(self.get(name), f"{self.place}: {name!r}")
+
+    def listed(self) -> str:
+        return "it has " + (", ".join(map(repr, list(self.record)[:20])) or "none")
+
+
+def _kind(fields: _Fields) -> tuple[str, ...]:
+    present = [n for n in ("text", "prompt", "completion", "choices", "messages") if fields.has(n)]
+    whole = [kind for kind in _KINDS if all(map(fields.has, kind))]
+    if not whole and ("text" in present or not present):
+        return ("text",)  # whatever stands beside a text only describes it
+    if whole and set(present) <= set(whole[0]):
+        return whole[0]
+    if whole or {"completion", "choices"} <= set(present):
+        raise ValueError(
+            f"{fields.place} mixes the fields {', '.join(map(repr, present))}. A record has "
+            f"{_FORMS}; --field reads one text or chat and ignores the rest"
+        )
+    meant = _KINDS[1] if "choices" in present or fields.has("answer") else _KINDS[0]
+    missing = " or ".join(repr(name) for name in meant if not fields.has(name))
+    raise ValueError(f"{fields.place} has no {missing} ({fields.listed()}). A record has {_FORMS}")
+
+
+def _text(fields: _Fields, name: str) -> str:
+    if fields.key(name) is None:
+        raise ValueError(
+            f"{fields.place} has no field {name!r}; choose with --field ({fields.listed()})"
+        )
+    return fields.string(name)
+
+
+def _question(fields: _Fields) -> Question:
+    place, answer = fields.place, fields.get("answer")
+    choices = [
+        _continuation(choice, f"{place}: choice {index}")
+        for index, choice in enumerate(_list(fields, "choices"))
+    ]
+    # A table with empty cells writes its whole numbers as 1.0.
+    is_number = isinstance(answer, Real) and not isinstance(answer, bool)
+    if not is_number or answer not in range(len(choices)):
+        raise ValueError(
+            f"{place}: 'answer' is {_shown(answer)}, "
+            f"not the index of a choice, from 0 to {len(choices) - 1}"
+        )
+    return Question(place, fields.string("prompt"), choices, int(answer))
+
+
+def _chat(fields: _Fields, name: str) -> Chat:
+    messages = [
+        _message(message, f"{fields.place}, message {number}")
+        for number, message in enumerate(_list(fields, name), start=1)
+    ]
+    if all(message["role"] != "assistant" for message in messages):
+        raise ValueError(f"{fields.place} has no message from the assistant to score")
+    return Chat(fields.place, messages, fields.get("tools"))
+
+
+def _message(message: Any, place: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise ValueError(f"{place} is {_shown(message)}, not an object with 'role' and 'content'")
+    fields = _Fields(message, place)
+    role = fields.string("role").strip().lower()
+    # A template would write any role, and a misspelt assistant's turn would go unscored.
+    if role not in _ROLES:
+        raise ValueError(f"{place}: the role {role!r} is not one of {', '.join(_ROLES)}")
+    only_calls = fields.has("tool_calls") and not fields.has("content")
+    others = {key: value for key, value in message.items() if value is not None}
+    return others | {"role": role, "content": "" if only_calls else fields.string("content")}
+
+
+def _list(fields: _Fields, name: str) -> list[Any]:
+    value = fields.get(name)
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"{fields.place}: {name!r} is {_shown(value)}, not a list with items")
+    return list(value)
+
+
+def _continuation(value: Any, place: str) -> str:
+    if not (text := _string(value, place)):
+        raise ValueError(f"{place} is empty, so it has no score")
+    return text
+
+
+def _string(value: Any, place: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{place} is {_shown(value)}, not a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        half = value[error.start]
+        raise ValueError(f"{place} holds half of a surrogate pair, {half!r}") from None
+    return value
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=repr)[:40]
