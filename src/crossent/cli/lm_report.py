@@ -64,6 +64,11 @@ def notes(result: TextScore) -> Iterator[str]:
             f"{result.truncated_prompts:,} of the prompts lost their beginning, "
             f"to fit the context of {result.context:,} tokens"
         )
+    if result.split_tokens:
+        yield (
+            f"{result.split_tokens:,} of the prompts end inside a token, whose rest is not scored, "
+            "as in lm-evaluation-harness; end a prompt between words"
+        )
 
 
 def facts(result: TextScore, unit: Unit) -> list[tuple[str, str]]:

@@ -27,6 +27,11 @@ class Bundle(NamedTuple):
         branches = sum(len(each.inputs) - self.prompt_length for each in self.passes)
         return len(self.passes[0].source) + self.prompt_length + branches
 
+    @property
+    def other_branches(self) -> int:
+        """How many of them are no part of the longest pass."""
+        return self.width - self.passes[-1].length
+
 
 def bundle(passes: list[Pass], context: int) -> list[Bundle]:
     """Group the passes of one question."""

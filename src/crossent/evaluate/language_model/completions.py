@@ -13,24 +13,21 @@ def causal_passages(
 ) -> list[Passage]:
     """A passage for each completion. Their keys name them in messages."""
     tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
-    stem_ids = tokenize(tokenizer, stem).ids
-    wholes = [tokenize(tokenizer, prompt + completion) for completion in completions.values()]
-    # Where a token joins the prompt's end to a completion, all are scored from that token on, so
-    # that no text is lost and all follow the same tokens.
-    first = min(shared_length(stem_ids, whole.ids) for whole in wholes)
-    moved = vocabulary.spell(stem_ids[first:]) + space if first < len(stem_ids) else space
-
-    passages = []
-    for (what, completion), whole in zip(completions.items(), wholes, strict=True):
-        lead = vocabulary.opening if first else vocabulary.opening or [vocabulary.prefix]
-        start, text = first, moved + completion
-        if not prompt:
-            lead = [vocabulary.prefix]
+    stem_tokens, passages = tokenize(tokenizer, stem), []
+    first = len(stem_tokens.ids)
+    for what, completion in completions.items():
+        whole, text, start = tokenize(tokenizer, prompt + completion), space + completion, first
+        splits_token = shared_length(stem_tokens.ids, whole.ids) < first
+        if splits_token:
+            whole = _spliced(stem_tokens, whole, what)
+        lead = vocabulary.opening if prompt else []
+        lead = lead if lead or first else [vocabulary.prefix]
         if lead and whole.ids[:1].tolist() == lead[:1]:  # the text has its own start token
             lead, start = [], max(first, 1)
             text = text if first else text.removeprefix(vocabulary.spell(whole.ids[:1]))
         window = reply_window(len(lead) + start, len(lead) + len(whole.ids), context, what)
-        passages.append(_passage(vocabulary, lead, whole, window, text))
+        passage = _passage(vocabulary, lead, whole, window, text)
+        passages.append(passage._replace(splits_token=splits_token))
     return passages
 
 
@@ -55,6 +52,21 @@ def _split_space(prompt: str) -> tuple[str, str]:
     """White space at a prompt's end is the completion's, since a token begins with its space."""
     stem = prompt.rstrip()
     return stem, prompt[len(stem) :]
+
+
+def _spliced(stem: Tokens, whole: Tokens, what: str) -> Tokens:
+    """For a prompt that ends inside a token: its own tokens, then the whole text's later ones."""
+    count = len(stem.ids)
+    if len(whole.ids) <= count:
+        raise ValueError(
+            f"{what} makes one token with the end of its prompt, so it has no score; "
+            "end the prompt between words, and begin what follows with its space"
+        )
+    ids = np.concatenate([stem.ids, whole.ids[count:]])
+    if stem.edges is None or whole.edges is None:
+        return Tokens(whole.data, ids, None)
+    edges = np.concatenate([stem.edges, whole.edges[count + 1 :]])
+    return Tokens(whole.data, ids, np.maximum.accumulate(edges))
 
 
 def _passage(

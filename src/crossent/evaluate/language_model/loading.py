@@ -15,9 +15,11 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
-    PreTrainedModel,
 )
-from transformers.utils import find_adapter_config_file, has_file
+from transformers.utils.hub import has_file
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from crossent.hf.head import language_model_in
 
 _CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
@@ -68,19 +70,12 @@ def load(
         raise ValueError("device and dtype are for loading a model; move a loaded one yourself")
     else:
         wrapped = _unwrapped(model)
-        name = _transformers_model(wrapped).name_or_path
+        name = language_model_in(wrapped).name_or_path
     if getattr(getattr(wrapped, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError("a learned prompt takes up context, so such a PEFT model is not supported")
-    model = _transformers_model(wrapped)
+    model = language_model_in(wrapped)
     tokenizer = _load_tokenizer(tokenizer, name, trusted)
     return Loaded(name or type(model).__name__, model, wrapped, tokenizer)
-
-
-def _transformers_model(wrapper: Any) -> Any:
-    for module in wrapper.modules() if isinstance(wrapper, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise ValueError(f"expected a Transformers model; got {type(wrapper).__name__}")
 
 
 def _unwrapped(model: Any) -> Any:
@@ -107,7 +102,7 @@ def _load_model(name: str, device: torch.device, dtype: str | None, trusted: boo
         dtype = "float32" if device.type == "cpu" else "auto"
     with _loading(name, "a language model"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trusted)
-        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        loader: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         model, report = loader.from_pretrained(
             name,
             trust_remote_code=trusted,

@@ -19,6 +19,8 @@ class Passage(NamedTuple):
     scored_bytes: int
     dropped_bytes: int
     unknown_tokens: int
+    splits_token: bool = False
+    """Whether its prompt ends inside a token."""
 
 
 def text_passage(

@@ -65,6 +65,8 @@ class TextScore(Figures):
     """Those that no token spells. They are not among `scored_bytes`."""
     truncated_prompts: int
     """Documents whose prompt lost its beginning, to fit the context."""
+    split_tokens: int
+    """Documents whose prompt ends inside a token. The rest of that token is not scored."""
     protocol: str
     """"loglikelihood" if no document is plain text."""
     context: int

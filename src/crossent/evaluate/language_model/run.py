@@ -110,6 +110,7 @@ def score_text(
         unknown_tokens=sum(passage.unknown_tokens for passage in every_passage),
         dropped_bytes=sum(passage.dropped_bytes for passage in every_passage),
         truncated_prompts=sum(map(_is_truncated, documents, passages)),
+        split_tokens=sum(any(part.splits_token for part in parts) for parts in passages),
         protocol=protocol if has_text else "loglikelihood",
         context=context,
         stride=stride,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -61,12 +62,20 @@ def may_combine(models: list[Predictor], longest: Pass) -> bool:
 
 
 def hardest_groups(bundles: list[Bundle]) -> list[list[Bundle]]:
-    """The longest pass beside the shortest, which is padded the most; and the widest bundle."""
+    """Those most likely to show a difference.
+
+    They are the longest pass beside the shortest, which is then padded the most; the widest
+    bundle; and the one whose last branch follows the most tokens that it must not see.
+    """
     by_length = sorted(bundles, key=lambda bundle: bundle.passes[-1].length)
-    longest, widest = by_length.pop(), max(bundles, key=lambda bundle: bundle.width)
+    longest = by_length.pop()
     shortest = ([b for b in by_length if b.width >= _TELLING_WIDTH] or by_length)[:1]
-    pair = [longest, *shortest]
-    return [pair] if widest.width <= max(b.width for b in pair) else [pair, [widest]]
+    groups = [[longest, *shortest]]
+    for size in (attrgetter("width"), attrgetter("other_branches")):
+        largest = max(bundles, key=size)
+        if size(largest) > max(size(bundle) for group in groups for bundle in group):
+            groups.append([largest])
+    return groups
 
 
 def try_group(measure: Measure, group: list[Bundle], ids: Ids) -> tuple[Batch, Measured] | None:
