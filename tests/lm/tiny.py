@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from hf.tiny import tiny
 
@@ -40,6 +40,13 @@ def language_model(kind="gpt2", **options):
     return tiny(kind, **{"vocab_size": 270} | options).eval()
 
 
+def encoder_decoder(kind="t5"):
+    sizes = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1, "decoder_layers": 1}
+    sizes |= {"decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    options = {"vocab_size": 270, "decoder_start_token_id": 3, "init_std": 0.3}
+    return tiny(kind, AutoModelForSeq2SeqLM.from_config, **sizes, **options).eval()
+
+
 def save_model(folder, kind="gpt2", tokenizer=None, **options):
     language_model(kind, **options).save_pretrained(folder)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
@@ -64,3 +71,17 @@ def rolling_log_probabilities(model, ids, prefix=0, context=CONTEXT, stride=None
 
 def rolling_surprisal(model, ids, **options):
     return -rolling_log_probabilities(model, ids, **options)[range(len(ids)), ids].numpy()
+
+
+@torch.no_grad()
+def own_log_probabilities(model, ids):
+    """`[tokens, classes]` in float64, for all tokens but the first, from one forward pass."""
+    return model(input_ids=torch.tensor([ids[:-1]])).logits[0].double().log_softmax(-1)
+
+
+def own_surprisal(model, ids):
+    return -own_log_probabilities(model, ids)[range(len(ids) - 1), ids[1:]].numpy()
+
+
+def random_words(rng, fewest, most):
+    return " ".join(rng.choices(TEXT.split(), k=rng.randint(fewest, most)))

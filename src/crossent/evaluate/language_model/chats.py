@@ -1,6 +1,5 @@
 """The passages of a chat: each of the assistant's turns, after the prompt that it would follow."""
 
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,12 +72,12 @@ def _turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
         raise ValueError("it does not show where the reply begins")
     reply = whole[len(opening) :]
     content = reply.removesuffix(closing)
-    if history:
-        # What ends any finished chat, as Phi-3's EOS does, is no part of the assistant's turn.
+    # Phi-3's template ends any finished chat with EOS, which is no part of the assistant's turn.
+    end = tokenizer.eos_token
+    if history and end and closing.strip() != end:
         finished = render(history)
-        same = takewhile(lambda pair: pair[0] == pair[1], zip(finished, prompt, strict=False))
-        ending = finished[len(list(same)) :]
-        reply = reply.removesuffix(ending) if ending.strip() != closing.strip() else reply
+        if finished.endswith(end) and not prompt.startswith(finished):
+            reply = reply.removesuffix(end)
     content_bytes = min(len(content.encode()), len(message["content"].encode()) or len(content))
     tokens = tokenize(tokenizer, prompt + reply)
     return _Turn(tokenize(tokenizer, prompt).ids, tokens, reply, content_bytes)
