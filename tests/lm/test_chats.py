@@ -6,20 +6,9 @@ import numpy as np
 import pytest
 
 from crossent.evaluate import score_text
-from lm.tiny import byte_level_tokenizer, encode, language_model, own_surprisal, random_words
+from lm.tiny import CHATML, chat_tokenizer, encode, language_model, own_surprisal, random_words
 
-ASKING = "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
-CHATML = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}" + ASKING
 MODEL = language_model(vocab_size=272, max_position_embeddings=256)
-
-
-def chat_tokenizer(template=CHATML):
-    tokenizer = byte_level_tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<|go|>", "<|end|>"]})
-    tokenizer.chat_template = template
-    return tokenizer
-
-
 TOKENIZER = chat_tokenizer()
 
 

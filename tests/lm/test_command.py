@@ -18,8 +18,11 @@ from lm.tiny import (
     TEXT,
     byte_fallback_tokenizer,
     byte_level_tokenizer,
+    chat_tokenizer,
     encode,
+    encoder_decoder,
     language_model,
+    own_surprisal,
     rolling_surprisal,
     save_model,
 )
@@ -116,6 +119,85 @@ def test_against(run, model, tmp_path):
     assert "different vocabularies" in run(model, "text.txt", "--against", foreign, status=2)
 
 
+def write_records(name, *records):
+    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return name
+
+
+def reply_nats(prompt, reply):
+    ids, first = (encode(byte_level_tokenizer(), text) for text in (prompt + reply, prompt))
+    return own_surprisal(language_model(), ids)[len(first) - 1 :].sum()
+
+
+COMPLETION = {"prompt": "The cat", "completion": " sat on"}
+QUESTION = {"prompt": "The", "choices": [" dog sat", " cat"], "answer": 1}
+
+
+def test_figures_of_each_document(run, model):
+    file = write_records("a.jsonl", COMPLETION, QUESTION, QUESTION | {"answer": 0}, "A cat")
+    report = run(model, file, "--json")
+    completion, question, _, text = report["by_document"]
+    nats = pytest.approx(reply_nats("The cat", " sat on"))
+    tokens = len(encode(byte_level_tokenizer(), " sat on"))
+    assert completion == {"nats": nats, "tokens": tokens, "bytes": 7, "greedy": False}
+    choice_nats = [reply_nats("The", choice) for choice in QUESTION["choices"]]
+    assert question["choice_nats"] == pytest.approx(choice_nats)
+    assert (question["nats"], question["chosen"]) == (pytest.approx(choice_nats[1]), 1)
+    assert text["nats"] == pytest.approx(nats_of("A cat"))
+    assert (report["accuracy"], report["questions"]) == (0.5, 2)
+    in_nats = run(model, file, "--json", "--unit", "nats")["standard_error"]
+    assert report["standard_error"] == pytest.approx(in_nats / math.log(2))
+    assert "accuracy       50.00% (standard error 50.00%)" in run(model, file)
+
+
+def test_records_as_tables_export_them(run, model):
+    empty = dict.fromkeys(["prompt", "completion", "choices", "answer", "messages"])
+    completion = {"id": 7, "Prompt": "The cat", "Completion": " sat on"}
+    write_records("a.jsonl", empty | COMPLETION, empty | QUESTION | {"answer": 1.0}, completion)
+    write_records("b.jsonl", COMPLETION, QUESTION, COMPLETION)
+    assert run(model, "a.jsonl", "--json") == run(model, "b.jsonl", "--json")
+
+
+def test_notes(model, tmp_path, capsys):
+    records = [{"prompt": TEXT, "completion": "A"}, {"prompt": "The ca", "completion": "t, so"}]
+    with pytest.raises(SystemExit):
+        main(["lm", model, str(write_records(tmp_path / "a.jsonl", *records))])
+    notes = capsys.readouterr().err
+    for words in ("drops 3 bytes", "1 of the prompts lost", "1 of the prompts end inside"):
+        assert words in notes
+
+
+USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "a"}, "has no 'completion'"),
+        ({"completion": "a"}, "has no 'prompt'"),
+        ({"prompt": "a", "choices": ["b"]}, "has no 'answer'"),
+        (COMPLETION | QUESTION, "mixes the fields 'prompt', 'completion', 'choices'"),
+        (COMPLETION | {"text": "a"}, "mixes"),
+        (COMPLETION | {"messages": [USER, ASSISTANT]}, "mixes"),
+        (COMPLETION | {"completion": ""}, "'completion' is empty"),
+        (COMPLETION | {"completion": 4}, "'completion' is 4, not a string"),
+        (COMPLETION | {"completion": " " + TEXT}, "tokens, but the context is 32"),
+        (QUESTION | {"choices": "ab"}, "not a list"),
+        (QUESTION | {"choices": [" a", None]}, "choice 1 is null"),
+        *((QUESTION | {"answer": answer}, "from 0 to 1") for answer in (2, -1, 0.5, True, "B")),
+        ({"messages": [USER]}, "no message from the assistant"),
+        ({"messages": [USER, ASSISTANT | {"role": "gpt"}]}, "message 2: the role 'gpt'"),
+        ({"messages": [USER, {"role": "assistant"}]}, "message 2 has no field 'content'"),
+        ({"messages": [USER, ASSISTANT]}, "no chat template"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(run, model, record, message):
+    Path("a.jsonl").write_text(f"{json.dumps(COMPLETION)}\n\n{json.dumps(record)}")
+    error = run(model, "a.jsonl", status=2)
+    assert error.startswith("error: a.jsonl, line 3")
+    assert message in error
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
@@ -151,6 +233,17 @@ def test_text_stays_text(run, model, by):
     assert page.text == MARKUP.translate(spelled)
     bits = sum(float(title.removesuffix(" bits")) for title in page.titles)
     assert bits == pytest.approx(nats_of(MARKUP) / math.log(2), abs=0.005 * len(page.titles))
+
+
+def test_the_page_shows_a_prompt_apart(run, model):
+    prompt = "<script>&"
+    file = write_records("a.jsonl", COMPLETION | {"prompt": prompt}, QUESTION | {"prompt": prompt})
+    run(model, file, "--html", "page.html", "--by", "word")
+    page = Page("page.html")
+    assert "script" not in page.tags
+    assert page.text == f"{prompt} sat on{prompt} dog sat cat"
+    apart = [title == "prompt, not scored" for title in page.titles]
+    assert apart == [True, False, False, True, False, False, False]
 
 
 def test_progress_bar_only_on_a_terminal(run, model, monkeypatch):
@@ -221,15 +314,25 @@ def test_folders_that_are_not_whole_models(run, model):
 
 
 def test_commands_in_the_docs(run, tmp_path):
-    """With tiny stand-ins, in folders named as the models are."""
+    """With tiny stand-ins, in folders named as the models are. `$ cat FILE` makes the file."""
     page = (Path(__file__).parents[2] / "docs" / "lm.md").read_text()
-    commands = re.findall(r"^\$ crossent lm (.*)\n((?:[^$`].*\n)*)", page, re.MULTILINE)
+    commands = re.findall(r"^\$ (.*)\n((?:[^$`].*\n|\n)*)", page, re.MULTILINE)
     assert commands
-    for name in ("distilbert/distilgpt2", "openai-community/gpt2"):
-        save_model(tmp_path / name, max_position_embeddings=1024)
+    for name in (
+        "distilbert/distilgpt2",
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ):
+        save_model(name, "gpt2", chat_tokenizer(), vocab_size=272, max_position_embeddings=1024)
+    for part in (encoder_decoder(), byte_level_tokenizer()):
+        part.save_pretrained("google/flan-t5-small")
+    for name in ("alice.txt", "wikitext2_test.txt", "posts.jsonl"):
+        write_records(name, {"body": TEXT})
     for command, shown in commands:
-        arguments = shlex.split(command)
-        Path(arguments[1]).write_text(json.dumps({"body": TEXT}))
-        printed = run(*arguments)
+        program, *arguments = shlex.split(command)
+        if program == "cat":
+            Path(*arguments).write_text(shown)
+            continue
+        printed = run(*arguments[1:])
         for label in re.findall(r"^([a-zK]\S*(?: \S+)*)  ", shown, re.MULTILINE):
             assert label in printed

@@ -7,7 +7,8 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from crossent.evaluate import score_text
 from lm.tiny import (
@@ -227,3 +228,15 @@ def test_kinds_in_one_file_and_against():
 def test_mistakes(options, message):
     with pytest.raises(ValueError, match=message):
         score_text(**{"model": language_model(), "text": EDGES, "tokenizer": TOKENIZER} | options())
+
+
+def test_spans_beside_a_lone_space_and_an_added_token():
+    pieces = ["</s>", "▁", "▁it", "▁is", "ice"]
+    words = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    words.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    )
+    words.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    result = score_text(encoder_decoder(), completions(("it is", " ice")), tokenizer=tokenizer)
+    assert [span.text for span in result.by_document[0].spans()] == ["it", " is", "", " ", "ice"]

@@ -9,6 +9,8 @@ from hf.tiny import tiny
 END = "<|endoftext|>"
 TEXT = "The cat sat on the mat, and the dog sat on the cat.\nThen the cat left.  The end!\n"
 CONTEXT = 32
+ASKING = "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
+CHATML = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}" + ASKING
 
 
 def byte_level_tokenizer(text=TEXT):
@@ -34,6 +36,13 @@ def byte_fallback_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
+def chat_tokenizer(template=CHATML):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|go|>", "<|end|>"]})
+    tokenizer.chat_template = template
+    return tokenizer
 
 
 def language_model(kind="gpt2", **options):

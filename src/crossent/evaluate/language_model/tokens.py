@@ -87,5 +87,10 @@ def _offset_edges(offsets: NDArray[np.int64], data: bytes) -> NDArray[np.int64]:
     """Offsets count characters, so tokens that share one are given equal parts of its bytes."""
     starts, ends = character_edges(data)[offsets].T
     edges = np.maximum.accumulate(np.concatenate([[0], ends[:-1], [len(data)]]))
-    known = np.flatnonzero(np.concatenate([[True], starts[1:] >= ends[:-1], [True]]))
-    return np.interp(np.arange(len(edges)), known, edges[known]).astype(np.int64)
+    # A token that the tokenizer adds, such as T5's EOS, is empty and says that it lies at 0.
+    overlaps = (starts[1:] < ends[:-1]) & (starts[1:] < ends[1:])
+    shared = np.concatenate([[False], overlaps, [False]])
+    known = np.flatnonzero(~shared)
+    even = np.interp(np.arange(len(edges)), known, edges[known]).astype(np.int64)
+    # The later token keeps a byte of it: SentencePiece's lone space claims the next letter too.
+    return np.maximum.accumulate(np.minimum(even, edges - shared))
