@@ -61,7 +61,8 @@ def harness(model, tokenizer, records, **options):
         for reply in record.get("choices") or [record["completion"]]
     ]
     # Its cache confuses requests that have the same tokens, divided differently.
-    peer = HFLM(model, tokenizer=tokenizer, logits_cache=False, **options)
+    # In float32, its softmax over 50,000 classes is off by up to 3e-5 a token.
+    peer = HFLM(model, tokenizer=tokenizer, logits_cache=False, softmax_dtype="float64", **options)
     found = peer.loglikelihood(requests, disable_tqdm=True)
     return [-value for value, _ in found], [greedy for _, greedy in found]
 

@@ -80,7 +80,7 @@ def from_logits(
     for piece, *each in zip(pieces, *streams, strict=True):
         logits = [values.to(each[0].device) for values in each]
         targets = batch.targets[piece].to(logits[0].device)
-        divergence = softmax_kl_divergence(*logits) if len(logits) == 2 else None
+        divergence = _divergence(*logits) if len(logits) == 2 else None
         found.append(_measured([token_stats(values, targets) for values in logits], divergence))
     return Measured(*(np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True)))
 
@@ -118,6 +118,12 @@ def fused(models: Sequence[Predictor], batch: Batch) -> Measured:
         return through_head(q.head, counted(q), against)
 
     return _measured(each, through_head(p.head, counted(p), divergence))
+
+
+def _divergence(p_logits: Tensor, q_logits: Tensor) -> Any:
+    # Two precisions of one model can be closer than float32 resolves. Apple's GPUs have no float64.
+    wide = torch.float32 if p_logits.is_mps else torch.float64
+    return softmax_kl_divergence(p_logits.to(wide), q_logits.to(wide))
 
 
 def _deferred(model: Predictor, batch: Batch) -> DeferredLogits:
