@@ -23,6 +23,7 @@ from benchmarks.finetune import peak_mib
 from benchmarks.timing import print_table
 
 JOBS = ("document", "paragraphs", "completions", "choices")
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 Scorer = Callable[[list[Any]], list[float]]
 """Gives the nats of each text, completion or choice."""
@@ -82,16 +83,16 @@ def with_crossent(model: Any, tokenizer: Any) -> Scorer:
     return score
 
 
-def measure(contender: Contender, name: str, documents: list[Any]) -> Run:
+def measure(contender: Contender, name: str, documents: list[Any], clock: str) -> Run:
     import transformers
 
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     score = contender(model, tokenizer)
-    start = time.perf_counter()
+    start = CLOCKS[clock]()
     nats = score(documents)
-    return Run(nats, time.perf_counter() - start, peak_mib())
+    return Run(nats, CLOCKS[clock]() - start, peak_mib())
 
 
 def in_new_process(function: Any, *arguments: Any) -> Any:
@@ -103,9 +104,9 @@ def compare(
     title: str, documents: list[Any], peers: dict[str, Contender], options: argparse.Namespace
 ) -> Iterator[list[str]]:
     contenders = [with_crossent, *peers.values()]
+    job = (options.model, documents, options.clock)
     rounds = [
-        [in_new_process(measure, each, options.model, documents) for each in contenders]
-        for _ in range(options.rounds)
+        [in_new_process(measure, each, *job) for each in contenders] for _ in range(options.rounds)
     ]
     ours, *theirs = (
         Run(nats[0], statistics.median(seconds), statistics.median(mib))
@@ -167,6 +168,9 @@ def main() -> None:
     parser.add_argument("--replies", type=int, default=200, help="completions, or choices in all")
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 8], help="the harness's")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument(
+        "--clock", choices=CLOCKS, default="wall", help="cpu suits one core of a busy machine"
+    )
     options = parser.parse_args()
     print_table(
         f"{options.model}: the peer / crossent",
