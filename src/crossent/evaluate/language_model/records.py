@@ -87,7 +87,10 @@ class _Fields:
         return _string(self.get(name), f"{self.place}: {name!r}")
 
     def listed(self) -> str:
-        return "it has " + (", ".join(map(repr, list(self.record)[:20])) or "none")
+        names = [
+            f"{key!r} as null" if self.record[key] is None else repr(key) for key in self.record
+        ]
+        return "it has " + (", ".join(names[:20]) or "none")
 
 
 def _kind(fields: _Fields) -> tuple[str, ...]:
@@ -126,7 +129,7 @@ def _question(fields: _Fields) -> Question:
     if not is_number or answer not in range(len(choices)):
         raise ValueError(
             f"{place}: 'answer' is {_shown(answer)}, "
-            f"not the index of a choice, from 0 to {len(choices) - 1}"
+            f"not the index of a choice: a number from 0 to {len(choices) - 1}"
         )
     return Question(place, fields.string("prompt"), choices, int(answer))
 
