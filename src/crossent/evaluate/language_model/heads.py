@@ -23,7 +23,7 @@ from crossent.hf.standins import body_replaced
 
 _LOGITS_IN_A_PIECE = 1 << 23
 # Bytes. With no gradients to add up, small tiles cost little time.
-_CPU_WORKSPACE, _ACCELERATOR_WORKSPACE = 48 << 20, 256 << 20
+_CPU_WORKSPACE, _ACCELERATOR_WORKSPACE = 16 << 20, 256 << 20
 
 
 class Measured(NamedTuple):

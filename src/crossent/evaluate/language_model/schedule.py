@@ -18,7 +18,7 @@ from crossent.evaluate.language_model.tokens import Ids
 from crossent.evaluate.progress import Progress
 
 # A CPU is already busy with a few hundred tokens. More would only take memory.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 8192
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 256, 8192
 
 
 class Method(NamedTuple):
