@@ -13,7 +13,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import crossent.hf
 from crossent.evaluate import score_text
-from crossent.evaluate.language_model import predictor
+from crossent.evaluate.language_model import heads
 from crossent.evaluate.language_model.windows import cut
 from lm.tiny import (
     END,
@@ -37,7 +37,7 @@ def score(model=None, text=TEXT, tokenizer=TOKENIZER, **options):
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(predictor, "_LOGITS_IN_A_PIECE", 270 * 10)
+    monkeypatch.setattr(heads, "_LOGITS_IN_A_PIECE", 270 * 10)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +133,9 @@ def test_pieces_are_small_and_the_body_runs_once():
     model, rows, bodies = with_hook(), [], []
     model.lm_head.register_forward_hook(lambda _, __, out: rows.append(out[..., 0].numel()))
     model.model.register_forward_hook(lambda _, __, out: bodies.append(out[0].shape[1]))
-    score(model)
+    score(model, batch_size=1)
     assert max(rows) <= 10
-    assert bodies.count(32) == 1
+    assert bodies.count(32) == math.ceil(len(IDS) / 32)
 
 
 def test_dropout_is_off_and_modes_are_restored():

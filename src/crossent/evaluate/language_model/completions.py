@@ -1,0 +1,78 @@
+"""The passages of a prompt's completions, by lm-evaluation-harness's rules for `loglikelihood`."""
+
+import numpy as np
+
+from crossent.evaluate.language_model.passages import Passage, reply_window
+from crossent.evaluate.language_model.tokens import Tokens, joined, shared_length, tokenize
+from crossent.evaluate.language_model.vocabulary import Vocabulary
+from crossent.evaluate.language_model.windows import Window
+
+
+def causal_passages(
+    vocabulary: Vocabulary, prompt: str, completions: dict[str, str], context: int
+) -> list[Passage]:
+    """A passage for each completion. Their keys name them in messages."""
+    tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
+    stem_tokens, passages = tokenize(tokenizer, stem), []
+    first = len(stem_tokens.ids)
+    for what, completion in completions.items():
+        whole, text, start = tokenize(tokenizer, prompt + completion), space + completion, first
+        splits_token = shared_length(stem_tokens.ids, whole.ids) < first
+        if splits_token:
+            whole = _spliced(stem_tokens, whole, what)
+        lead = vocabulary.opening if prompt else []
+        lead = lead if lead or first else [vocabulary.prefix]
+        if lead and whole.ids[:1].tolist() == lead[:1]:  # the text has its own start token
+            lead, start = [], max(first, 1)
+            text = text if first else text.removeprefix(vocabulary.spell(whole.ids[:1]))
+        window = reply_window(len(lead) + start, len(lead) + len(whole.ids), context, what)
+        passage = _passage(vocabulary, lead, whole, window, text)
+        passages.append(passage._replace(splits_token=splits_token))
+    return passages
+
+
+def encoder_decoder_passages(
+    vocabulary: Vocabulary, prompt: str, completions: dict[str, str], context: int
+) -> list[Passage]:
+    """As `causal_passages`, with the prompt and each completion tokenized apart."""
+    tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
+    source = tokenize(tokenizer, stem, framed=True)
+    if not prompt or not len(source.ids):
+        source = Tokens(source.data, np.array([vocabulary.prefix]), np.array([0, len(source.data)]))
+    first, passages = len(source.ids), []
+    for what, completion in completions.items():
+        whole = joined([source, tokenize(tokenizer, space + completion)])
+        window = reply_window(first, len(whole.ids), context, what)
+        window = window._replace(start=max(first - context, 0))  # the encoder has its own context
+        passages.append(_passage(vocabulary, [], whole, window, space + completion))
+    return passages
+
+
+def _split_space(prompt: str) -> tuple[str, str]:
+    """White space at a prompt's end is the completion's, since a token begins with its space."""
+    stem = prompt.rstrip()
+    return stem, prompt[len(stem) :]
+
+
+def _spliced(stem: Tokens, whole: Tokens, what: str) -> Tokens:
+    """For a prompt that ends inside a token: its own tokens, then the whole text's later ones."""
+    count = len(stem.ids)
+    if len(whole.ids) <= count:
+        raise ValueError(
+            f"{what} makes one token with the end of its prompt, so it has no score; "
+            "end the prompt between words, and begin what follows with its space"
+        )
+    ids = np.concatenate([stem.ids, whole.ids[count:]])
+    if stem.edges is None or whole.edges is None:
+        return Tokens(whole.data, ids, None)
+    edges = np.concatenate([stem.edges, whole.edges[count + 1 :]])
+    return Tokens(whole.data, ids, np.maximum.accumulate(edges))
+
+
+def _passage(
+    vocabulary: Vocabulary, lead: list[int], tokens: Tokens, window: Window, text: str
+) -> Passage:
+    scored = np.arange(len(tokens.ids)) >= window.first - len(lead)
+    dropped = vocabulary.dropped_bytes(tokens.ids[scored], text)
+    unknown = vocabulary.unknown_tokens(tokens.ids[scored], text)
+    return Passage(lead, tokens, scored, [window], len(text.encode()) - dropped, dropped, unknown)
