@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from crossent.arguments.argument import Argument
 from crossent.arrays import Host
 from crossent.formulas.losses import Fault
-from crossent.formulas.operands import Array, Gradient, Operand
+from crossent.formulas.operands import Array, Gradient, Holds, Operand
 from crossent.kernels.linear.tiling import LinearSettings
 
 Inputs: TypeAlias = Mapping[Operand, Argument | float]
@@ -31,6 +31,11 @@ class Recipe(NamedTuple):
     out: Argument | None = None
     """Where the last result goes."""
     linear: LinearSettings | None = None
+
+    @property
+    def measures(self) -> tuple[Operand, ...]:
+        """The results that have derivatives."""
+        return tuple(result for result in self.results if result.holds is Holds.REAL)
 
     @property
     def is_differentiable(self) -> bool:

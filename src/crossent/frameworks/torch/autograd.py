@@ -1,5 +1,6 @@
 """Kernels as nodes of autograd's graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,12 +8,11 @@ from torch import Tensor
 
 from crossent.arguments.recipe import Recipe
 from crossent.arrays import leaders
-from crossent.formulas.operands import LOGITS, Array, Holds, Kind, Operand, Values
+from crossent.formulas.operands import LOGITS, Array, Kind, Operand, Values
 from crossent.frameworks.torch import back_ends, devices, modes, standard
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels.derivatives import pull_back, worth_saving
-from crossent.kernels.linear.tiling import LinearSettings
-from crossent.kernels.stages import Results
+from crossent.kernels.stages import Kernel, Results
 
 
 class Differentiable:
@@ -25,26 +25,64 @@ class Differentiable:
         inputs: Values,
         tracked: tuple[Operand, ...],
     ) -> None:
-        self.wanted, self.tracked = wanted, tracked
+        self.tracked, self.settings = tracked, recipe.linear
+        self.gradients = tuple(operand.gradient for operand in tracked)
+        self.measures = recipe.measures
         self.tensors = [operand for operand, value in inputs.items() if isinstance(value, Tensor)]
         self.numbers = {o: value for o, value in inputs.items() if o not in self.tensors}
-        self.settings = settings = recipe.linear
         self.is_early = _forms_gradients_early(recipe, inputs, tracked)
-        self.seed: Results = {}
-        self.saved: tuple[Operand, ...] = ()
-        if self.is_early:
-            self.seed[wanted[0].gradient] = 1.0
-            extra: tuple[Operand, ...] = tuple(operand.gradient for operand in tracked)
-            settings = settings and settings._replace(unrounded=True)
-        else:
-            measures = tuple(result for result in wanted if result.holds is Holds.REAL)
-            self.saved = worth_saving(measures, tuple(inputs), tracked)
-            extra = tuple(operand for operand in self.saved if operand not in wanted)
-        self.forward = back_ends.kernel_for((*wanted, *extra), {**inputs, **self.seed}, settings)
+        self.seed: Results = {wanted[0].gradient: 1.0} if self.is_early else {}
+        extra = (
+            self.gradients if self.is_early else worth_saving(self.measures, (*inputs,), tracked)
+        )
+        self.saved = self.tensors if self.is_early else [*self.tensors, *extra]
+        settings = recipe.linear and recipe.linear._replace(unrounded=self.is_early)
+        asked = tuple(dict.fromkeys((*wanted, *extra)))
+        self.forward = back_ends.kernel_for(asked, {**inputs, **self.seed}, settings)
+
+        self._given = [*self.saved, *(measure.gradient for measure in self.measures)]
+        self.is_one_kernel = all(one.kind is Kind.FULL and one.leads for one in tracked)
+        self._kernels: dict[Any, Kernel] = {}
 
     def __call__(self, inputs: Values, out: Array) -> Results:
-        found = _Function.apply(self, inputs, *[inputs[operand] for operand in self.tracked])  # type: ignore[no-untyped-call]
-        return dict(zip(self.wanted, found, strict=True))
+        known = {**inputs, **self.seed}
+        _apply(self, known, *map(known.get, self.tracked))
+        return known
+
+    def backward(self, saved: Sequence[Tensor], upstream: Sequence[Any]) -> list[Any]:
+        """A pass that just runs, on plain tensors. Like the forward one, it is planned once."""
+        tensors = (*saved, *upstream)
+        inputs = {o: one for o, one in zip(self._given, tensors, strict=True) if one is not None}
+        inputs |= self.numbers
+        # Hooks may have changed what was saved.
+        key = tuple(
+            [one if one is None else (one.dtype, one.shape, one.stride()) for one in tensors]
+        )
+        kernel = self._kernels.get(key)
+        if kernel is None:
+            kernel = self._kernels[key] = devices.kernel_for(self.gradients, inputs)
+        return [*map(kernel(inputs, None).get, self.gradients)]
+
+    def any_backward(
+        self, tensors: Sequence[Tensor], gradients: Sequence[Any], again: bool
+    ) -> list[Any]:
+        """With `again`, it will be differentiated, which must pass through the statistics."""
+        saved = dict(zip(self.saved, tensors, strict=True))
+        inputs = {operand: saved.pop(operand) for operand in self.tensors} | self.numbers
+        upstream = {
+            m: _dense(one)
+            for m, one in zip(self.measures, gradients, strict=True)
+            if one is not None
+        }
+        back_end = standard if again else back_ends.choose({**inputs, **upstream})
+
+        def run(wanted: tuple[Operand, ...], given: Values) -> Results:
+            return back_ends.kernel_for(wanted, given, self.settings, back_end=back_end)(
+                given, None
+            )
+
+        found = pull_back(ARRAYS, run, inputs, {} if again else saved, upstream, self.tracked)
+        return [*map(found.get, self.tracked)]
 
 
 def _forms_gradients_early(recipe: Recipe, inputs: Values, tracked: tuple[Operand, ...]) -> bool:
@@ -58,56 +96,42 @@ def _forms_gradients_early(recipe: Recipe, inputs: Values, tracked: tuple[Operan
     if recipe.linear is not None:
         by_layer = all(operand.kind is Kind.LAYER for operand in tracked)
         return by_layer and devices.has_room_for_rows(lead, recipe.linear)
-    # A 16-bit gradient could not be scaled afterwards without losing digits.
-    is_wide = lead.itemsize >= 4
-    return (
-        tracked == (LOGITS,) and is_wide and devices.has_cpu_kernels(lead) and not modes.is_traced()
-    )
+    # float16 lacks the range for a gradient that is scaled afterwards.
+    is_useful = tracked == (LOGITS,) and lead.dtype is not torch.float16
+    return is_useful and devices.has_cpu_kernels(lead) and not modes.is_traced()
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Differentiable, inputs: Values, *tracked: Tensor) -> Any:
-        results = call.forward({**inputs, **call.seed}, None)
-        ctx.call, ctx.early = call, None
-        if call.is_early:
-            ctx.early = [(results[o.gradient], inputs[o].dtype) for o in call.tracked]
-        ctx.save_for_backward(*[inputs[o] for o in call.tensors], *[results[o] for o in call.saved])
+    def forward(ctx: Any, call: Differentiable, known: Results, *tracked: Tensor) -> Any:
+        """The results are added to `known`."""
+        known |= call.forward(known, None)
+        ctx.call = call
+        ctx.early = [*map(known.get, call.gradients)] if call.is_early else None
+        ctx.save_for_backward(*map(known.get, call.saved))
         ctx.set_materialize_grads(False)
-        return tuple([results[result] for result in call.wanted])
+        return tuple(map(known.get, call.measures))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         call: Differentiable = ctx.call
-        upstream = {
-            result: _dense(gradient)
-            for result, gradient in zip(call.wanted, gradients, strict=True)
-            if gradient is not None and result.holds is Holds.REAL
-        }
-        if not upstream:
+        given = [one for one in upstream if one is not None]
+        if not given:
             return (None,) * (2 + len(call.tracked))
-        again = torch.is_grad_enabled() or modes.is_transformed()
-        again = again or any(map(modes.is_batched, upstream.values()))
+        is_plain = modes.is_ordinary() and all(map(modes.is_plain, given))
+        again = torch.is_grad_enabled() or any(map(modes.is_batched, given))
+        again = again or (not is_plain and modes.is_transformed())
         if ctx.early is not None and not again:
             # They are handed over without a copy; a second backward pass recomputes them.
             early, ctx.early = ctx.early, None
-            return None, None, *_scaled(early, upstream[call.wanted[0]])
-
-        tensors = iter(ctx.saved_tensors)
-        inputs = {operand: next(tensors) for operand in call.tensors} | call.numbers
-        # A second derivative has to pass through the statistics.
-        saved = {} if again else dict(zip(call.saved, tensors, strict=True))
-        back_end = standard if again else back_ends.choose({**inputs, **upstream})
-        found = pull_back(
-            ARRAYS, _run(back_end, call.settings), inputs, saved, upstream, call.tracked
-        )
-        return None, None, *map(found.get, call.tracked)
+            return None, None, *_scaled(early, _dense(given[0]), is_plain)
+        saved = ctx.saved_tensors
+        if call.is_one_kernel and is_plain and not again and all(map(modes.has_memory, saved)):
+            return None, None, *call.backward(saved, upstream)
+        return None, None, *call.any_backward(saved, upstream, again)
 
 
-def _run(back_end: Any, settings: LinearSettings | None) -> Any:
-    if settings is None:
-        return back_end.run
-    return lambda wanted, inputs: back_end.run_linear(wanted, inputs, settings)
+_apply = modes.direct_apply(_Function)
 
 
 def _dense(gradient: Tensor) -> Tensor:
@@ -116,12 +140,8 @@ def _dense(gradient: Tensor) -> Tensor:
     return gradient.clone() if modes.is_lazy(gradient) else gradient
 
 
-def _scaled(early: list[tuple[Tensor, torch.dtype]], factor: Tensor) -> list[Tensor]:
-    if modes.is_traced() or not modes.has_memory(factor):
-        return [(gradient * factor).to(dtype) for gradient, dtype in early]
-    if not factor.is_cpu or factor.item() != 1.0:
-        for gradient, _ in early:
-            gradient.mul_(factor)
-    return [
-        gradient if gradient.dtype == dtype else gradient.to(dtype) for gradient, dtype in early
-    ]
+def _scaled(early: list[Tensor], factor: Tensor, is_plain: bool) -> list[Tensor]:
+    """Autograd rounds a layer's float32 sums to the types of its parts."""
+    if is_plain and factor.is_cpu and factor.item() == 1.0:
+        return early
+    return [gradient.mul_(factor) if is_plain else gradient * factor for gradient in early]

@@ -13,7 +13,12 @@ in_torch_func = torch._C._are_functorch_transforms_active
 
 def is_ordinary() -> bool:
     """Whether operations just run, with at most autograd's record."""
-    return not (_count_dispatch_modes() or is_jit_tracing() or is_transformed())
+    return not (
+        _count_dispatch_modes()
+        or is_jit_tracing()
+        or forward_ad._current_level >= 0
+        or in_torch_func()
+    )
 
 
 def is_transformed() -> bool:
@@ -31,6 +36,11 @@ def is_exported() -> bool:
     return is_jit_tracing() or torch.compiler.is_exporting()
 
 
+def direct_apply(function: Any) -> Any:
+    """`function.apply` without its 5 us of care for `torch.func`, which never gets that far."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory does not hold its values."""
     return tensor.is_neg() or tensor._is_zerotensor()
@@ -43,8 +53,11 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether it is a dense tensor whose memory holds its values."""
-    is_dense = has_memory(value) and value.layout is torch.strided and not value.is_nested
-    return is_dense and not (value.is_neg() or value._is_zerotensor())
+    return (
+        type(value) in _PLAIN
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_nested or value.is_neg() or value._is_zerotensor())
+    )
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
