@@ -76,11 +76,17 @@ def _surprisal(row: Row) -> Array:
     return P.log_sum(row) + P.stretch(row, top - at_label)
 
 
+@once
+def _slope_at_label(row: Row) -> Array:
+    logit = row[_AT_LABEL]
+    return P.excess_of(row, logit, P.probability_of(row, logit), 1.0, 1.0)
+
+
 SURPRISAL = Measure(
     "surprisal",
     Kind.PER_ROW,
     value=_surprisal,
-    slopes={P.z: lambda at: at.xp.where(is_label(at), P.excess(at, 1.0, 1.0), P.probability(at))},
+    slopes={P.z: lambda at: at.xp.where(is_label(at), _slope_at_label(at.row), P.probability(at))},
     steepest=lambda row: 1.0,
 )
 

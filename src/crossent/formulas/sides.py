@@ -186,15 +186,21 @@ class Side:
     def probability(self, at: At) -> Array:
         return self.lifted(at) * self._probability_of_lifted(at.row)
 
+    def probability_of(self, row: Row, logit: Array) -> Array:
+        return self._exp(row, self.squash(row, logit)) * self._probability_of_lifted(row)
+
     def log_probability(self, at: At) -> Array:
         return self.gap(at) - self.log_sum(at.row)
 
     def excess(self, at: At, mass: Array, target: Array) -> Array:
+        return self.excess_of(at.row, at[self.logits], self.probability(at), mass, target)
+
+    def excess_of(self, row: Row, logit: Array, p: Array, mass: Array, target: Array) -> Array:
         """`mass * p - target`. Where p is near 1, it is formed from the other classes' sum."""
-        xp, rest = at.xp, self.checked_rest(at.row)
-        leads = at[self.logits] == xp.where(rest < 1.0, at[self.peak], math.nan)
-        near_one = (mass - target) - mass * (rest * self.peak_probability(at.row))
-        return xp.where(leads, near_one, mass * self.probability(at) - target)
+        xp, rest = row.xp, self.checked_rest(row)
+        leads = logit == xp.where(rest < 1.0, row[self.peak], math.nan)
+        near_one = (mass - target) - mass * (rest * self.peak_probability(row))
+        return xp.where(leads, near_one, mass * p - target)
 
 
 P, Q = Side("", LOGITS), Side("q_", Q_LOGITS)

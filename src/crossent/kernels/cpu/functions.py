@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from crossent.kernels.cpu.vectors import FLOAT64, INT64, DType, Operand, Value, intrinsic, opaque
+from crossent.kernels.cpu.vectors import FLOAT64, INT64, DType, Operand, Value, intrinsic
 from crossent.kernels.cpu.vectors import where as where
 
 finfo, int64 = np.finfo, INT64
@@ -102,13 +102,14 @@ def lifted_exp(x: Value, top: Value, scale: Value | None = None) -> Value:
 
     # n must stay small. A large top is within twice of every x in reach, and subtracts exactly.
     origin = where(abs(top) > 2.0 * reach, top, 0.0)
-    x, top = x - origin, top - origin
-    n, power = _to_integer(x, per_step, _LIFT - _to_integer(top, per_step)[0])
+    bias = _LIFT - _to_integer(top - origin, per_step)[0]
+    # Here the power's exponent field is 0, and so is the power. This order lets NaN through.
+    x = maximum((bias + (finfo(x.dtype).maxexp - 1)) * -coarse, x - origin)
+    n, power = _to_integer(x, per_step, bias)
     r = _multiply_add(n, -fine, _multiply_add(n, -coarse, x))
     if scale is not None:
         r = r * scale
-    value = _polynomial(r, [1.0, *_EXPM1_OVER_R[x.dtype.itemsize]]) * power
-    return opaque(where(x < top - reach, 0.0, value))
+    return _polynomial(r, [1.0, *_EXPM1_OVER_R[x.dtype.itemsize]]) * power
 
 
 def exp(x: Value) -> Value:

@@ -1,5 +1,6 @@
 """Reading and writing array elements of any stored type, converted in registers."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from crossent.kernels.cpu.vectors import (
     Value,
     branch,
     load,
+    only_if,
     store,
     where,
 )
@@ -55,14 +57,20 @@ class Storage(NamedTuple):
     def write(self, address: Value, value: Value, count: Value | None = None) -> None:
         raw = self._encode(value.broadcast(self.lanes))
 
-        def put(mask: Value | None) -> State:
-            store(address, raw, mask)
-            return {}
-
         if count is None or self.processor.has_masks:
-            put(self._mask(count))
+            store(address, raw, self._mask(count))
         else:
-            branch(count >= self.lanes, lambda: put(None), lambda: put(self._mask(count)))
+            only_if(count >= self.lanes, lambda: store(address, raw))
+            only_if(count < self.lanes, lambda: self._write_in_pieces(address, raw, count))
+
+    def _write_in_pieces(self, address: Value, raw: Value, count: Value) -> None:
+        """Half a vector, a quarter and so on. AMD's masked store of AVX takes some 40 cycles."""
+        while raw.lanes > 1:
+            half = raw.lanes // 2
+            low, high = raw.shuffle(range(half)), raw.shuffle(range(half, raw.lanes))
+            has_half = (count & half) != 0
+            only_if(has_half, partial(store, address, low))
+            address, raw = address + (count & half) * self.itemsize, where(has_half, high, low)
 
     def _mask(self, count: Value | None) -> Value | None:
         return None if count is None else first_lanes(count, self.lanes)

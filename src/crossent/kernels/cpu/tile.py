@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from crossent.formulas.operands import Kind, Operand, Values
 from crossent.formulas.tile import Namespace, Point, Summary
 from crossent.kernels.cpu import functions as xp
@@ -64,6 +66,7 @@ class VectorTile:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.matrices = frame, frame.inputs | frame.outputs
         self.given, self.dtype, self.classes = frame.given, frame.dtype, frame.classes
+        self.counter = np.dtype(f"i{frame.dtype.itemsize}")
         self.step = 1 if self.rows_in_lanes else frame.lanes
         self.full_inputs = [operand for operand in frame.inputs if operand.kind is Kind.FULL]
         kept = self.most_classes if frame.outputs else None
@@ -228,7 +231,7 @@ class Span(NamedTuple):
         tile, known = self.tile, len(self.tile.memo.reads)
         zeros = {
             k: term.constant(
-                [0] * tile.frame.lanes, tile.dtype if term.dtype == BOOL else tile.wide
+                [0] * tile.frame.lanes, tile.counter if term.dtype == BOOL else tile.wide
             )
             for k, term in enumerate(terms(self.sample()))
         }
@@ -271,8 +274,8 @@ def _add(total: Value, terms: list[Value]) -> Value:
     if terms[0].dtype != BOOL:
         added: Value = total + _pairwise(terms, operator.add).astype(total.dtype)
         return added
-    for term in terms:  # One masked addition each. A block's count is exact in float32.
-        total = xp.where(term, total + 1.0, total)
+    for term in terms:
+        total = total + term.astype(total.dtype)
     return total
 
 

@@ -152,15 +152,6 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     return left.holding(left.builder.select(condition.broadcast(lanes).ir, left.ir, right.ir))
 
 
-def opaque(value: Value) -> Value:
-    """The same value, kept from being merged with its uses.
-
-    Two selections cost less than one on a combined mask, which is what LLVM would make of them.
-    """
-    name = f"llvm.arithmetic.fence.{_suffix(value)}"
-    return value.holding(_call(value.builder, name, value.ir.type, value.ir))
-
-
 def _suffix(value: Value) -> str:
     element = f"{'f' if value.dtype.kind == 'f' else 'i'}{8 * value.dtype.itemsize}"
     return element if value.lanes == 1 else f"v{value.lanes}{element}"
