@@ -35,12 +35,19 @@ class Textbook:
         return (p * (p / q).log()).sum(-1)
 
 
+def _joined(log_prob, log_rest):
+    return log_prob[..., 0] + 2 * log_rest
+
+
 # Of a library, logits, labels and probabilities. The masked ones meet large upstream gradients.
 MASKED = {
     "softmax": lambda lib, x, y, p: lib.softmax(x, temperature=0.7) * p,
     "logsumexp": lambda lib, x, y, p: lib.logsumexp(x, softcap=3.0),
     "softmax_entropy": lambda lib, x, y, p: lib.softmax_entropy(x, base=2),
     "kl": lambda lib, x, y, p: lib.softmax_kl_divergence(x, p),
+    "js": lambda lib, x, y, p: lib.softmax_js_divergence(x, p, beta=0.3),
+    "temperatures": lambda lib, x, y, p: lib.softmax_entropy(x, temperature=x[..., 0] ** 2 + 0.5),
+    "log_probs_at": lambda lib, x, y, p: _joined(*lib.log_probs_at(x, y[..., None])),
     "token_stats": lambda lib, x, y, p: sum(lib.token_stats(x, y, shift=True)[:3]),
     "loss": lambda lib, x, y, p: lib.softmax_cross_entropy(x, y, label_smoothing=0.1, z_loss=0.1),
     "sequence_loss": lambda lib, x, y, p: lib.sequence_loss(x, y, p[..., 0]),

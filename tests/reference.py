@@ -28,6 +28,7 @@ def transformed(logits, logit_scale=1.0, softcap=None, temperature=1.0):
     masked = logits == -math.inf
     z = logits.masked_fill(masked, 0.0) * logit_scale
     z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    temperature = temperature[..., None] if torch.is_tensor(temperature) else temperature
     return (z / temperature).masked_fill(masked, -math.inf)
 
 
@@ -56,6 +57,25 @@ def softmax_kl_divergence(p_logits, q_logits, base=math.e, temperature=1.0, **op
     log_p = log_softmax(p_logits, temperature=temperature, **p)
     log_q = log_softmax(q_logits, temperature=temperature, **q)
     return (log_p.exp() * (_finite(log_p) - _finite(log_q))).sum(-1) / math.log(base)
+
+
+def softmax_js_divergence(p_logits, q_logits, beta=0.5, base=math.e, temperature=1.0, **options):
+    p, q = ({k[2:]: v for k, v in options.items() if k[0] == side} for side in "pq")
+    log_p = log_softmax(p_logits, temperature=temperature, **p)
+    log_q = log_softmax(q_logits, temperature=temperature, **q)
+    mixed = beta * log_p.exp() + (1 - beta) * log_q.exp()
+    log_m = mixed.masked_fill(mixed == 0, 1.0).log()
+    parts = [(side.exp() * (_finite(side) - log_m)).sum(-1) for side in (log_p, log_q)]
+    return (beta * parts[0] + (1 - beta) * parts[1]) / math.log(base)
+
+
+def log_probs_at(logits, ids, base=math.e, **transform):
+    counted = (ids >= 0).any(-1)
+    log_p = log_softmax(logits.where(counted[..., None], 0.0), **transform)
+    chosen = (ids[..., None] == torch.arange(logits.shape[-1])).any(-2)
+    rest = log_p.masked_fill(chosen, -math.inf).logsumexp(-1).where(counted, 0.0)
+    picked = log_p.gather(-1, ids.long().clamp(min=0)).where(ids >= 0, 0.0)
+    return picked / math.log(base), rest / math.log(base)
 
 
 def _shifted(values, fill):

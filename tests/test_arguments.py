@@ -17,7 +17,7 @@ SEQUENCES = np.random.default_rng(0).standard_normal((2, 3, 4))
         ({"temperature": 0}, "temperature must be a finite number"),
         ({"logit_scale": -1}, "logit_scale must be"),
         ({"softcap": np.nan}, "softcap must be"),
-        ({"temperature": np.ones(2)}, "temperature must be a Python number"),
+        ({"softcap": np.ones(2)}, "softcap must be a Python number"),
         ({"label_smoothing": 1.5}, "label_smoothing must be a finite number from 0 to 1"),
         ({"z_loss": -1}, "z_loss must be"),
         ({"reduction": "batchmean"}, "'batchmean'"),

@@ -49,7 +49,9 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("module", ["probabilities", "logits", "sequence", "linear"])
+@pytest.mark.parametrize(
+    "module", ["probabilities", "logits", "sequence", "linear", "divergences", "picks"]
+)
 def test_docstrings(module):
     failed, attempted = doctest.testmod(getattr(crossent, module))
     assert attempted

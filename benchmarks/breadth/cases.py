@@ -52,7 +52,7 @@ class Data(dict):
             case "y":
                 return rng.integers(classes, size=rows)
             case "ids":
-                count = min(classes, 16)
+                count = min(classes // 2, 16)
                 return (self["y"][:, None] + np.arange(count) * (classes // count)) % classes
             case "class_weights":
                 return rng.random(classes, np.float32) + np.float32(0.5)
@@ -68,6 +68,8 @@ class Data(dict):
                 return rng.standard_normal((rows, self.width), np.float32)
             case "weight" | "other_weight":
                 return rng.standard_normal((classes, self.width), np.float32) * self.width**-0.5
+            case "first" | "second":
+                return rng.standard_normal((self.width,) * 2, np.float32) * self.width**-0.5
         raise KeyError(name)
 
 

@@ -1,7 +1,7 @@
 """Tensors, beside eager PyTorch, with and without a backward pass."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -20,6 +20,18 @@ def entropy(x):
 def divergence(x, other):
     log_p, log_q = x.log_softmax(-1), other.log_softmax(-1)
     return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
+
+
+def jensen_shannon(x, other):
+    log_p, log_q = x.log_softmax(-1), other.log_softmax(-1)
+    log_m = torch.logaddexp(log_p, log_q) - np.log(2)
+    return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1) / 2
+
+
+def log_probs_at(x, ids):
+    return x.log_softmax(-1).gather(-1, ids), x.scatter(-1, ids, -torch.inf).logsumexp(
+        -1
+    ) - x.logsumexp(-1)
 
 
 def token_stats(x, y):
@@ -55,6 +67,8 @@ PAIRS = {
     "logsumexp": Pair(crossent.logsumexp, lambda x: x.logsumexp(-1)),
     "softmax_entropy": Pair(crossent.softmax_entropy, entropy),
     "softmax_kl_divergence": Pair(crossent.softmax_kl_divergence, divergence),
+    "softmax_js_divergence": Pair(crossent.softmax_js_divergence, jensen_shannon),
+    "log_probs_at": Pair(crossent.log_probs_at, log_probs_at),
     "information": Pair(crossent.information, lambda p: -p.log()),
     "entropy": Pair(crossent.entropy, lambda p: -(p * p.log()).sum(-1)),
     "cross_entropy": Pair(crossent.cross_entropy, lambda p, q: -(p * q.log()).sum(-1), 2),
@@ -70,9 +84,11 @@ def with_backward(line: Callable, tensors: list[torch.Tensor], by: int) -> Calla
         found = line(*leaves, *tensors[by:])
         return found[0] if isinstance(found, tuple) else found
 
-    like = first()
-    upstream = torch.rand(like.shape, generator=torch.manual_seed(0)).to(like.dtype)
-    return lambda: torch.autograd.grad(first(), leaves, upstream if like.ndim else None)
+    @cache
+    def upstream(shape, dtype):
+        return torch.rand(shape, generator=torch.manual_seed(0)).to(dtype) if shape else None
+
+    return lambda: torch.autograd.grad(found := first(), leaves, upstream(found.shape, found.dtype))
 
 
 def cases(rng: np.random.Generator) -> Iterator[Case]:

@@ -3,11 +3,17 @@
 from importlib import import_module
 from types import ModuleType
 
+from crossent.divergences import (
+    linear_js_divergence,
+    linear_kl_divergence,
+    softmax_js_divergence,
+    softmax_kl_divergence,
+)
 from crossent.kernels.cpu.threads import get_num_threads, set_num_threads
 from crossent.linear import (
     linear_cross_entropy,
     linear_cross_entropy_and_grad,
-    linear_kl_divergence,
+    linear_cross_entropy_and_stats,
     linear_token_stats,
 )
 from crossent.logits import (
@@ -17,18 +23,20 @@ from crossent.logits import (
     softmax_cross_entropy,
     softmax_cross_entropy_and_grad,
     softmax_entropy,
-    softmax_kl_divergence,
     token_stats,
 )
+from crossent.picks import linear_log_probs_at, linear_top_k, log_probs_at
 from crossent.probabilities import cross_entropy, entropy, information, kl_divergence
-from crossent.results import LinearGradients, TokenStats
+from crossent.results import LinearGradients, LogProbs, TokenStats, TopK
 from crossent.sequence import sequence_loss, sequence_loss_and_grad
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LinearGradients",
+    "LogProbs",
     "TokenStats",
+    "TopK",
     "cross_entropy",
     "entropy",
     "get_num_threads",
@@ -36,8 +44,13 @@ __all__ = [
     "kl_divergence",
     "linear_cross_entropy",
     "linear_cross_entropy_and_grad",
+    "linear_cross_entropy_and_stats",
+    "linear_js_divergence",
     "linear_kl_divergence",
+    "linear_log_probs_at",
     "linear_token_stats",
+    "linear_top_k",
+    "log_probs_at",
     "log_softmax",
     "logsumexp",
     "sequence_loss",
@@ -47,6 +60,7 @@ __all__ = [
     "softmax_cross_entropy",
     "softmax_cross_entropy_and_grad",
     "softmax_entropy",
+    "softmax_js_divergence",
     "softmax_kl_divergence",
     "token_stats",
 ]

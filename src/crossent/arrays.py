@@ -69,6 +69,17 @@ class Arrays(ABC):
         """Along the last axis."""
         return self.xp.take_along_axis(array, indices, axis=-1)
 
+    def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
+        """Along the last axis. An index may be repeated."""
+        raise NotImplementedError
+
+    def largest(self, array: Array, count: int) -> Array:
+        """Where the largest values along the last axis are, largest first."""
+        raise NotImplementedError
+
+    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        return hidden @ weight.T if bias is None else hidden @ weight.T + bias
+
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         """A sum in the widest type."""
         return self.xp.sum(self.xp.astype(values, self.widest_type(values)), axis=axis)

@@ -37,7 +37,7 @@ def linear_cross_entropy(
     shift: bool = False,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
     workspace: int | None = None,
     group: Any = None,
 ) -> Array:
@@ -51,8 +51,8 @@ def linear_cross_entropy(
     layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    options = workspace, shard, (logit_scale, softcap, temperature), loss
-    return evaluate(read.loss, values, options)
+    options = workspace, shard, (logit_scale, softcap), loss
+    return evaluate(read.loss, values, options, temperature)
 
 
 @without_autograph
@@ -74,7 +74,7 @@ def linear_cross_entropy_and_grad(
     shift: bool = False,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
     workspace: int | None = None,
     group: Any = None,
     wrt: Collection[str] = LinearGradients._fields,
@@ -93,9 +93,48 @@ def linear_cross_entropy_and_grad(
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     wanted = tuple(name in wrt for name in LinearGradients._fields)
-    options = workspace, shard, (logit_scale, softcap, temperature), loss, wanted
-    value, gradients = evaluate(read.loss_and_gradients, values, options)
+    options = workspace, shard, (logit_scale, softcap), loss, wanted
+    value, gradients = evaluate(read.loss_and_gradients, values, options, temperature)
     return value, LinearGradients(*map(placed_like, gradients, (hidden, weight, bias)))
+
+
+@without_autograph
+def linear_cross_entropy_and_stats(
+    hidden: Any,
+    weight: Any,
+    targets: Any,
+    *,
+    bias: Any = None,
+    base: float = math.e,
+    weights: Any = None,
+    class_weights: Any = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
+    reduction: Reduction = "mean",
+    normalizer: Any = None,
+    shift: bool = False,
+    logit_scale: float | None = None,
+    softcap: float | None = None,
+    temperature: Any = None,
+    workspace: int | None = None,
+    group: Any = None,
+) -> tuple[Array, TokenStats]:
+    """`linear_cross_entropy` and `linear_token_stats`, for the matrix products of the loss alone.
+
+    Only the loss is differentiable. Rows that it does not count have statistics of 0.
+
+    >>> loss, stats = linear_cross_entropy_and_stats([[1.0]], [[0.0], [2.0]], [1])
+    >>> stats.argmax
+    array([1])
+    """
+    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
+    values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
+    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
+    options = workspace, shard, (logit_scale, softcap), loss
+    both: tuple[Array, TokenStats] = evaluate(read.loss_and_stats, values, options, temperature)
+    return both
 
 
 @without_autograph
@@ -110,7 +149,7 @@ def linear_token_stats(
     shift: bool = False,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
     workspace: int | None = None,
     group: Any = None,
 ) -> TokenStats:
@@ -120,34 +159,6 @@ def linear_token_stats(
     array([-1.])
     """
     layer, shard = local_parts((hidden, weight, bias), group, (targets,))
-    options = workspace, shard, (logit_scale, softcap, temperature), base, ignore_index, shift
-    stats: TokenStats = evaluate(read.token_stats, (*layer, targets), options)
+    options = workspace, shard, (logit_scale, softcap), base, ignore_index, shift
+    stats: TokenStats = evaluate(read.token_stats, (*layer, targets), options, temperature)
     return stats
-
-
-@without_autograph
-def linear_kl_divergence(
-    p_hidden: Any,
-    p_weight: Any,
-    q_hidden: Any,
-    q_weight: Any,
-    *,
-    p_bias: Any = None,
-    q_bias: Any = None,
-    base: float = math.e,
-    p_logit_scale: float | None = None,
-    q_logit_scale: float | None = None,
-    p_softcap: float | None = None,
-    q_softcap: float | None = None,
-    temperature: float | None = None,
-    workspace: int | None = None,
-    group: Any = None,
-) -> Array:
-    """`softmax_kl_divergence` of two linear layers' logits. Their hidden sizes may differ.
-
-    >>> linear_kl_divergence([[1.0]], [[0.0], [0.0]], [[1.0, 1.0]], [[1.0, 0.0], [0.0, 1.0]])
-    array([0.])
-    """
-    layers, shard = local_parts((p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, ())
-    transforms = (p_logit_scale, p_softcap, temperature), (q_logit_scale, q_softcap, temperature)
-    return evaluate(read.divergence, layers, (workspace, shard, base, *transforms))

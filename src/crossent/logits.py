@@ -1,4 +1,4 @@
-"""Softmax, entropy, KL divergence and cross-entropy of logits.
+"""Softmax, entropy and cross-entropy of logits.
 
 All take `logit_scale`, `softcap` and `temperature`, which turn each logit x into
 `softcap * tanh(logit_scale * x / softcap) / temperature`. A logit of -inf masks its class.
@@ -23,7 +23,7 @@ def softmax(
     axis: Axis = -1,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
     out: Array = None,
 ) -> Array:
     """Probabilities: `exp(z) / sum(exp(z))`. `out` may be `logits`.
@@ -31,7 +31,7 @@ def softmax(
     >>> softmax([3.0, 1.0, -3.0]).round(6)
     array([0.878878, 0.118943, 0.002179])
     """
-    return evaluate_into(out, read.softmax, (logits,), (axis, (logit_scale, softcap, temperature)))
+    return evaluate_into(out, read.softmax, (logits,), (axis, (logit_scale, softcap)), temperature)
 
 
 @without_autograph
@@ -42,7 +42,7 @@ def log_softmax(
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
     out: Array = None,
 ) -> Array:
     """Log-probabilities: `z - logsumexp(z)`, exact near 0 too. `out` may be `logits`.
@@ -50,8 +50,8 @@ def log_softmax(
     >>> print(f"{log_softmax([50.0, 0.0])[0]:.5e}")
     -1.92875e-22
     """
-    options = axis, base, (logit_scale, softcap, temperature)
-    return evaluate_into(out, read.log_softmax, (logits,), options)
+    options = axis, base, (logit_scale, softcap)
+    return evaluate_into(out, read.log_softmax, (logits,), options, temperature)
 
 
 @without_autograph
@@ -63,15 +63,15 @@ def logsumexp(
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
 ) -> Array:
     """`log(sum(exp(z)))` of each row.
 
     >>> print(f"{logsumexp([1000.0, 1000.0]):.6f}")
     1000.693147
     """
-    options = axis, keepdims, base, (logit_scale, softcap, temperature)
-    return evaluate(read.logsumexp, (logits,), options)
+    options = axis, keepdims, base, (logit_scale, softcap)
+    return evaluate(read.logsumexp, (logits,), options, temperature)
 
 
 @without_autograph
@@ -83,38 +83,15 @@ def softmax_entropy(
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
 ) -> Array:
     """The entropy of each row's softmax, with no probabilities stored.
 
     >>> print(softmax_entropy([7.0, 7.0, -math.inf], base=2))
     1.0
     """
-    options = axis, keepdims, base, (logit_scale, softcap, temperature)
-    return evaluate(read.softmax_entropy, (logits,), options)
-
-
-@without_autograph
-def softmax_kl_divergence(
-    p_logits: Any,
-    q_logits: Any,
-    *,
-    axis: Axis = -1,
-    keepdims: bool = False,
-    base: float = math.e,
-    p_logit_scale: float | None = None,
-    q_logit_scale: float | None = None,
-    p_softcap: float | None = None,
-    q_softcap: float | None = None,
-    temperature: float | None = None,
-) -> Array:
-    """KL(softmax(p_logits), softmax(q_logits)) of each row. In distillation p is the teacher.
-
-    >>> print(f"{softmax_kl_divergence([0.0, 0.0], [0.0, math.log(3)], base=2):.6f}")
-    0.207519
-    """
-    transforms = (p_logit_scale, p_softcap, temperature), (q_logit_scale, q_softcap, temperature)
-    return evaluate(read.divergence, (p_logits, q_logits), (axis, keepdims, base, *transforms))
+    options = axis, keepdims, base, (logit_scale, softcap)
+    return evaluate(read.softmax_entropy, (logits,), options, temperature)
 
 
 @without_autograph
@@ -129,7 +106,7 @@ def token_stats(
     shift: bool = False,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
 ) -> TokenStats:
     """Each row's log-probability of its label, entropy, logsumexp and argmax, in one pass.
 
@@ -139,8 +116,8 @@ def token_stats(
     >>> stats.log_prob, stats.entropy
     (array([-1.,  0.]), array([1., 0.]))
     """
-    options = axis, keepdims, base, ignore_index, shift, (logit_scale, softcap, temperature)
-    stats: TokenStats = evaluate(read.token_stats, (logits, targets), options)
+    options = axis, keepdims, base, ignore_index, shift, (logit_scale, softcap)
+    stats: TokenStats = evaluate(read.token_stats, (logits, targets), options, temperature)
     return stats
 
 
@@ -162,7 +139,7 @@ def softmax_cross_entropy(
     shift: bool = False,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
 ) -> Array:
     """The cross-entropy loss: `-log softmax(z)[target]`, or `-sum(target * log softmax(z))`.
 
@@ -184,7 +161,7 @@ def softmax_cross_entropy(
     """
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    return evaluate(read.loss, values, (axis, (logit_scale, softcap, temperature), loss))
+    return evaluate(read.loss, values, (axis, (logit_scale, softcap), loss), temperature)
 
 
 @without_autograph
@@ -205,7 +182,7 @@ def softmax_cross_entropy_and_grad(
     shift: bool = False,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
     out: Array = None,
 ) -> tuple[Array, Array]:
     """`softmax_cross_entropy` and the gradient of its sum by the logits, without autograd.
@@ -218,6 +195,8 @@ def softmax_cross_entropy_and_grad(
     """
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    options = axis, (logit_scale, softcap, temperature), loss
-    both: tuple[Array, Array] = evaluate_into(out, read.loss_and_gradient, values, options)
+    options = axis, (logit_scale, softcap), loss
+    both: tuple[Array, Array] = evaluate_into(
+        out, read.loss_and_gradient, values, options, temperature
+    )
     return both

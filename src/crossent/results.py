@@ -22,3 +22,17 @@ class LinearGradients(NamedTuple):
     hidden: Array
     weight: Array
     bias: Array
+
+
+class LogProbs(NamedTuple):
+    log_prob: Array
+    """At each id, `[..., K]`."""
+    log_rest: Array
+    """The log of the probability of all the other classes, `[...]`."""
+
+
+class TopK(NamedTuple):
+    """Both are `[..., k]`, most probable first."""
+
+    ids: Array
+    log_prob: Array

@@ -24,7 +24,7 @@ def sequence_loss(
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
 ) -> Array:
     """The weighted cross-entropy of a batch of sequences.
 
@@ -46,10 +46,10 @@ def sequence_loss(
     1.0
     """
     flags = (average_across_timesteps, average_across_batch, sum_over_timesteps, sum_over_batch)
-    options = read.check_flags(flags), base, (logit_scale, softcap, temperature)
+    options = read.check_flags(flags), base, (logit_scale, softcap)
     if softmax_loss_function is None:
-        return evaluate(read.loss, (logits, targets, weights), options)
-    labels, rows = evaluate(read.flat_rows, (logits, targets, weights), options)
+        return evaluate(read.loss, (logits, targets, weights), options, temperature)
+    labels, rows = evaluate(read.flat_rows, (logits, targets, weights), (*options, temperature))
     losses = softmax_loss_function(labels=labels, logits=rows)
     return evaluate(read.given_losses, (logits, losses, weights), options)
 
@@ -69,7 +69,7 @@ def sequence_loss_and_grad(
     base: float = math.e,
     logit_scale: float | None = None,
     softcap: float | None = None,
-    temperature: float | None = None,
+    temperature: Any = None,
     out: Array = None,
 ) -> tuple[Array, Array]:
     """`sequence_loss` and the gradient of its sum by the logits, without autograd.
@@ -86,7 +86,9 @@ def sequence_loss_and_grad(
             "the gradient of a softmax_loss_function is not known; "
             "use sequence_loss with your framework's autograd"
         )
-    options = read.check_flags(flags), base, (logit_scale, softcap, temperature)
+    options = read.check_flags(flags), base, (logit_scale, softcap)
     values = logits, targets, weights
-    both: tuple[Array, Array] = evaluate_into(out, read.loss_and_gradient, values, options)
+    both: tuple[Array, Array] = evaluate_into(
+        out, read.loss_and_gradient, values, options, temperature
+    )
     return both

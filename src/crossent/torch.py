@@ -1,7 +1,8 @@
-"""Replacements for `torch.nn.functional.cross_entropy` and `torch.nn.CrossEntropyLoss`."""
+"""Replacements for PyTorch's cross-entropy functions, and for `torch.nn.CrossEntropyLoss`."""
 
 from typing import Any
 
+from crossent import linear
 from crossent.arguments import logits as read
 from crossent.arguments.argument import Argument, same_shape
 from crossent.arguments.losses import LossOptions
@@ -60,7 +61,44 @@ def _read_loss(
         soft_mean_by_rows=True,
     )
     axis = 1 if len(logits.shape) > 1 else 0
-    return read.loss(logits, target, None, weight, None, axis, (None, None, None), options)
+    return read.loss(logits, target, None, weight, None, axis, (None, None), options)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: Any = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+) -> Tensor:
+    """`torch.nn.functional.linear_cross_entropy`, with its arguments. `options` has no effect.
+
+    With probabilities as targets, or a weight of more than two axes, it stores the logits.
+    """
+    shape = (*input.shape[:-1], *linear_weight.shape[:-1])
+    if target.shape == shape and ignore_index is not None:
+        raise ValueError("ignore_index needs class indices, but target holds probabilities")
+    ignore_index = -100 if ignore_index is None else ignore_index
+    loss: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "reduction": reduction,
+        "label_smoothing": label_smoothing,
+    }
+    if target.shape != shape and linear_weight.ndim <= 2:
+        fused: Tensor = linear.linear_cross_entropy(
+            input, linear_weight, target, bias=linear_bias, class_weights=weight, **loss
+        )
+        return fused
+    if input.ndim > 2:
+        raise ValueError(f"input must be [batch, features] for such targets; got {input.shape}")
+    bias = None if linear_bias is None else linear_bias.flatten()
+    logits = torch.nn.functional.linear(input, linear_weight.flatten(0, -2), bias)
+    return cross_entropy(logits.reshape(shape), target, weight, **loss)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

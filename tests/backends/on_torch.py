@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from backends import Backend
-from crossent.frameworks.torch import devices
+from crossent.frameworks.torch import devices, products
 from crossent.frameworks.torch.engine import ENGINE
 
 
@@ -21,6 +21,10 @@ def choosing(**answers):
 class Torch(Backend):
     name = "torch"
     device = "cpu"
+
+    def context(self):
+        """The same products on every processor. tests/pytorch/test_products.py has the others."""
+        return mock.patch.object(products, "has_bfloat16", return_value=False)
 
     def array(self, values):
         values = values.copy(order="K")
@@ -51,8 +55,11 @@ class TorchPortable(Torch):
     name = "portable"
     lifts_exponentials = False
 
+    @contextmanager
     def context(self):
-        return choosing(has_cpu_kernels=False)
+        exact = mock.patch.object(products.TensorDevice, "multiplies", return_value=False)
+        with exact, choosing(has_cpu_kernels=False):
+            yield
 
 
 BACKENDS = [Torch(), TorchPortable()]

@@ -7,3 +7,17 @@ from backends import all_backends
 def backend(request):
     with request.param.context():
         yield request.param
+
+
+@pytest.fixture
+def autograd(backend):
+    if not backend.has_autograd:
+        pytest.skip("NumPy differentiates the loss alone, by its logits or its layer")
+    return backend
+
+
+@pytest.fixture
+def layered(backend):
+    if not backend.has_linear:
+        pytest.skip("this framework has no linear functions")
+    return backend

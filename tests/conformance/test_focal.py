@@ -38,16 +38,14 @@ def test_certain_confident_and_masked_labels(backend):
     assert_relative(gradient, [[0, 0], [-1.5 * np.exp(-30), 1.5 * np.exp(-30)], [-1, 1]])
 
 
-def test_of_a_linear_layer(backend):
-    if not backend.has_linear:
-        pytest.skip("this framework has no linear functions")
+def test_of_a_linear_layer(layered):
     layer = [RNG.standard_normal(shape, np.float32) for shape in ((7, 4), (50, 4))]
     labels, textbook = (
         RNG.integers(50, size=7),
         reference.of_linear(reference.softmax_cross_entropy),
     )
     (loss,), gradients = reference.evaluate(textbook, layer, 0.0, labels, focal_gamma=2.0)
-    found = backend.call(crossent.linear_cross_entropy_and_grad, *layer, labels, focal_gamma=2.0)
+    found = layered.call(crossent.linear_cross_entropy_and_grad, *layer, labels, focal_gamma=2.0)
     assert_relative(found[0], loss)
     for actual, expected in zip(found[1], gradients, strict=False):
         assert_rowwise(actual, expected, axis=None)

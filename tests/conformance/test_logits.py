@@ -328,9 +328,7 @@ def test_the_divergence_of_nearly_equal_logits(backend, width, size):
     assert_relative(backend.call(crossent.softmax_kl_divergence, p, q), expected, 1e-2)
 
 
-def test_a_row_of_masks_that_is_not_used_has_no_gradient(backend):
-    if not backend.has_autograd:
-        pytest.skip("NumPy has no gradient of logsumexp")
+def test_a_row_of_masks_that_is_not_used_has_no_gradient(autograd):
     logits = np.array([[0.0, 0.0], [-np.inf, -np.inf]])
-    _, (found,) = backend.gradients(lambda x: crossent.logsumexp(x)[0], [logits])
+    _, (found,) = autograd.gradients(lambda x: crossent.logsumexp(x)[0], [logits])
     assert_relative(found, [[0.5, 0.5], [0, 0]])

@@ -10,13 +10,6 @@ from compare import assert_relative, assert_rowwise
 LN2 = np.log(2)
 
 
-@pytest.fixture
-def autograd(backend):
-    if not backend.has_autograd:
-        pytest.skip("NumPy differentiates by the logits alone")
-    return backend
-
-
 def by_weights(function, *options):
     return lambda weights, logits, labels, **more: function(
         logits, labels, *options, weights=weights, **more

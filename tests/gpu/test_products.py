@@ -176,7 +176,7 @@ def dry_run(rows, hidden, classes, workspace, product_type=None):
     settings = LinearSettings(Shard.whole(classes), workspace, product_type)
     products = []
 
-    def multiply(self, left, right, out, scratch, add):
+    def multiply(self, left, right, out, add):
         products.append([(m.shape, m.stride(), m.storage_offset()) for m in (left, right, out)])
 
     def every_row(counted):

@@ -129,8 +129,8 @@ def test_activation_checkpointing(workspace):
 
 def test_what_has_no_derivative_is_refused():
     logits = randn(2, 3, 5)
-    with pytest.raises(ValueError, match="temperature must be a Python number"):
-        crossent.softmax(logits, temperature=randn())
+    with pytest.raises(ValueError, match="softcap must be a Python number"):
+        crossent.softmax(logits, softcap=randn())
     with pytest.raises(ValueError, match="out= cannot be differentiated"):
         crossent.softmax(logits, out=torch.empty_like(logits))
 

@@ -16,6 +16,14 @@ def refuse_label(labels: Host, bad: Host, classes: int | None, ignore_index: int
     )
 
 
+def refuse_id(worst: Host, bad: Host, classes: int | None) -> None:
+    position = _first(bad)
+    raise ValueError(
+        f"id out of range: {worst[position]} in row {_show(position)} is not one of the "
+        f"classes 0 to {(classes or 0) - 1}, nor the padding -1"
+    )
+
+
 def refuse_cancelling_weights() -> None:
     raise ValueError(
         "the weights of the counted rows cancel to 0, so their mean is not defined; "

@@ -6,12 +6,12 @@ from typing import Any
 
 from crossent.arguments.argument import Argument, check_shape
 from crossent.arguments.axes import Axes
+from crossent.arguments.divergences import check_vocabularies, read_divergence
 from crossent.arguments.logits import TOKEN_STATS
 from crossent.arguments.losses import LossOptions, read_loss, with_gradients
 from crossent.arguments.options import Transform, read_base, read_transform
 from crossent.arguments.recipe import Inputs, Recipe
 from crossent.arguments.targets import read_targets
-from crossent.formulas.divergence import DIVERGENCE
 from crossent.formulas.layers import LAYER, Q_LAYER, Layer
 from crossent.formulas.measures import in_unit
 from crossent.formulas.operands import Array
@@ -32,10 +32,10 @@ def loss(
     transform: Transform,
     options: tuple[Any, ...],
 ) -> Recipe:
-    inputs = _read_layer(LAYER, hidden, weight, bias, transform)
-    settings = _settings(weight, workspace, shard)
+    inputs = read_layer(LAYER, hidden, weight, bias, transform)
+    settings = read_settings(weight, workspace, shard)
     arguments = settings.shard.all_classes, targets, weights, class_weights, normalizer
-    recipe = read_loss(_axes(hidden), *arguments, LossOptions(*options), may_be_soft=False)
+    recipe = read_loss(hidden_axes(hidden), *arguments, LossOptions(*options), may_be_soft=False)
     return recipe._replace(inputs={**inputs, **recipe.inputs}, linear=settings)
 
 
@@ -52,6 +52,16 @@ def loss_and_gradients(*arguments: Any) -> Recipe:
     return with_gradients(recipe, *by)._replace(finish=finish)
 
 
+def loss_and_stats(*arguments: Any) -> Recipe:
+    """The arguments of `loss`."""
+    recipe, arrays = loss(*arguments), arguments[0].arrays
+
+    def finish(values: Sequence[Array], value: Array, *stats: Array) -> tuple[Array, TokenStats]:
+        return value, TokenStats(*map(arrays.stop_gradient, stats))
+
+    return recipe._replace(results=(*recipe.results, *TOKEN_STATS), finish=finish)
+
+
 def token_stats(
     hidden: Argument,
     weight: Argument,
@@ -64,10 +74,10 @@ def token_stats(
     ignore_index: int | None,
     shift: bool,
 ) -> Recipe:
-    inputs = _read_layer(LAYER, hidden, weight, bias, transform)
-    settings = _settings(weight, workspace, shard)
+    inputs = read_layer(LAYER, hidden, weight, bias, transform)
+    settings = read_settings(weight, workspace, shard)
     classes = settings.shard.all_classes
-    labels = read_targets(_axes(hidden), classes, targets, None, ignore_index, shift)
+    labels = read_targets(hidden_axes(hidden), classes, targets, None, ignore_index, shift)
     return Recipe(
         {**inputs, **labels.inputs, **read_base(base)},
         TOKEN_STATS,
@@ -84,26 +94,29 @@ def divergence(
     q_hidden: Argument,
     q_weight: Argument,
     q_bias: Argument | None,
+    mask: Argument | None,
     workspace: int | None,
     shard: tuple[Any, ...] | None,
     base: float,
+    mixing: tuple[float] | None,
     p_transform: Transform,
     q_transform: Transform,
 ) -> Recipe:
-    p = _read_layer(LAYER, p_hidden, p_weight, p_bias, p_transform, "p_")
-    q = _read_layer(Q_LAYER, q_hidden, q_weight, q_bias, q_transform, "q_")
+    p = read_layer(LAYER, p_hidden, p_weight, p_bias, p_transform, "p_")
+    q = read_layer(Q_LAYER, q_hidden, q_weight, q_bias, q_transform, "q_")
     rows, width = p_hidden.shape[:-1], q_hidden.shape[-1]
     check_shape("q_hidden", q_hidden.shape, (*rows, width), "p_hidden", p_hidden.shape)
-    check_shape("q_weight", q_weight.shape, (p_weight.shape[0], width), "p_weight", p_weight.shape)
-    settings = _settings(p_weight, workspace, shard)
-    return Recipe({**p, **q, **read_base(base)}, (in_unit(DIVERGENCE),), linear=settings)
+    check_vocabularies("weight", p_weight, q_weight, 0)
+    measure, options = read_divergence(hidden_axes(p_hidden), mask, mixing, "linear_kl_divergence")
+    settings = read_settings(p_weight, workspace, shard)
+    return Recipe({**p, **q, **options, **read_base(base)}, (in_unit(measure),), linear=settings)
 
 
-def _axes(hidden: Argument) -> Axes:
+def hidden_axes(hidden: Argument) -> Axes:
     return Axes.of(hidden, "hidden", -1, may_be_empty=True)
 
 
-def _read_layer(
+def read_layer(
     layer: Layer,
     hidden: Argument,
     weight: Argument,
@@ -127,7 +140,7 @@ def _read_layer(
     return {**parts, **read_transform(layer.side, transform, prefix)}
 
 
-def _settings(
+def read_settings(
     weight: Argument, workspace: int | None, shard: tuple[Any, ...] | None
 ) -> LinearSettings:
     if workspace is not None and operator.index(workspace) < 1:

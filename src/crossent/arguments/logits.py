@@ -6,11 +6,11 @@ from typing import Any
 
 from crossent.arguments.argument import Argument, check_shape
 from crossent.arguments.axes import Axes, Axis
+from crossent.arguments.divergences import check_vocabularies, read_divergence
 from crossent.arguments.losses import LossOptions, read_loss, with_gradients
 from crossent.arguments.options import Transform, read_base, read_transform
 from crossent.arguments.recipe import Inputs, Recipe
 from crossent.arguments.targets import read_targets
-from crossent.formulas.divergence import DIVERGENCE
 from crossent.formulas.measures import ARGMAX, ENTROPY, LOG_PROB, LOGSUMEXP, in_unit
 from crossent.formulas.operands import LOGITS, Q_LOGITS, Array, Measure
 from crossent.formulas.sides import P, Q
@@ -53,21 +53,27 @@ def softmax_entropy(
 def divergence(
     p_logits: Argument,
     q_logits: Argument,
+    mask: Argument | None,
     axis: Axis,
     keepdims: bool,
     base: float,
+    mixing: tuple[float] | None,
     p_transform: Transform,
     q_transform: Transform,
 ) -> Recipe:
-    q_logits = q_logits.shaped_like("q_logits", p_logits, "p_logits").real("q_logits")
     axes = Axes.of(p_logits.real("p_logits"), "p_logits", axis)
+    if len(p_logits.shape) == len(q_logits.shape) and len(axes.classes) == 1:
+        check_vocabularies("logits", p_logits, q_logits, axes.classes[0])
+    q_logits = q_logits.shaped_like("q_logits", p_logits, "p_logits").real("q_logits")
+    measure, options = read_divergence(axes, mask, mixing, "softmax_kl_divergence")
     inputs: Inputs = {
         LOGITS: axes.last(axes.source),
         Q_LOGITS: axes.last(q_logits),
         **read_transform(P, p_transform, "p_"),
         **read_transform(Q, q_transform, "q_"),
+        **options,
     }
-    return one_value_a_row(DIVERGENCE, inputs, axes, keepdims, base)
+    return one_value_a_row(measure, inputs, axes, keepdims, base)
 
 
 def token_stats(

@@ -9,10 +9,10 @@ from crossent.formulas.operands import UNIT, Operand
 from crossent.formulas.sides import Side
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
-Transform: TypeAlias = tuple[Any, Any, Any]
-"""`logit_scale`, `softcap` and `temperature`."""
+Transform: TypeAlias = tuple[Any, Any]
+"""`logit_scale` and `softcap`."""
 
-_FACTOR_LIMIT = 1e18  # Two such factors still multiply within float32's range.
+FACTOR_LIMIT = 1e18  # Two such factors still multiply within float32's range.
 
 
 class Symbolic(ABC):  # noqa: B024
@@ -42,15 +42,19 @@ def read_base(base: float) -> dict[Operand, float]:
 
 def read_transform(side: Side, transform: Transform, prefix: str = "") -> dict[Operand, float]:
     """`prefix` is that of the options' names."""
-    logit_scale, softcap, temperature = transform
-    before = _factor(prefix + "logit_scale", logit_scale)
-    after = 1.0 / _factor("temperature", temperature)
+    logit_scale, softcap = transform
+    scale = read_factor(prefix + "logit_scale", logit_scale)
     if softcap is None:
-        scale = before * after
         return {} if isinstance(scale, float) and scale == 1.0 else {side.scale: scale}
-    cap = _factor(prefix + "softcap", softcap)
-    return {side.scale: cap * after, side.squeeze: before / cap}
+    cap = read_factor(prefix + "softcap", softcap)
+    return {side.scale: cap, side.squeeze: scale / cap}
 
 
-def _factor(name: str, value: float | None) -> float:
-    return 1.0 if value is None else number(name, value, 1 / _FACTOR_LIMIT, _FACTOR_LIMIT)
+def read_factor(name: str, value: float | None) -> float:
+    return 1.0 if value is None else number(name, value, 1 / FACTOR_LIMIT, FACTOR_LIMIT)
+
+
+def split_temperature(temperature: Any) -> tuple[Any, Any]:
+    """As an array, and as an option. One of the two is None."""
+    is_option = temperature is None or isinstance(temperature, int | float | str | Real)
+    return (None, temperature) if is_option else (temperature, None)

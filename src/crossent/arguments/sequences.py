@@ -13,12 +13,13 @@ from crossent.arguments.losses import with_gradients
 from crossent.arguments.options import Transform, read_base, read_transform, unit_of
 from crossent.arguments.recipe import Recipe
 from crossent.arguments.targets import read_targets, read_weights
+from crossent.arguments.temperature import tempered
 from crossent.arrays import Arrays
 from crossent.formulas.arithmetic import weighted
 from crossent.formulas.losses import HAS_WEIGHT, reduced, row_loss, row_weight
 from crossent.formulas.measures import SOFT_SURPRISAL, SURPRISAL, in_unit
 from crossent.formulas.operands import LOGITS, Array
-from crossent.formulas.sides import P, transformed
+from crossent.formulas.sides import P, squashed
 
 FLAGS = (
     "average_across_timesteps",
@@ -90,10 +91,14 @@ def flat_rows(
     reduction: Reduction,
     base: float,
     transform: Transform,
+    temperature: float | None,
 ) -> Recipe:
     """The labels and the logits for a `softmax_loss_function`. It runs no kernel."""
     axes, arrays = Axes.of(_checked(logits).real("logits"), "logits", -1), logits.arrays
-    xp, numbers = arrays.xp, read_transform(P, transform)
+    xp, numbers = (
+        arrays.xp,
+        tempered({LOGITS: logits, **read_transform(P, transform)}, None, temperature),
+    )
     is_soft = same_shape(targets.shape, logits.shape)
     targets = targets.sized("targets", logits, "logits", range(3 if is_soft else 2))
 
@@ -105,7 +110,8 @@ def flat_rows(
 
     weights = _weights(axes, weights)
     labels = targets.then(flat, weights)
-    rows = axes.source.then(flat, weights).then(lambda x: transformed(xp, P, numbers, x))
+    rows = axes.source.then(flat, weights).then(lambda x: squashed(xp, x, numbers.get(P.squeeze)))
+    rows = rows.then(lambda x: x * numbers[P.scale]) if P.scale in numbers else rows
     return Recipe({}, (), lambda values: (labels.get(values), rows.get(values)))
 
 

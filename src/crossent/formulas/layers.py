@@ -37,7 +37,13 @@ def layers_in(operands: Iterable[Operand]) -> list[Layer]:
 
 def as_logits(operands: Iterable[Operand]) -> tuple[Operand, ...]:
     """The same operands as formulas see them."""
-    return tuple(dict.fromkeys(_AS_LOGITS.get(operand, operand) for operand in operands))
+    return tuple(
+        dict.fromkeys(
+            _AS_LOGITS.get(operand, operand)
+            for operand in operands
+            if operand.kind is not Kind.PICKS
+        )
+    )
 
 
 def _steepest(row: Row) -> Array:

@@ -6,7 +6,6 @@ from functools import cache
 from crossent.formulas.arithmetic import expected, slope_by_weight, weighted
 from crossent.formulas.operands import (
     CLASS_WEIGHTS,
-    LABELS,
     LOGITS,
     TARGETS,
     UNIT,
@@ -16,7 +15,7 @@ from crossent.formulas.operands import (
     Measure,
     Operand,
 )
-from crossent.formulas.rows import OUT_OF_RANGE, is_label, label
+from crossent.formulas.rows import is_label, label, unless_out_of_range
 from crossent.formulas.scopes import At, Row, once
 from crossent.formulas.sides import P
 from crossent.formulas.statistics import Part, PeakIndex, Picked, Sum
@@ -41,7 +40,7 @@ def _logsumexp(row: Row) -> Array:
     top = P.stretch(row, P.squash(row, peak))
     value = xp.where((peak == math.inf) & (rest == rest), top, top + P.log_sum(row))
     value = xp.where((peak == -math.inf) & (rest == rest), -math.inf, value)
-    return xp.where(row[OUT_OF_RANGE], math.nan, value) if LABELS in row else value
+    return unless_out_of_range(row, value)
 
 
 def _logsumexp_slope(at: At) -> Array:
@@ -55,6 +54,7 @@ LOGSUMEXP = Measure(
     value=_logsumexp,
     slopes={P.z: _logsumexp_slope},
     steepest=lambda row: 1.0,
+    drift=lambda row: 1.0,
 )
 
 LOGSUMEXP_SQUARED = Measure(
@@ -63,6 +63,7 @@ LOGSUMEXP_SQUARED = Measure(
     value=lambda row: row[LOGSUMEXP] * row[LOGSUMEXP] + 0.0 * P.checked_rest(row),
     slopes={P.z: lambda at: P.probability(at) * (2.0 * at[LOGSUMEXP])},
     steepest=lambda row: 2.0**17,  # Twice the largest logit that float16 could hold.
+    drift=lambda row: 2.0 * row[LOGSUMEXP],
 )
 
 

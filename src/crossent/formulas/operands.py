@@ -30,6 +30,8 @@ class Kind(Enum):
     """A Python number, or an array without axes. Where no scalar result uses it, one a row."""
     LAYER = auto()
     """A part of a linear layer, from which `kernels.linear` makes logits."""
+    PICKS = auto()
+    """A few values a row, at chosen classes. They are for `kernels.picks`, and not for kernels."""
 
 
 class Holds(Enum):
@@ -86,6 +88,8 @@ class Measure(Operand):
     so its formula gives the product with its own gradient."""
     steepest: Formula | None = None
     """A bound on its slope by any one transformed logit, where its parts give none."""
+    drift: Formula | None = None
+    """Its slope where all the transformed logits move together, unless that is 0."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

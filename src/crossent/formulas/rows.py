@@ -1,5 +1,6 @@
 """Labels, and which rows count. A row that does not count gives zeros, whatever it holds."""
 
+import math
 import operator
 from functools import reduce
 
@@ -47,6 +48,10 @@ LABEL_WEIGHT = Measure(
     ),
     slopes={CLASS_WEIGHTS: lambda at: at.xp.astype(is_label(at), at.row.dtype)},
 )
+
+
+def unless_out_of_range(row: Row, value: Array) -> Array:
+    return row.xp.where(row[OUT_OF_RANGE], math.nan, value) if LABELS in row else value
 
 
 def weighs_labels(row: Row) -> bool:

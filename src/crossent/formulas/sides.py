@@ -12,46 +12,43 @@ import math
 
 from crossent.formulas.arithmetic import is_finite
 from crossent.formulas.operands import (
-    LABELS,
     LOGITS,
     Q_LOGITS,
     Array,
     Kind,
     Measure,
     Operand,
-    Values,
 )
-from crossent.formulas.rows import OUT_OF_RANGE
-from crossent.formulas.scopes import At, Row, once
+from crossent.formulas.rows import unless_out_of_range
+from crossent.formulas.scopes import At, Row, once, users
 from crossent.formulas.statistics import Part, Peak, Sum
 from crossent.formulas.tile import Namespace
 
 _UNDERFLOWN = -1e4  # Every exponential is 0 here, yet this times a gradient does not overflow.
 
 
-def _squash(xp: Namespace, logits: Array, squeeze: Array) -> Array:
-    return xp.where(xp.abs(logits) == math.inf, logits, xp.tanh(logits * squeeze))
-
-
-def transformed(xp: Namespace, side: "Side", numbers: Values, logits: Array) -> Array:
-    """z, outside a kernel."""
-    if side.squeeze in numbers:
-        logits = _squash(xp, logits, numbers[side.squeeze])
-    return logits * numbers[side.scale] if side.scale in numbers else logits
+def squashed(xp: Namespace, logits: Array, squeeze: Array | None) -> Array:
+    """The part before the scale. Infinities pass, so a masked class stays masked."""
+    if squeeze is None:
+        return logits
+    return xp.where(xp.abs(logits) >= math.inf, logits, xp.tanh(logits * squeeze))
 
 
 class Side:
     def __init__(self, prefix: str, logits: Operand) -> None:
         self.logits = logits
         self.scale = Operand(f"{prefix}scale", Kind.SCALAR)
+        self.row_scale = Operand(f"{prefix}row_scale", Kind.PER_ROW)
+        """In place of `scale`, where the temperature is an array."""
         self.squeeze = Operand(f"{prefix}squeeze", Kind.SCALAR)
         self.z = Measure(
             f"{prefix}z",
             Kind.FULL,
             like=logits,
             value=lambda at: self.stretch(at.row, self._squashed(at)),
-            slopes={logits: self._through_transform},
+            slopes={logits: self._through_transform, self.row_scale: self._by_scale},
         )
+        self._pull = Sum(f"{prefix}pull_on_scale", term=self._pull_on_scale)
         self.peak = Peak(f"{prefix}peak", of=logits, masked=-math.inf)
         """The largest logit, before the transform."""
         self.rest = Sum(
@@ -62,11 +59,18 @@ class Side:
     # The transform
 
     def squash(self, row: Row, logits: Array) -> Array:
-        """The part before the scale. Infinities pass, so a masked class stays masked."""
-        return _squash(row.xp, logits, row[self.squeeze]) if self.squeeze in row else logits
+        return squashed(row.xp, logits, row.get(self.squeeze))
+
+    def _scale(self, row: Row) -> Array | None:
+        return row.get(self.row_scale if self.row_scale in row else self.scale)
 
     def stretch(self, row: Row, values: Array) -> Array:
-        return row.times(self.scale, values)
+        if self.row_scale not in row:
+            return row.times(self.scale, values)
+        # An infinity must not reach the derivative by the scale.
+        xp, finite = row.xp, is_finite(row.xp, values)
+        scale = xp.astype(row[self.row_scale], values.dtype)
+        return xp.where(finite, xp.where(finite, values, 0.0) * scale, values)
 
     @once
     def _squashed(self, at: At) -> Array:
@@ -80,7 +84,20 @@ class Side:
         size = xp.abs(xp.where(at[self.logits] == -math.inf, 0.0, at[self.logits]))
         decay = xp.exp(size * (at[self.squeeze] * -2.0))
         slope = decay / ((1.0 + decay) * (1.0 + decay))
-        return gradient * slope * (at[self.squeeze] * at[self.scale] * 4.0)
+        return gradient * slope * (at[self.squeeze] * self._scale(at.row) * 4.0)
+
+    def _pull_on_scale(self, at: At) -> Array:
+        gap = self._squashed(at) - self._top(at.row)
+        is_open = is_finite(at.xp, gap)
+        return at.xp.where(is_open, at[self.z.gradient] * at.xp.where(is_open, gap, 0.0), 0.0)
+
+    def _by_scale(self, row: Row) -> Array:
+        """Measured from the peak, so that a common offset of the logits costs no digits."""
+        found = row[self._pull]
+        for measure in users(row.given)[self.z]:
+            if measure.drift is not None:
+                found = found + self._top(row) * measure.drift(row) * row[measure.gradient]
+        return found
 
     # Distances from the peak
 
@@ -92,7 +109,7 @@ class Side:
         return self.squash(row, xp.where(peak > -largest, peak, -largest))
 
     def _exp(self, row: Row, squashed: Array) -> Array:
-        return row.tile.exp(squashed, self._top(row), row.get(self.scale))
+        return row.tile.exp(squashed, self._top(row), self._scale(row))
 
     @once
     def lift(self, row: Row) -> Array:
@@ -167,7 +184,7 @@ class Side:
     def checked_rest(self, row: Row) -> Array:
         """NaN for a row with NaN or +inf, with nothing but -inf, or with a label out of range."""
         rest = row.xp.where(is_finite(row.xp, row[self.peak]), row[self.rest], math.nan)
-        return row.xp.where(row[OUT_OF_RANGE], math.nan, rest) if LABELS in row else rest
+        return unless_out_of_range(row, rest)
 
     @once
     def log_sum(self, row: Row) -> Array:

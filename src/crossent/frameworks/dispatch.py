@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeVar
 
+from crossent.arguments.options import split_temperature
 from crossent.arguments.recipe import Reader
+from crossent.arguments.temperature import with_temperature
 from crossent.frameworks.conversion import leaf_types, unwrapped
 from crossent.frameworks.engine import Engine
 from crossent.frameworks.numpy import NUMPY
@@ -30,8 +32,14 @@ def is_compiling() -> bool:
 
 
 @without_autograph
-def evaluate(read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
+def evaluate(
+    read: Reader, values: Sequence[Any], options: tuple[Any, ...], temperature: Any = None
+) -> Any:
     """The result of the recipe that `read` makes of a call. `values` are its arrays, or None."""
+    if temperature is not None:
+        array, number = split_temperature(temperature)
+        options = *options, (len(values), number, read.__module__, read.__name__)
+        read, values = with_temperature, (*values, array)
     if is_compiling():
         from crossent.frameworks.torch import compiled
 
@@ -39,13 +47,15 @@ def evaluate(read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> A
     return engine_for(values).evaluate(read, values, options)
 
 
-def evaluate_into(out: Any, read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
+def evaluate_into(
+    out: Any, read: Reader, values: Sequence[Any], options: tuple[Any, ...], temperature: Any
+) -> Any:
     """As `evaluate`, with `out` as a last value, which takes the last result unless it is None."""
     if out is None:
-        return evaluate(read, (*values, None), options)
+        return evaluate(read, (*values, None), options, temperature)
     if not is_compiling():
         engine_for(values).arrays.check_writable(out, values[0])
-    found = evaluate(read, (*values, out), options)
+    found = evaluate(read, (*values, out), options, temperature)
     return (found[0], out) if isinstance(found, tuple) else out
 
 

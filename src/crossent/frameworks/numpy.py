@@ -36,6 +36,22 @@ class NumPyArrays(Memory):
         # NumPy does not know ml_dtypes' bfloat16.
         return (2.0**-7, 2.0**-126) if np.dtype(dtype).kind == "V" else super().precision(dtype)
 
+    def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
+        array = array if in_place else self.copy(array)
+        with np.errstate(invalid="ignore"):
+            np.add.at(array, (*np.indices(indices.shape, sparse=True)[:-1], indices), values)
+        return array
+
+    def largest(self, array: Array, count: int) -> Array:
+        rows = array.reshape(-1, array.shape[-1])
+        found, step = np.empty((len(rows), count), np.int64), 1 + 2**18 // rows.shape[1]
+        for start in range(0, len(rows), step):  # A partition has an index for every element.
+            found[start : start + step] = np.argpartition(rows[start : start + step], -count)[
+                :, -count:
+            ]
+        order = np.argsort(self.pick(rows, found))[:, ::-1]
+        return self.pick(found, order).reshape(*array.shape[:-1], count)
+
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return np.asarray(np.add.reduce(values, axis, np.float64))
 
@@ -57,6 +73,7 @@ class NumPyArrays(Memory):
         return array.dtype, array.shape, array.strides
 
     def byte_strides(self, array: Array) -> tuple[int, ...] | None:
+        assert isinstance(array, np.ndarray), "a NumPy scalar has no address where arrays do"
         return array.strides if array.dtype.isnative else None
 
     @staticmethod

@@ -80,5 +80,5 @@ def worth_saving(
     given, wanted = as_logits(given), as_logits(_gradients(measures, by)[0])
     full = [measure for measure in measures if measure.kind is Kind.FULL]
     backward = schedule_for(wanted, (*given, *full, *(one.gradient for one in measures)))
-    both = schedule_for(measures, given).gathered & backward.gathered
+    both = schedule_for(as_logits(measures), given).gathered & backward.gathered
     return (*sorted(both), *(measure for measure in full if measure in backward.reads))

@@ -66,7 +66,10 @@ def reduce(
 
 def merge_parts(arrays: Arrays, inputs: Values, parts: Sequence[Values]) -> Results:
     """The statistics of whole rows, from those of their parts in order."""
-    row, merged = Row(_WholeArray(arrays, inputs), frozenset(inputs)), dict(parts[0])
+    # Statistics have no class axis here, and so the scales must not get one.
+    tile = _WholeArray(arrays, inputs)
+    tile.given.update({o: value for o, value in inputs.items() if o.kind is Kind.PER_ROW})
+    row, merged = Row(tile, frozenset(inputs)), dict(parts[0])
     for part in parts[1:]:
         merged = merge(row, merged, part)
     return merged
@@ -161,8 +164,8 @@ class _WholeArray:
         finite = xp.abs(gap) < math.inf
         error = self.arrays.stop_gradient(xp.where(finite, error, 0.0))
         if scale is not None:
-            # TensorFlow's forward mode gives -inf * scale a NaN tangent.
-            gap, error = xp.where(finite, gap * scale, gap), error * scale
+            # -inf * scale would have a NaN derivative.
+            gap, error = xp.where(finite, xp.where(finite, gap, 0.0) * scale, gap), error * scale
         return xp.exp(gap) * (1.0 + error)
 
     def count_term(self, chosen: Array, ones: Array) -> Array:

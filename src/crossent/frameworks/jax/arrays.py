@@ -56,6 +56,12 @@ class JaxArrays(Arrays):
     def widest_type(self, like: Array) -> Any:
         return jax.dtypes.canonicalize_dtype(float)
 
+    def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
+        return array.at[*jnp.indices(indices.shape, sparse=True)[:-1], indices].add(values)
+
+    def largest(self, array: Array, count: int) -> Array:
+        return jax.lax.top_k(array, count)[1]
+
     def stop_gradient(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
 

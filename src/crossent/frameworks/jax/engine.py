@@ -56,7 +56,7 @@ def _call(wanted: tuple[Operand, ...], workspace: int | None, inputs: Values) ->
             return sharding_of(inputs[result.by])
         if result.kind is Kind.SCALAR:
             return SCALAR
-        return sharding_of(leaders(inputs)[0], rows=result.kind is Kind.PER_ROW)
+        return sharding_of(leaders(inputs)[0], rows=result.kind in (Kind.PER_ROW, Kind.PICKS))
 
     def run(given: Values) -> Results:
         given = varying_alike(given)

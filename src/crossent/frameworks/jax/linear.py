@@ -15,12 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 from crossent.arrays import leaders
 from crossent.formulas.layers import LAYER, Layer, as_logits, layers_in
 from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values
+from crossent.formulas.picks import IDS
 from crossent.formulas.program import Program, program_for
 from crossent.formulas.rows import COUNTED
 from crossent.formulas.sides import P
 from crossent.frameworks.jax import primitive
 from crossent.frameworks.jax.arrays import ARRAYS
-from crossent.kernels import portable
+from crossent.kernels import picks, portable
 from crossent.kernels.linear.whole import with_stand_ins, without_stray_rows
 from crossent.kernels.stages import Results, run_in_stages
 
@@ -41,13 +42,14 @@ def run(wanted: Operands, workspace: int, inputs: Values) -> Results:
 def _evaluate(wanted: Operands, workspace: int, inputs: Values) -> Results:
     """Gradients are left in the type of their sums."""
     by = tuple(result.by for result in wanted if isinstance(result, Gradient))
+    chosen = tuple(result for result in wanted if result.kind is Kind.PICKS)
     inputs = without_stray_rows(ARRAYS, inputs)
 
     def run_rows(program: Program, known: Values) -> Results:
         if not program.visits_classes:
             return primitive.run_smooth(program.per_row, known)
         given = {o: v for o, v in {**inputs, **known}.items() if o.kind is not Kind.FULL}
-        results: Results = _hidden_scan(program.per_row, by, workspace, given)
+        results: Results = _hidden_scan((*program.per_row, *chosen), by, workspace, given)
         return results
 
     stand_ins = with_stand_ins(ARRAYS, inputs)
@@ -63,12 +65,18 @@ def _scan(per_row: Operands, by: Operands, workspace: int, inputs: Values) -> Re
     }
     rows = inputs[LAYER.hidden].shape[:-1]
     cut = [
-        o for o, v in inputs.items() if o in states or (o.kind is Kind.PER_ROW and v.shape == rows)
+        o
+        for o, v in inputs.items()
+        if o in (*states, IDS) or (o.kind is Kind.PER_ROW and v.shape == rows)
     ]
 
     def step(sums: Values, chunk: Values) -> tuple[Values, Results]:
         given = {**inputs, **head, **chunk}
-        options = {operand: v for operand, v in given.items() if operand.kind is not Kind.LAYER}
+        options = {
+            operand: v
+            for operand, v in given.items()
+            if operand.kind is not Kind.LAYER and operand is not IDS
+        }
 
         def logits_of(layer: Layer, varied: Values) -> Array:
             parts = {**given, **varied}
@@ -77,7 +85,10 @@ def _scan(per_row: Operands, by: Operands, workspace: int, inputs: Values) -> Re
 
         if not by:
             logits = {layer.side.logits: logits_of(layer, {}) for layer in layers}
-            return sums, primitive.run(per_row, logits | options)
+            chosen: Results = {}
+            if IDS in given:
+                chosen, logits[P.logits] = picks.take(ARRAYS, per_row, logits[P.logits], given[IDS])
+            return sums, chosen | primitive.run(as_logits(per_row), logits | options)
         tile, backward = jax.vjp(partial(logits_of, LAYER), {part: given[part] for part in by})
         results = primitive.run((*per_row, P.logits.gradient), {P.logits: tile, **options})
         (found,) = backward(results.pop(P.logits.gradient))
@@ -87,7 +98,9 @@ def _scan(per_row: Operands, by: Operands, workspace: int, inputs: Values) -> Re
 
     # The arrays of a chunk's size that XLA is seen to hold at once, rounded up.
     is_light = (
-        len(program_for(per_row, as_logits(inputs)).statistics) <= 3 and P.squeeze not in inputs
+        len(program_for(as_logits(per_row), as_logits(inputs)).statistics) <= 3
+        and P.squeeze not in inputs
+        and IDS not in inputs
     )
     cost = (3 if is_light else 5) * jnp.dtype(dtype).itemsize
     chunks = _Chunks(rows, _most_rows(weights, cost, workspace))

@@ -58,6 +58,15 @@ class _Arrays(Arrays):
     def pick(self, array: Array, indices: Array) -> Array:
         return tf.gather(array, indices, axis=-1, batch_dims=len(indices.shape) - 1)
 
+    def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
+        sizes = tf.shape(array, tf.int64)
+        starts = tf.range(0, tf.reduce_prod(sizes), sizes[-1])[:, None]
+        flat = tf.reshape(indices, [-1, tf.shape(indices)[-1]]) + starts
+        found = tf.tensor_scatter_nd_add(
+            tf.reshape(array, [-1]), flat[..., None], tf.reshape(values, tf.shape(flat))
+        )
+        return tf.ensure_shape(tf.reshape(found, sizes), array.shape)
+
     def stop_gradient(self, array: Array) -> Array:
         return tf.stop_gradient(array)
 

@@ -11,6 +11,7 @@ bool, uint8, int64, float32, float64 = tf.bool, tf.uint8, tf.int64, tf.float32, 
 abs, exp, log, log1p = tf.abs, tf.exp, tf.math.log, tf.math.log1p
 expand_dims, ones_like, zeros_like, roll = tf.expand_dims, tf.ones_like, tf.zeros_like, tf.roll
 max, maximum, equal, not_equal = tf.reduce_max, tf.maximum, tf.equal, tf.not_equal
+argsort, concat, int32, min = tf.argsort, tf.concat, tf.int32, tf.reduce_min
 broadcast_to, permute_dims, reshape = tf.broadcast_to, tf.transpose, tf.reshape
 
 

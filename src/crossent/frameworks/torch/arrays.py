@@ -68,6 +68,15 @@ class _Arrays(Memory):
         # `take_along_dim` would fix an exported program's sizes.
         return array.gather(-1, indices)
 
+    def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
+        return (array.scatter_add_ if in_place else array.scatter_add)(-1, indices, values)
+
+    def largest(self, array: Array, count: int) -> Array:
+        return array.topk(count).indices
+
+    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        return torch.nn.functional.linear(hidden, weight, bias)
+
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         dtype = self.widest_type(values)
         found = values.to(dtype) if axis == () else values.sum(axis, dtype=dtype)

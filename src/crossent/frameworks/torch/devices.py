@@ -9,8 +9,14 @@ import torch
 from crossent.arrays import leaders
 from crossent.formulas.operands import LOGITS, Array, Kind, Operand, Values
 from crossent.frameworks.numpy import CPU
+from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
-from crossent.frameworks.torch.products import CudaDevice, TensorDevice
+from crossent.frameworks.torch.products import (
+    CpuTensorDevice,
+    CudaDevice,
+    TensorDevice,
+    prefers_open_blas,
+)
 from crossent.frameworks.torch.views import as_array, as_tensor
 from crossent.kernels import portable
 from crossent.kernels.cpu import calls
@@ -19,6 +25,9 @@ from crossent.kernels.linear.budget import allows_accumulator
 from crossent.kernels.linear.device import Device
 from crossent.kernels.linear.tiling import LinearSettings
 from crossent.kernels.stages import Kernel, Results
+
+_WORTH_OPEN_BLAS = 1 << 27
+"""Rows x hidden x classes. It costs a call some hundred microseconds."""
 
 
 def has_cpu_kernels(tensor: Array) -> bool:
@@ -73,28 +82,35 @@ def written_to(out: Array, results: Results) -> Results:
     return results | {full: out.detach().copy_(results[full])}
 
 
-@torch.no_grad()
 def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> Results:
-    hidden, peers = leaders(inputs)[0], None
-    on_views = has_cpu_kernels(hidden)
+    device, peers = _device_for(inputs, settings), None
     if settings.shard.group:
         from crossent.frameworks.torch.group import GroupPeers
 
-        peers = GroupPeers(settings.shard.group, on_views=on_views)
-    if not on_views:
-        device: Device = (CudaDevice if _suits_gpu_kernels(inputs) else TensorDevice)(
-            hidden.device, run
-        )
-        return layer.run(device, wanted, inputs, settings, peers)
-    views = {operand: as_array(value) for operand, value in inputs.items()}
-    results = layer.run(CPU, wanted, views, settings, peers)
-    return {result: as_tensor(results[result]) for result in wanted}
+        peers = GroupPeers(settings.shard.group, on_views=device is CPU)
+    if device is CPU:
+        views = {operand: as_array(value) for operand, value in inputs.items()}
+        results = layer.run(CPU, wanted, views, settings, peers)
+        return {result: as_tensor(results[result]) for result in wanted}
+    with torch.no_grad(), modes.without_autocast():
+        results = layer.run(device, wanted, inputs, settings, peers)
+    return {result: results[result] for result in wanted}
+
+
+def _device_for(inputs: Values, settings: LinearSettings) -> Device:
+    factors = leaders(inputs)
+    if not has_cpu_kernels(factors[0]):
+        return (CudaDevice if _suits_gpu_kernels(inputs) else TensorDevice)(factors[0].device, run)
+    device = CpuTensorDevice(factors[0].device, run)
+    factor_type, sum_type = device.types(factors, settings.product_type)
+    is_large = factors[0].numel() * settings.shard.largest > _WORTH_OPEN_BLAS
+    return CPU if is_large and factor_type == sum_type and prefers_open_blas() else device
 
 
 def has_room_for_rows(hidden: Array, settings: LinearSettings) -> bool:
     """Whether the workspace is large enough for gradients to be formed in the forward pass."""
-    device = CPU if has_cpu_kernels(hidden) else TensorDevice
-    if device is not CPU and not allows_accumulator(settings, hidden.shape[-1]):
+    device = CpuTensorDevice if has_cpu_kernels(hidden) else TensorDevice
+    if device is TensorDevice and not allows_accumulator(settings, hidden.shape[-1]):
         return False
     rows = min(math.prod(hidden.shape[:-1]), device.fewest_rows)
     # A float32 logit, with as much again for its gradient and the rest.

@@ -29,7 +29,11 @@ class _Torch(Engine):
         if not modes.is_ordinary() or not isinstance(first, Tensor):
             return None
         device = first.device
-        found: list[Any] = [device, torch.is_grad_enabled(), _autocast_type(first)]
+        found: list[Any] = [
+            device,
+            torch.is_grad_enabled(),
+            _autocast_type(first) if modes.may_autocast() else None,
+        ]
         for value in values:
             if value is None:
                 found.append(None)
@@ -79,11 +83,9 @@ class _Torch(Engine):
 
 
 def _autocast_type(like: Tensor) -> torch.dtype | None:
-    return (
-        torch.get_autocast_dtype("cuda")
-        if like.is_cuda and torch.is_autocast_enabled("cuda")
-        else None
-    )
+    device = like.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def _detached(kernel: Kernel) -> Kernel:

@@ -8,6 +8,8 @@ from torch.autograd import forward_ad
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
+may_autocast = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
 in_torch_func = torch._C._are_functorch_transforms_active
 
 
@@ -38,7 +40,7 @@ def is_exported() -> bool:
 
 def direct_apply(function: Any) -> Any:
     """`function.apply` without its 5 us of care for `torch.func`, which never gets that far."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crossent.arrays import leaders
 from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values, named
+from crossent.formulas.picks import IDS
 from crossent.formulas.scopes import BY_CLASS
 from crossent.frameworks.torch import devices
 from crossent.frameworks.torch.arrays import ARRAYS, allocate_like
@@ -91,6 +92,8 @@ def _shapes(*call: Any) -> list[Tensor]:
             is_rounded = result.kind is Kind.LAYER and not call[-1]
             dtype = inputs[result.by].dtype if is_rounded else dtype
             return lead.new_empty(inputs[result.by].shape, dtype=dtype)
+        if result.kind is Kind.PICKS:
+            return lead.new_empty(inputs[IDS].shape, dtype=dtype)
         if result.kind in BY_CLASS:
             return allocate_like(lead, dtype)
         return lead.new_empty(lead.shape[:-1] if result.kind is Kind.PER_ROW else (), dtype=dtype)

@@ -1,6 +1,7 @@
-"""Matrix products on an accelerator, for `kernels.linear`."""
+"""Matrix products in PyTorch, for `kernels.linear`."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,18 +9,26 @@ import torch
 from crossent.arrays import Arrays
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.kernels.cpu.memory import dense_steps
+from crossent.kernels.cpu.products import CpuDevice
+from crossent.kernels.linear.tiling import blocks_of
 from crossent.kernels.stages import Results
 
 
 class TensorDevice:
-    """Any device, with the portable path between float32 or float64 products."""
+    """Any device, with the portable path between its products.
+
+    A product of 16-bit factors is rounded to their type, as a plain layer's is, and then widened.
+    """
 
     arrays: Arrays = ARRAYS
     default_workspace = 2 << 30
     fewest_rows = 512
-    accumulates = True
+    small_work = 0
     alignment = 1
     temporaries = 16
+    product_elements = 1 << 25
+    """The most of a 16-bit result that is held before it is widened."""
 
     def __init__(self, device: torch.device, run: Callable[..., Results]) -> None:
         self._device, self._run = device, run
@@ -31,9 +40,15 @@ class TensorDevice:
         return self.empty((), dtype).expand(shape)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
-        double = any(array.dtype == torch.float64 for array in arrays)
-        dtype = torch.float64 if double else torch.float32
-        return dtype, dtype
+        dtypes = {array.dtype for array in arrays}
+        if torch.float64 in dtypes:
+            return torch.float64, torch.float64
+        factor = requested or (dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        return factor if self.multiplies(factor) else torch.float32, torch.float32
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether to take factors of this narrow type as they are."""
+        return True
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return torch.empty(shape, dtype=dtype, device=self._device)
@@ -47,8 +62,45 @@ class TensorDevice:
     def convert(self, source: Array, out: Array) -> Array:
         return out.copy_(source)
 
-    def multiply(self, left: Array, right: Array, out: Array, scratch: Array, *, add: bool) -> None:
-        torch.addmm(out, left, right, beta=int(add), out=out)
+    def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        if left.dtype == out.dtype:
+            torch.addmm(out, left, right, beta=int(add), out=out)
+        else:
+            self._multiply_narrow(left, right, out, add=add)
+
+    def _multiply_narrow(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        for rows, columns in blocks_of(out, self.product_elements):
+            block = out[rows, columns]
+            (block.add_ if add else block.copy_)(left[rows] @ right[:, columns])
+
+
+class CpuTensorDevice(TensorDevice):
+    """The CPU kernels between PyTorch's products, all on one team of threads."""
+
+    default_workspace, fewest_rows = CpuDevice.default_workspace, CpuDevice.fewest_rows
+    small_work = 1 << 29
+    product_elements = 1 << 21
+    temporaries = 0
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.bfloat16 and has_bfloat16()
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return ARRAYS.allocator(shape, dense_steps(shape), dtype)()
+
+
+@cache
+def has_bfloat16() -> bool:
+    """Without such instructions, a bfloat16 product takes ten times as long as a float32 one."""
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+@cache
+def prefers_open_blas() -> bool:
+    """PyTorch's BLAS is MKL, which is the faster on Intel's processors, and not on AMD's."""
+    from crossent.kernels.cpu.blas import open_blas
+
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and open_blas() is not None
 
 
 class CudaDevice(TensorDevice):
@@ -58,16 +110,9 @@ class CudaDevice(TensorDevice):
     alignment = 64
     temporaries = 0
 
-    def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
-        dtypes = {array.dtype for array in arrays}
-        factor = requested or (dtypes.pop() if len(dtypes) == 1 else torch.float32)
+    def multiplies(self, dtype: torch.dtype) -> bool:
         # With this switch on, PyTorch refuses float32 results of float16 factors.
-        if factor == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
-            factor = torch.float32
-        return factor, torch.float32
+        return dtype != torch.float16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
 
-    def multiply(self, left: Array, right: Array, out: Array, scratch: Array, *, add: bool) -> None:
-        if left.dtype == out.dtype:
-            super().multiply(left, right, out, scratch, add=add)
-        else:
-            torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+    def _multiply_narrow(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)

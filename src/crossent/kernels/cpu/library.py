@@ -57,6 +57,18 @@ def load_function(description: str, record: Callable[[str, "Target"], Any]) -> i
         return _addresses[name]
 
 
+def load_words_function(body: Callable[..., None], arity: int) -> int:
+    """The address of a function of `arity` words, which is the same in every process."""
+
+    def record(name: str, target: "Target") -> Any:
+        from crossent.kernels.cpu import vectors
+
+        vectors.define(module := vectors.new_module(), name, arity, body)
+        return module
+
+    return load_function(body.__name__, record)
+
+
 def load_passing_function(body: Callable[[Any], None]) -> int:
     """The address of a function of one word. It holds this process's addresses: not stored."""
     from crossent.kernels.cpu import compiler, vectors

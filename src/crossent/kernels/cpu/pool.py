@@ -10,7 +10,7 @@ from typing import Any
 
 from crossent.kernels.cpu import functions as xp
 from crossent.kernels.cpu import vectors
-from crossent.kernels.cpu.library import load_function
+from crossent.kernels.cpu.library import load_words_function
 from crossent.kernels.cpu.structures import Fields, structure
 from crossent.kernels.cpu.vectors import INT32, INT64, State, Value, atomic, call, load, only_if
 
@@ -83,14 +83,6 @@ def _start_team(job: Value, data: Value, threads: Value, address: Value) -> None
     only_if(~is_free, lambda: call(job, data))
 
 
-def _load(body: Any, arity: int) -> int:
-    def record(name: str, target: Any) -> Any:
-        vectors.define(module := vectors.new_module(), name, arity, body)
-        return module
-
-    return load_function(body.__name__, record)
-
-
 def _python(name: str, returns: Any, *takes: Any) -> Any:
     """A function of Python's stable C interface."""
     return ctypes.PYFUNCTYPE(returns, *takes)((name, ctypes.pythonapi))
@@ -104,7 +96,10 @@ def _held_lock() -> int:
 
 class Pool:
     def __init__(self) -> None:
-        self.start_team, self._serve = _load(_start_team, 4), _load(_serve, 1)
+        self.start_team, self._serve = (
+            load_words_function(_start_team, 4),
+            load_words_function(_serve, 1),
+        )
         # Helpers outlive the interpreter's objects, so this is never freed.
         allocate = _python("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
         self.address: int = allocate(1, ctypes.sizeof(_Pool))

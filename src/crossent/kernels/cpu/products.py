@@ -1,7 +1,4 @@
-"""Matrix products on the CPU, for `kernels.linear`.
-
-They go through NumPy's BLAS for PyTorch tensors too: see docs/performance.md for the measurement.
-"""
+"""Matrix products of NumPy arrays, for `kernels.linear`."""
 
 from typing import Any
 
@@ -11,15 +8,17 @@ from crossent.arrays import Arrays
 from crossent.formulas.operands import LOGITS, Array, Kind, Measure, Operand, Values
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Memory
+from crossent.kernels.linear.tiling import blocks_of
 from crossent.kernels.stages import Results
 
+_PIECE_ELEMENTS = 1 << 20
 _COPY = Measure("copy", Kind.FULL, value=lambda at: at[LOGITS])
 
 
 class CpuDevice:
     default_workspace = 120 << 20
     fewest_rows = 48
-    accumulates = False
+    small_work = 1 << 21
     alignment = 1
     temporaries = 0
 
@@ -56,9 +55,14 @@ class CpuDevice:
             out[...] = source
         return out
 
-    def multiply(self, left: Array, right: Array, out: Array, scratch: Array, *, add: bool) -> None:
-        with np.errstate(all="ignore"):
-            if add:
-                out += np.matmul(left, right, out=scratch[: out.size].reshape(out.shape))
-            else:
-                np.matmul(left, right, out=out)
+    def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        from crossent.kernels.cpu import blas  # LLVM is slow to import.
+
+        library = blas.open_blas()
+        if library and all(map(blas.suits, (left, right, out))) and out.strides[1] == out.itemsize:
+            library.multiply(left, right, out, add=add)
+        elif add:
+            for rows, columns in blocks_of(out, _PIECE_ELEMENTS):
+                out[rows, columns] += left[rows] @ right[:, columns]
+        else:
+            np.matmul(left, right, out=out)

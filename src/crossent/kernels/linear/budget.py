@@ -1,7 +1,10 @@
 """The types of one call of a linear function, and the tiles that fit its workspace."""
 
-from crossent.formulas.layers import layers_in
-from crossent.formulas.operands import Operand, Values
+import math
+
+from crossent.formulas.layers import LAYER, layers_in
+from crossent.formulas.operands import Kind, Operand, Values
+from crossent.formulas.picks import IDS
 from crossent.kernels.linear.device import Device
 from crossent.kernels.linear.tiling import (
     Costs,
@@ -38,13 +41,12 @@ class Budget:
         self.converts = not self.narrows_weights and not all(
             device.is_operand(weight, self.factor_type) for weight in weights
         )
-        self.scratches = bool(by) and not device.accumulates
         rounded = [inputs[layer.weight] for layer in self.layers if layer.weight in by]
         self.costs = Costs(
             logit=len(weights) * sum_size * (1 + device.temporaries)
             + factor_size * self.separate_gradient,
             row=len(weights) * self.widest * sum_size * (4 if by else 2) + _ROW_OVERHEAD,
-            block_class=self.widest * (factor_size * self.converts + sum_size * self.scratches),
+            block_class=self.widest * factor_size * self.converts,
             tile_class=sum(w.shape[1] * sum_size for w in rounded if w.dtype != self.sum_type),
         )
         self._sums_whole_weights = roomy or not self.costs.tile_class
@@ -63,6 +65,20 @@ class Budget:
 
     def _aligned(self, tiling: Tiling) -> Tiling:
         return Tiling(tiling.rows, self.aligned(tiling.classes), self.aligned(tiling.block))
+
+
+def is_small(device: Device, inputs: Values, settings: LinearSettings) -> bool:
+    """Whether to multiply a layer whole, as it is."""
+    parts = [value for operand, value in inputs.items() if operand.kind is Kind.LAYER]
+    hidden, dtype = inputs[LAYER.hidden], parts[0].dtype
+    logits = math.prod(hidden.shape[:-1]) * settings.shard.all_classes
+    return (
+        0 < logits * hidden.shape[-1] <= device.small_work
+        and 4 * logits * dtype.itemsize <= (settings.workspace or device.default_workspace)
+        and all(part.dtype == dtype for part in parts)
+        and device.types(parts, settings.product_type) == (dtype, dtype)
+        and IDS not in inputs
+    )
 
 
 def allows_accumulator(settings: LinearSettings, hidden_size: int) -> bool:

@@ -12,8 +12,8 @@ class Device(Protocol):
     default_workspace: int
     fewest_rows: int
     """With fewer whole rows in a tile, three matrix products take longer than four."""
-    accumulates: bool
-    """Whether `multiply` can add to its result without scratch memory."""
+    small_work: int
+    """The most rows x hidden x classes for which cutting tiles does not pay."""
     alignment: int
     """Matrix products are fastest on a multiple of so many classes."""
     temporaries: int
@@ -37,7 +37,7 @@ class Device(Protocol):
     def convert(self, source: Array, out: Array) -> Array:
         """Copy `source` to `out`, and return that."""
 
-    def multiply(self, left: Array, right: Array, out: Array, scratch: Array, *, add: bool) -> None:
+    def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
         """Store `left @ right` in `out`, or add it."""
 
 

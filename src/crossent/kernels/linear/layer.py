@@ -7,6 +7,7 @@ loop, so each block of the weight gradient is summed in float32 and rounded once
 """
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,14 @@ from crossent.formulas.operands import (
     Operand,
     Values,
 )
+from crossent.formulas.picks import IDS
 from crossent.formulas.program import Program
 from crossent.formulas.rows import COUNTED, LABEL_WEIGHT, OUT_OF_RANGE
 from crossent.kernels import portable
-from crossent.kernels.linear.budget import Budget
+from crossent.kernels.linear import whole
+from crossent.kernels.linear.budget import Budget, is_small
 from crossent.kernels.linear.device import Device, Peers
+from crossent.kernels.linear.picked import Picked
 from crossent.kernels.linear.products import Products
 from crossent.kernels.linear.rows import Rows
 from crossent.kernels.linear.scaling import fit_to_float16
@@ -43,6 +47,9 @@ def run(
     peers: Peers | None = None,
 ) -> Results:
     """A gradient by the class weights comes back summed over the rows."""
+    if peers is None and is_small(device, inputs, settings):
+        with np.errstate(all="ignore"):
+            return whole.run_small(device.arrays, device.run, wanted, inputs)
     by = tuple(one.by for one in wanted if isinstance(one, Gradient) and one.kind is Kind.LAYER)
     budget = Budget(device, inputs, by, settings)
     shape = (*inputs[LAYER.hidden].shape[:-1], settings.shard.all_classes)
@@ -50,13 +57,9 @@ def run(
     given |= {operand: v for operand, v in inputs.items() if operand.kind is not Kind.LAYER}
 
     def run_rows(program: Program, known: Values) -> Results:
-        found: Results = {}
-        if program.visits_classes:
-            job = _Job(budget, inputs, known, settings, peers)
-            found = job.run(program, by)
-            known = {**known, **{s: found.pop(s) for s in program.statistics}}
-        known = complete(device.run, program.per_row, known)
-        return found | {result: known[result] for result in program.per_row}
+        if not program.visits_classes:
+            return complete(device.run, program.per_row, known)
+        return _Job(budget, inputs, known, settings, peers).run(program, wanted, by)
 
     with np.errstate(all="ignore"):
         return run_in_stages(run_rows, reduce_with(device.run), as_logits(wanted), given)
@@ -90,8 +93,10 @@ class _Job:
             if bias in inputs:
                 self.parts[bias] = self._as_type(inputs[bias], budget.sum_type)
 
-    def run(self, program: Program, by: tuple[Operand, ...]) -> Results:
-        """The program's statistics, and the gradients that its per-class results stand for."""
+    def run(
+        self, program: Program, wanted: tuple[Operand, ...], by: tuple[Operand, ...]
+    ) -> Results:
+        """The per-row results, any picks, and the gradients that per-class results stand for."""
         factor = None
         if by and program.per_class and self.budget.factor_type == self.device.arrays.xp.float16:
             self.known, factor = fit_to_float16(self.device, self.known)
@@ -101,29 +106,44 @@ class _Job:
                 self.uniform[operand] = value
             elif operand.kind is Kind.PER_ROW:
                 value = self.device.arrays.xp.broadcast_to(value, self.rows.shape)
-                self.per_row[operand] = self.rows.flat(value)[self.rows.index(slice(None))]
+                self.per_row[operand] = self.rows.kept(value)
         self.program, count = program, self.rows.count
         self.statistics: Results = {
             s: self.device.empty((count,), self.device.arrays.result_type(s, self.known))
             for s in program.statistics
         }
 
-        tiling = self.budget.whole_rows(count) if program.per_class and program.sweeps else None
-        if tiling is None:
-            tiling = self.budget.tiles(count)
-            if program.sweeps:
-                self._forward(tiling)
-        found = self._backward(tiling, by, factor) if program.per_class else {}
-        return found | {s: self.rows.restore(values) for s, values in self.statistics.items()}
+        self.picked = Picked(self.rows, wanted, self.known) if IDS in self.known else None
+
+        # With whole rows, one product serves all the sweeps and the gradient.
+        revisits = len(program.sweeps) + bool(program.per_class) > 1
+        tiling = self.budget.whole_rows(count) if revisits else None
+        if program.sweeps and not (tiling and program.per_class):
+            self._forward(tiling or self.budget.tiles(count))
+        found: Results = {}
+        if program.per_class:
+            found = self._backward(tiling or self.budget.tiles(count), by, factor)
+        found |= self.picked.results(self.peers) if self.picked else {}
+        return found | self._finish(factor)
+
+    def _finish(self, factor: Array) -> Results:
+        known = self.known | {s: self.rows.restore(values) for s, values in self.statistics.items()}
+        known = complete(self.device.run, self.program.per_row, known)
+        return {
+            result: known[result] / factor
+            if factor is not None and isinstance(result, Gradient)
+            else known[result]
+            for result in self.program.per_row
+        }
 
     def _forward(self, tiling: Tiling) -> None:
-        products, blocks = (
-            Products(self.budget, tiling, self.parts),
-            spans(self.classes, tiling.classes),
-        )
+        products = Products(self.budget, tiling, self.parts)
+        blocks = spans(self.classes, tiling.classes)
         for rows in spans(self.rows.count, tiling.rows):
+            # The last tile is still in memory, for a next sweep.
+            tile = lru_cache(1)(lambda k: self._tile(products, hidden, rows, blocks[k]))  # noqa: B023
             hidden = self._hidden(rows)
-            self._gather(rows, lambda: (self._tile(products, hidden, rows, c) for c in blocks))  # noqa: B023
+            self._gather(rows, partial(map, tile, range(len(blocks))))
         self.per_row |= self.statistics
 
     def _gather(self, rows: slice, tiles: Callable[[], Iterable[Values]]) -> Results:
@@ -136,7 +156,7 @@ class _Job:
                 found = self.device.run(sweep, {**tile, **gathered, **so_far})
             if self.peers is not None:
                 parts = self.peers.gather({statistic: found[statistic] for statistic in sweep})
-                found = portable.merge_parts(self.device.arrays, self.known, parts)
+                found = portable.merge_parts(self.device.arrays, tile, parts)
             gathered |= {statistic: found[statistic] for statistic in sweep}
         self._store(rows, gathered)
         return gathered
@@ -150,11 +170,12 @@ class _Job:
         products = Products(self.budget, tiling, self.parts)
         types = {p: sum_type if self.settings.unrounded else self.inputs[p].dtype for p in by}
         weights = [layer.weight for layer in self.budget.layers if layer.weight in by]
-        whole = tiling.classes >= self.classes
+        is_whole = tiling.classes >= self.classes
         # With whole rows a weight's sum is full-size, and is rounded after the tiles are freed.
         sums = {
             part: (device.empty if part in weights and self.rows.count else device.zeros)(
-                self.parts[part].shape, types[part] if part in weights and not whole else sum_type
+                self.parts[part].shape,
+                types[part] if part in weights and not is_whole else sum_type,
             )
             for part in by
         }
@@ -198,6 +219,8 @@ class _Job:
                 self._store(rows, found)
             if not is_logits:
                 sums[CLASS_WEIGHTS][self._among_all(classes)] += found[result].sum(0)
+            elif self.picked:
+                self.picked.add_gradient(room, rows, tile[FIRST_CLASS])
             for layer in self.budget.layers:
                 if result is layer.side.logits.gradient:
                     self._pull(products, layer, room, hidden[layer.hidden], rows, classes, sums)
@@ -214,8 +237,9 @@ class _Job:
     ) -> None:
         """Add what a tile's gradient makes of its layer's."""
         if layer.hidden in sums:
-            part = products.hidden_gradient(layer, gradient, classes)
-            sums[layer.hidden][self.rows.index(rows)] += part
+            products.hidden_gradient(
+                layer, gradient, classes, sums[layer.hidden], self.rows.index(rows)
+            )
         if layer.weight in sums:
             products.weight_gradient(gradient, hidden, sums[layer.weight], add=rows.start > 0)
         if layer.bias in sums:
@@ -240,6 +264,8 @@ class _Job:
         }
         tile |= self.uniform | {operand: values[rows] for operand, values in self.per_row.items()}
         tile[FIRST_CLASS] = self._among_all(classes).start
+        if self.picked:
+            self.picked.take(tile[LAYER.side.logits], rows, tile[FIRST_CLASS])
         if CLASS_WEIGHTS in self.known:
             tile[CLASS_WEIGHTS] = self.known[CLASS_WEIGHTS][self._among_all(classes)]
         return tile

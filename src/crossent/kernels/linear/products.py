@@ -1,5 +1,7 @@
 """The three matrix products of a linear layer, on one tile, in memory that is reused."""
 
+from typing import Any
+
 from crossent.formulas.layers import Layer
 from crossent.formulas.operands import Array, Values
 from crossent.kernels.linear.budget import Budget
@@ -17,36 +19,34 @@ class Products:
         self._logits = {layer: flat(tile, True, budget.sum_type) for layer in budget.layers}
         self._gradient = flat(tile, budget.separate_gradient, budget.factor_type)
         self._weights = flat(tiling.block * widest, budget.converts, budget.factor_type)
-        self._scratch = flat(
-            max(tiling.block, tiling.rows) * widest, budget.scratches, budget.sum_type
-        )
 
     def logits(self, layer: Layer, hidden: Array, classes: slice) -> Array:
         logits = self._tile(self._logits[layer], len(hidden), classes.stop - classes.start)
         for block in self._blocks(logits):
             weights = self._weight_block(layer, classes, block)
-            self.device.multiply(hidden, weights.T, logits[:, block], None, add=False)
-            if layer.bias in self.parts:
-                logits[:, block] += self.parts[layer.bias][classes][block]
+            if has_bias := layer.bias in self.parts:
+                logits[:, block] = self.parts[layer.bias][classes][block]
+            self.device.multiply(hidden, weights.T, logits[:, block], add=has_bias)
         return logits
 
     def room_for_gradient(self, logits: Array) -> Array:
         separate = self.budget.separate_gradient
         return self._tile(self._gradient, *logits.shape) if separate else logits
 
-    def hidden_gradient(self, layer: Layer, gradient: Array, classes: slice) -> Array:
-        shape = (len(gradient), self.parts[layer.weight].shape[1])
-        total = self.device.empty(shape, self.budget.sum_type)
+    def hidden_gradient(
+        self, layer: Layer, gradient: Array, classes: slice, sums: Array, rows: Any
+    ) -> None:
+        """Add to some rows of `sums`."""
+        total = sums[rows]
         for block in self._blocks(gradient):
             weights = self._weight_block(layer, classes, block)
-            self.device.multiply(
-                gradient[:, block], weights, total, self._scratch, add=block.start > 0
-            )
-        return total
+            self.device.multiply(gradient[:, block], weights, total, add=True)
+        if not isinstance(rows, slice):
+            sums[rows] = total
 
     def weight_gradient(self, gradient: Array, hidden: Array, total: Array, *, add: bool) -> None:
         for block in self._blocks(gradient):
-            self.device.multiply(gradient[:, block].T, hidden, total[block], self._scratch, add=add)
+            self.device.multiply(gradient[:, block].T, hidden, total[block], add=add)
 
     def _tile(self, flat: Array, rows: int, classes: int) -> Array:
         """Rows are padded, so that each starts at an aligned address."""
@@ -54,7 +54,7 @@ class Products:
         return _matrix(flat, rows, padded)[:, :classes]
 
     def _blocks(self, tile: Array) -> list[slice]:
-        """Blocks bound the buffers of a product, those inside the BLAS too.
+        """Blocks bound the weights that are converted at a time.
 
         Classes past the last aligned one, such as 17 of 50,257, get a product of their own.
         """

@@ -16,10 +16,6 @@ class Rows:
         self.count = len(positions)
         self._positions = None if self.count == self.total else positions
 
-    @property
-    def are_all(self) -> bool:
-        return self._positions is None
-
     def flat(self, array: Array) -> Array:
         """With one row axis."""
         return array.reshape(self.total, *array.shape[len(self.shape) :])
@@ -28,10 +24,13 @@ class Rows:
         """Where some kept rows are in a flat array."""
         return rows if self._positions is None else self._positions[rows]
 
+    def kept(self, array: Array) -> Array:
+        return self.flat(array)[self.index(slice(None))]
+
     def restore(self, kept: Array) -> Array:
         """Per-row values in their places, among zeros."""
         if self._positions is None:
-            return kept.reshape(self.shape)
-        spread = self.device.zeros((self.total,), kept.dtype)
+            return kept.reshape((*self.shape, *kept.shape[1:]))
+        spread = self.device.zeros((self.total, *kept.shape[1:]), kept.dtype)
         spread[self._positions] = kept
-        return spread.reshape(self.shape)
+        return spread.reshape((*self.shape, *kept.shape[1:]))

@@ -8,6 +8,7 @@ products are divided by it.
 
 from crossent.formulas.layers import STEEPEST
 from crossent.formulas.operands import CLASS_WEIGHTS, SMOOTHING, Array, Gradient, Values
+from crossent.formulas.picks import PICKED
 from crossent.kernels.linear.device import Device
 from crossent.kernels.stages import Results
 
@@ -22,6 +23,8 @@ def fit_to_float16(device: Device, inputs: Values) -> tuple[Results, Array]:
     largest = xp.max(bounds)
     if CLASS_WEIGHTS in inputs and SMOOTHING in inputs:
         largest = largest * xp.clip(xp.max(xp.abs(inputs[CLASS_WEIGHTS])), min=1.0)
+    if PICKED.gradient in inputs:
+        largest = largest + xp.max(xp.sum(xp.abs(inputs[PICKED.gradient]), axis=-1))
     factor = xp.astype(_TOP / xp.where(largest > 1e-30, largest, _TOP), bounds.dtype)
     scaled: Results = {o: value * factor for o, value in inputs.items() if isinstance(o, Gradient)}
     return {**inputs, **scaled}, factor

@@ -1,5 +1,8 @@
 """How a linear layer's logits are cut into tiles that fit the workspace."""
 
+import math
+from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple, Self
 
 _GRAIN = 16
@@ -37,7 +40,7 @@ class Costs(NamedTuple):
     row: int
     """For each row of a tile: its hidden states, their gradients and its statistics."""
     block_class: int
-    """For each class of a block: its weights converted, and a term of their gradient."""
+    """For each class of a block: its weights, converted."""
     tile_class: int
     """For each class of a tile: the sum of a weight gradient that is stored in a narrower type."""
 
@@ -92,3 +95,10 @@ def _even(total: int, most: int) -> int:
 
 def spans(total: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+
+
+def blocks_of(matrix: Any, elements: int) -> Iterator[tuple[slice, slice]]:
+    """Of at most so many elements, and about square where the matrix is large both ways."""
+    rows, columns = matrix.shape
+    height = max(elements // max(columns, 1), min(rows, math.isqrt(elements)), 1)
+    return product(spans(rows, height), spans(columns, max(elements // height, 1)))

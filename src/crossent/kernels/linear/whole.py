@@ -1,11 +1,58 @@
-"""For frameworks that multiply all rows of a layer, whether they count or not."""
+"""For layers whose rows are all multiplied, whether they count or not."""
 
 from crossent.arrays import Arrays, leaders
-from crossent.formulas.layers import LAYER, layers_in
-from crossent.formulas.operands import MASK, Kind, Values
+from crossent.formulas.layers import LAYER, as_logits, layers_in
+from crossent.formulas.operands import MASK, Array, Kind, Operand, Values, total
+from crossent.formulas.picks import IDS
 from crossent.formulas.rows import COUNTED
-from crossent.kernels import portable
-from crossent.kernels.stages import Results
+from crossent.kernels import picks, portable
+from crossent.kernels.stages import Results, Run, complete
+
+
+def run(arrays: Arrays, run: Run, wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """With all the logits at once. The parts have one type."""
+    layers, given, found = layers_in(inputs), _options(inputs), Results()
+    logits = {
+        side.logits: arrays.linear(inputs[hidden], inputs[weight], inputs.get(bias))
+        for hidden, weight, bias, side in layers
+    }
+    if IDS in inputs:
+        found, logits[LAYER.side.logits] = picks.take(
+            arrays, wanted, logits[LAYER.side.logits], inputs[IDS]
+        )
+    found |= complete(run, as_logits(wanted), {**logits, **given})
+    for hidden, weight, bias, side in layers:
+        if (gradient := found.get(side.logits.gradient)) is None:
+            continue
+        if hidden.gradient in wanted:
+            found[hidden.gradient] = gradient @ inputs[weight]
+        if weight.gradient in wanted:
+            found[weight.gradient] = _flat(gradient).T @ _flat(
+                _counted(arrays, found, inputs[hidden])
+            )
+        if bias.gradient in wanted:
+            found[bias.gradient] = _flat(gradient).sum(0)
+    return found
+
+
+def run_small(arrays: Arrays, kernels: Run, wanted: tuple[Operand, ...], inputs: Values) -> Results:
+    """Where cutting tiles and leaving out rows would take longer than the products."""
+    return run(arrays, kernels, (*wanted, COUNTED, total(COUNTED)), inputs)
+
+
+def _counted(arrays: Arrays, found: Values, hidden: Array) -> Array:
+    """With zeros in the other rows, as 0 * NaN is NaN."""
+    if total(COUNTED) not in found or found[total(COUNTED)].item() == len(_flat(hidden)):
+        return hidden
+    return arrays.xp.where(found[COUNTED][..., None], hidden, 0.0)
+
+
+def _flat(array: Array) -> Array:
+    return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
+
+
+def _options(inputs: Values) -> Results:
+    return {o: value for o, value in inputs.items() if o.kind not in (Kind.LAYER, Kind.PICKS)}
 
 
 def with_stand_ins(arrays: Arrays, inputs: Values) -> Results:
@@ -13,8 +60,7 @@ def with_stand_ins(arrays: Arrays, inputs: Values) -> Results:
     xp, hidden = arrays.xp, inputs[LAYER.hidden]
     zero = xp.astype(arrays.number(0.0, hidden), arrays.working_type(*leaders(inputs)))
     logits = xp.broadcast_to(zero, (*hidden.shape[:-1], inputs[LAYER.weight].shape[0]))
-    others = {operand: value for operand, value in inputs.items() if operand.kind is not Kind.LAYER}
-    return {layer.side.logits: logits for layer in layers_in(inputs)} | others
+    return {layer.side.logits: logits for layer in layers_in(inputs)} | _options(inputs)
 
 
 def without_stray_rows(arrays: Arrays, inputs: Values) -> Results:

@@ -1,0 +1,98 @@
+"""The fused layer with its backward pass, alone and inside a step, beside plain PyTorch."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import crossent
+from benchmarks.breadth import on_torch
+from benchmarks.breadth.cases import Case, Data, Pair, between
+
+
+def loss(hidden, weight, y):
+    return F.cross_entropy(hidden @ weight.T, y)
+
+
+def in_a_step(line):
+    """After a two-layer network, whose own products must not be slowed."""
+
+    def step(hidden, weight, first, second, y):
+        return line(hidden + F.gelu(hidden @ first) @ second, weight, y)
+
+    return step
+
+
+def log_probs_at(hidden, weight, ids):
+    picked = (hidden @ weight.T).log_softmax(-1).gather(-1, ids)
+    return picked, torch.log1p(-picked.exp().sum(-1))
+
+
+def jensen_shannon(hidden, weight, other_hidden, other_weight):
+    return on_torch.jensen_shannon(hidden @ weight.T, other_hidden @ other_weight.T)
+
+
+def divergence(hidden, weight, other_hidden, other_weight):
+    return on_torch.divergence(hidden @ weight.T, other_hidden @ other_weight.T)
+
+
+LOSSES = {
+    "loss": Pair(crossent.linear_cross_entropy, loss, 2),
+    "loss in a step": Pair(in_a_step(crossent.linear_cross_entropy), in_a_step(loss), 4),
+}
+OTHERS = {
+    "loss and statistics": Pair(
+        lambda *layer: crossent.linear_cross_entropy_and_stats(*layer)[0],
+        lambda hidden, weight, y: loss_and_stats(hidden @ weight.T, y),
+        2,
+    ),
+    "token_stats": Pair(
+        crossent.linear_token_stats,
+        lambda hidden, weight, y: on_torch.token_stats(hidden @ weight.T, y),
+        2,
+    ),
+    "log_probs_at": Pair(crossent.linear_log_probs_at, log_probs_at, 2),
+    "kl_divergence": Pair(crossent.linear_kl_divergence, divergence, 2),
+    "js_divergence": Pair(crossent.linear_js_divergence, jensen_shannon, 2),
+}
+
+
+def loss_and_stats(logits, y):
+    on_torch.token_stats(logits.detach(), y)
+    return F.cross_entropy(logits, y)
+
+
+def draw_layers(rng: np.random.Generator) -> Iterator[Data]:
+    for rows, width, classes in (
+        (128, 64, 100),
+        (256, 384, 1000),
+        (384, 256, 8000),
+        (384, 384, 40_000),
+    ):
+        rows, width, classes = (
+            between(rng, 4 * n // 5, 5 * n // 4) for n in (rows, width, classes)
+        )
+        yield Data(rng, rows // 8 * 8, classes, width // 32 * 32)
+
+
+def cases(rng: np.random.Generator) -> Iterator[Case]:
+    for data in draw_layers(rng):
+        for job, pair in (LOSSES | OTHERS).items():
+            tensors = [*map(torch.from_numpy, pair.inputs(data))]
+            calls = (on_torch.with_backward(line, tensors, pair.by) for line in pair[:2])
+            yield Case("Layer", job, data.label, *calls)
+            # Without bfloat16 instructions, the peer would take minutes on the largest.
+            if job in LOSSES and data.classes < 30_000:
+                narrow = [x.bfloat16() if x.is_floating_point() else x for x in tensors]
+                calls = (on_torch.with_backward(line, narrow, pair.by) for line in pair[:2])
+                yield Case("Layer", f"{job}, bfloat16", data.label, *calls, 0.1)
+        hidden, weight = (torch.from_numpy(data[name]) for name in ("hidden", "weight"))
+        yield Case(
+            "Layer",
+            "top_k",
+            data.label,
+            partial(lambda *layer: crossent.linear_top_k(*layer, 16).log_prob, hidden, weight),
+            partial(lambda h, w: (h @ w.T).log_softmax(-1).topk(16).values, hidden, weight),
+        )

@@ -1,0 +1,38 @@
+"""What the divergences of logits and of hidden states have in common."""
+
+from crossent.arguments.argument import Argument
+from crossent.arguments.axes import Axes
+from crossent.arguments.options import number
+from crossent.arguments.recipe import Inputs
+from crossent.formulas.divergence import DIVERGENCE
+from crossent.formulas.mixture import JENSEN_SHANNON, P_SHARE, Q_SHARE
+from crossent.formulas.operands import MASK, Measure
+
+
+def read_divergence(
+    axes: Axes, mask: Argument | None, mixing: tuple[float] | None, kl_name: str
+) -> tuple[Measure, Inputs]:
+    """KL; or Jensen-Shannon, if `mixing` holds its `beta`."""
+    inputs: Inputs = {}
+    if mask is not None:
+        if mask.kind != "b":
+            raise ValueError(f"mask must hold booleans, such as `labels != -100`; got {mask.dtype}")
+        inputs = {MASK: axes.per_row("mask", mask)}
+    if mixing is None:
+        return DIVERGENCE, inputs
+    beta = number("beta", *mixing, 0.0, 1.0)
+    if not 0.0 < beta < 1.0:
+        raise ValueError(f"beta={beta:g} makes the divergence 0; use {kl_name}, which is its limit")
+    return JENSEN_SHANNON, {**inputs, P_SHARE: beta, Q_SHARE: 1.0 - beta}
+
+
+def check_vocabularies(noun: str, p: Argument, q: Argument, axis: int) -> None:
+    sizes = {"p": p.shape[axis], "q": q.shape[axis]}
+    if None in sizes.values() or sizes["p"] == sizes["q"]:
+        return
+    longer, common = ("p", sizes["q"]) if sizes["p"] > sizes["q"] else ("q", sizes["p"])
+    before = "..., " if axis == len(p.shape) - 1 else ":, " * axis
+    raise ValueError(
+        f"shape mismatch: p_{noun} has shape {p.shape} and q_{noun} has shape {q.shape}. If the "
+        f"first {common} classes are the same tokens, pass {longer}_{noun}[{before}:{common}]"
+    )

@@ -1,0 +1,51 @@
+"""The chosen classes of a layer's rows, taken out of each tile as it is made."""
+
+import math
+
+from crossent.formulas.operands import Array, Operand, Values
+from crossent.formulas.picks import IDS, PICKED, TOP_IDS
+from crossent.kernels import picks
+from crossent.kernels.linear.device import Peers
+from crossent.kernels.linear.rows import Rows
+from crossent.kernels.stages import Results
+
+
+class Picked:
+    def __init__(self, rows: Rows, wanted: tuple[Operand, ...], known: Values) -> None:
+        self.rows, self.arrays = rows, rows.device.arrays
+        self.wanted = tuple(result for result in wanted if result.kind is IDS.kind)
+        self.ids = rows.kept(known[IDS])
+        self.upstream = rows.kept(known[PICKED.gradient]) if PICKED.gradient in known else None
+        self.types = {result: self.arrays.result_type(result, known) for result in self.wanted}
+        self.count, self.found = known[IDS].shape[-1], dict[tuple[int, int], Results]()
+
+    def take(self, logits: Array, rows: slice, first: int) -> None:
+        if not self.wanted:
+            picks.masked(self.arrays, logits, self.ids[rows] - first, in_place=True)
+            return
+        found, _ = picks.take(
+            self.arrays, self.wanted, logits, self.ids[rows], first=first, in_place=True
+        )
+        if earlier := self.found.get(key := (rows.start, rows.stop)):
+            found = picks.merge(self.arrays, earlier, found, self.count)
+        self.found[key] = found
+
+    def add_gradient(self, gradient: Array, rows: slice, first: int) -> None:
+        if self.upstream is not None:
+            picks.added(
+                self.arrays, gradient, self.ids[rows] - first, self.upstream[rows], in_place=True
+            )
+
+    def results(self, peers: Peers | None) -> Results:
+        whole: Results = {}
+        for result, dtype in self.types.items():
+            whole[result] = self.rows.device.empty((self.rows.count, self.count), dtype)
+            # One process of a group may have fewer classes than are asked for.
+            whole[result][...] = -1 if result is TOP_IDS else -math.inf
+            for (start, stop), found in self.found.items():
+                whole[result][start:stop, : found[result].shape[-1]] = found[result]
+        if peers is not None and whole:
+            whole, *others = peers.gather(whole)
+            for other in others:
+                whole = picks.merge(self.arrays, whole, other, self.count)
+        return {result: self.rows.restore(values) for result, values in whole.items()}
