@@ -17,9 +17,10 @@ from crossent.kernels.cpu import blas
 
 
 def make_layer(dtype=torch.float32):
+    """256 rows count, so the mean's factor costs plain PyTorch no rounding."""
     torch.manual_seed(0)
     parts = torch.randn(300, 96), torch.randn(5000, 96) / 8, torch.randn(5000)
-    labels = torch.randint(5000, (300,)).masked_fill(torch.rand(300) < 0.2, -100)
+    labels = torch.randint(5000, (300,)).masked_fill(torch.randperm(300) >= 256, -100)
     return [part.to(dtype).requires_grad_() for part in parts], labels
 
 

@@ -8,19 +8,19 @@ from crossent.formulas.picks import PICKED, TOP_IDS
 from crossent.kernels.stages import Results
 
 
-def _among(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
+def among(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
     """Whether each id is one of the logits' classes; and the ids, with 0 for those that are not."""
     inside = (ids >= 0) & (ids < arrays.shape(logits)[-1])
     return inside, arrays.xp.where(inside, ids, 0)
 
 
 def picked(arrays: Arrays, logits: Array, ids: Array) -> Array:
-    inside, index = _among(arrays, logits, ids)
+    inside, index = among(arrays, logits, ids)
     return arrays.xp.where(inside, arrays.pick(logits, index), -math.inf)
 
 
 def added(arrays: Arrays, logits: Array, ids: Array, values: Array, *, in_place: bool) -> Array:
-    xp, (inside, index) = arrays.xp, _among(arrays, logits, ids)
+    xp, (inside, index) = arrays.xp, among(arrays, logits, ids)
     values = xp.astype(xp.where(inside, values, 0.0), logits.dtype)
     return arrays.add_at(logits, index, values, in_place=in_place)
 

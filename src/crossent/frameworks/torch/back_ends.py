@@ -29,6 +29,8 @@ def kernel_for(
     back_end: Any = None,
 ) -> Kernel:
     back_end = back_end or choose(inputs)
+    if settings is not None and back_end is devices:
+        return devices.linear_kernel_for(wanted, inputs, settings)
     if settings is not None:
         return lambda inputs, out: back_end.run_linear(wanted, inputs, settings)
     if back_end is devices:

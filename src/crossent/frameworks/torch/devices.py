@@ -20,8 +20,8 @@ from crossent.frameworks.torch.products import (
 from crossent.frameworks.torch.views import as_array, as_tensor
 from crossent.kernels import portable
 from crossent.kernels.cpu import calls
-from crossent.kernels.linear import layer
-from crossent.kernels.linear.budget import allows_accumulator
+from crossent.kernels.linear import layer, whole
+from crossent.kernels.linear.budget import allows_accumulator, is_small
 from crossent.kernels.linear.device import Device
 from crossent.kernels.linear.tiling import LinearSettings
 from crossent.kernels.stages import Kernel, Results
@@ -80,6 +80,25 @@ def written_to(out: Array, results: Results) -> Results:
         return results
     full = next(result for result in results if result.kind is Kind.FULL)
     return results | {full: out.detach().copy_(results[full])}
+
+
+def linear_kernel_for(
+    wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
+) -> Kernel:
+    if settings.shard.group or not is_small(_device_for(inputs, settings), inputs, settings):
+        return lambda inputs, out: run_linear(wanted, inputs, settings)
+    kernels: list[Kernel] = []
+
+    def run_planned(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+        if not kernels:
+            kernels.append(kernel_for(wanted, inputs))
+        return kernels[0](inputs, None)
+
+    def run_small(inputs: Values, out: Array) -> Results:
+        with torch.no_grad(), modes.without_autocast():
+            return whole.run_small(ARRAYS, run_planned, wanted, inputs)
+
+    return run_small
 
 
 def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> Results:

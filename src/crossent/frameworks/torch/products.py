@@ -25,6 +25,7 @@ class TensorDevice:
     default_workspace = 2 << 30
     fewest_rows = 512
     small_work = 0
+    rounds = True
     alignment = 1
     temporaries = 16
     product_elements = 1 << 25
@@ -108,6 +109,7 @@ class CudaDevice(TensorDevice):
 
     # cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines.
     alignment = 64
+    rounds = False
     temporaries = 0
 
     def multiplies(self, dtype: torch.dtype) -> bool:

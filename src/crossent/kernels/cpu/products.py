@@ -19,6 +19,7 @@ class CpuDevice:
     default_workspace = 120 << 20
     fewest_rows = 48
     small_work = 1 << 21
+    rounds = False
     alignment = 1
     temporaries = 0
 

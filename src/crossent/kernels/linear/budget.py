@@ -30,6 +30,7 @@ class Budget:
         self.factor_type, self.sum_type = device.types(factors, settings.product_type)
         factor_size, sum_size = self.factor_type.itemsize, self.sum_type.itemsize
 
+        self.rounds_products = device.rounds and factor_size < sum_size
         self.widest = max(weight.shape[1] for weight in weights)
         # A gradient overwrites its logits, unless it has another type or they are needed again.
         self.separate_gradient = bool(by) and (factor_size != sum_size or len(weights) > 1)

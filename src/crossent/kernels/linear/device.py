@@ -14,6 +14,8 @@ class Device(Protocol):
     """With fewer whole rows in a tile, three matrix products take longer than four."""
     small_work: int
     """The most rows x hidden x classes for which cutting tiles does not pay."""
+    rounds: bool
+    """Whether a product of 16-bit factors is rounded to their type."""
     alignment: int
     """Matrix products are fastest on a multiple of so many classes."""
     temporaries: int

@@ -236,15 +236,20 @@ class _Job:
         sums: Results,
     ) -> None:
         """Add what a tile's gradient makes of its layer's."""
-        if layer.hidden in sums:
-            products.hidden_gradient(
-                layer, gradient, classes, sums[layer.hidden], self.rows.index(rows)
-            )
-        if layer.weight in sums:
-            products.weight_gradient(gradient, hidden, sums[layer.weight], add=rows.start > 0)
+        xp, index = self.device.arrays.xp, self.rows.index(rows)
         if layer.bias in sums:
-            xp = self.device.arrays.xp
             sums[layer.bias][classes] += xp.sum(gradient, axis=0, dtype=self.budget.sum_type)
+        if self.budget.rounds_products and LABELS in self.per_row:
+            labels = self.per_row[LABELS][rows] - self._among_all(classes).start
+            at_labels = products.split_off(gradient, labels)
+        else:
+            at_labels = None
+        if layer.hidden in sums:
+            products.hidden_gradient(layer, gradient, at_labels, classes, sums[layer.hidden], index)
+        if layer.weight in sums:
+            products.weight_gradient(
+                gradient, at_labels, hidden, sums[layer.weight], add=rows.start > 0
+            )
 
     def _hidden(self, rows: slice) -> Results:
         index, dtype = self.rows.index(rows), self.budget.factor_type

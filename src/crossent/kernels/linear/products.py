@@ -4,8 +4,12 @@ from typing import Any
 
 from crossent.formulas.layers import Layer
 from crossent.formulas.operands import Array, Values
+from crossent.kernels import picks
 from crossent.kernels.linear.budget import Budget
 from crossent.kernels.linear.tiling import Tiling, spans
+
+Sparse = tuple[Array, Array]
+"""One class for each row, and a column of the gradient there."""
 
 
 class Products:
@@ -33,20 +37,40 @@ class Products:
         separate = self.budget.separate_gradient
         return self._tile(self._gradient, *logits.shape) if separate else logits
 
+    def split_off(self, gradient: Array, labels: Array) -> Sparse:
+        """Take the labels' entries out. As the largest, their terms must not be rounded."""
+        arrays = self.device.arrays
+        inside, ids = picks.among(arrays, gradient, arrays.labels(labels)[:, None])
+        values = arrays.xp.where(inside, arrays.pick(gradient, ids), 0.0)
+        arrays.add_at(gradient, ids, -values, in_place=True)
+        return ids[:, 0], arrays.xp.astype(values, self.budget.sum_type)
+
     def hidden_gradient(
-        self, layer: Layer, gradient: Array, classes: slice, sums: Array, rows: Any
+        self,
+        layer: Layer,
+        gradient: Array,
+        sparse: Sparse | None,
+        classes: slice,
+        sums: Array,
+        rows: Any,
     ) -> None:
         """Add to some rows of `sums`."""
         total = sums[rows]
         for block in self._blocks(gradient):
             weights = self._weight_block(layer, classes, block)
             self.device.multiply(gradient[:, block], weights, total, add=True)
+        if sparse is not None:
+            total += sparse[1] * self.parts[layer.weight][classes][sparse[0]]
         if not isinstance(rows, slice):
             sums[rows] = total
 
-    def weight_gradient(self, gradient: Array, hidden: Array, total: Array, *, add: bool) -> None:
+    def weight_gradient(
+        self, gradient: Array, sparse: Sparse | None, hidden: Array, total: Array, *, add: bool
+    ) -> None:
         for block in self._blocks(gradient):
             self.device.multiply(gradient[:, block].T, hidden, total[block], add=add)
+        if sparse is not None:  # Only PyTorch's products round.
+            total.index_add_(0, sparse[0], sparse[1] * hidden)
 
     def _tile(self, flat: Array, rows: int, classes: int) -> Array:
         """Rows are padded, so that each starts at an aligned address."""

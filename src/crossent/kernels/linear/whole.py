@@ -1,5 +1,7 @@
 """For layers whose rows are all multiplied, whether they count or not."""
 
+from functools import cache
+
 from crossent.arrays import Arrays, leaders
 from crossent.formulas.layers import LAYER, as_logits, layers_in
 from crossent.formulas.operands import MASK, Array, Kind, Operand, Values, total
@@ -7,6 +9,8 @@ from crossent.formulas.picks import IDS
 from crossent.formulas.rows import COUNTED
 from crossent.kernels import picks, portable
 from crossent.kernels.stages import Results, Run, complete
+
+_of_logits = cache(as_logits)
 
 
 def run(arrays: Arrays, run: Run, wanted: tuple[Operand, ...], inputs: Values) -> Results:
@@ -20,7 +24,7 @@ def run(arrays: Arrays, run: Run, wanted: tuple[Operand, ...], inputs: Values) -
         found, logits[LAYER.side.logits] = picks.take(
             arrays, wanted, logits[LAYER.side.logits], inputs[IDS]
         )
-    found |= complete(run, as_logits(wanted), {**logits, **given})
+    found |= complete(run, _of_logits(wanted), {**logits, **given})
     for hidden, weight, bias, side in layers:
         if (gradient := found.get(side.logits.gradient)) is None:
             continue
@@ -37,7 +41,8 @@ def run(arrays: Arrays, run: Run, wanted: tuple[Operand, ...], inputs: Values) -
 
 def run_small(arrays: Arrays, kernels: Run, wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """Where cutting tiles and leaving out rows would take longer than the products."""
-    return run(arrays, kernels, (*wanted, COUNTED, total(COUNTED)), inputs)
+    found = run(arrays, kernels, (*wanted, COUNTED, total(COUNTED)), inputs)
+    return {result: found[result] for result in wanted}
 
 
 def _counted(arrays: Arrays, found: Values, hidden: Array) -> Array:
