@@ -108,7 +108,7 @@ def launching_with(launch):
 
 @contextmanager
 def as_gpu():
-    pytest.importorskip("triton", "3.9")  # Earlier interpreters cannot loop under NumPy 2.4.
+    pytest.importorskip("triton", "3.7")  # Earlier interpreters cannot loop under NumPy 2.4.
     with (
         launching_with(_interpret),
         mock.patch.object(interpreter, "_convert_float", _convert),

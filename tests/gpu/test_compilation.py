@@ -54,6 +54,14 @@ def run_every_task(logits, labels):
     differentiate(crossent.token_stats, logits, labels)
     differentiate(crossent.softmax_cross_entropy, logits, other, reduction="sum", **everything)
     differentiate(crossent.softmax_kl_divergence, logits, other, q_softcap=30.0)
+    temperatures, ids = torch.ones(labels.shape), labels[..., None].expand(*labels.shape, 2)
+    differentiate(crossent.softmax_js_divergence, logits, other, mask=labels >= 0)
+    differentiate(
+        lambda x, t: crossent.softmax_cross_entropy(x, labels, temperature=t, focal_gamma=2),
+        logits,
+        temperatures,
+    )
+    differentiate(crossent.log_probs_at, logits, ids.clamp(min=0))
 
 
 LAYOUTS = {

@@ -18,8 +18,10 @@ from crossent.formulas.losses import reduced, row_loss
 from crossent.formulas.measures import ENTROPY, LOGSUMEXP, SURPRISAL
 from crossent.formulas.operands import CLASS_WEIGHTS, LABELS, SMOOTHING, Z_LOSS
 from crossent.frameworks.torch import devices
-from crossent.frameworks.torch.products import CudaDevice
+from crossent.frameworks.torch.products import CudaDevice, TensorDevice
+from crossent.kernels.linear.budget import Budget
 from crossent.kernels.linear.tiling import LinearSettings, Shard
+from launches import Launches
 
 MIB = 1 << 20
 
@@ -160,7 +162,7 @@ class PeakMemory(TorchDispatchMode):
         return results
 
 
-def dry_run(rows, hidden, classes, workspace, product_type=None):
+def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None):
     """A training step's products, and its bytes beyond the gradients. Nothing is computed."""
     pytest.importorskip("triton")
     from interpreter import launching_with
@@ -174,7 +176,7 @@ def dry_run(rows, hidden, classes, workspace, product_type=None):
     loss = reduced(row_loss(SURPRISAL), None)
     inputs = layer | {LABELS: labels, loss.gradient: 1 / rows}
     settings = LinearSettings(Shard.whole(classes), workspace, product_type)
-    products = []
+    products, counter = [], counter or Launches()
 
     def multiply(self, left, right, out, add):
         products.append([(m.shape, m.stride(), m.storage_offset()) for m in (left, right, out)])
@@ -183,7 +185,8 @@ def dry_run(rows, hidden, classes, workspace, product_type=None):
         return (torch.arange(rows),)
 
     with (
-        launching_with(lambda *_: None),
+        launching_with(lambda *_: counter.counts.update(["kernel"])),
+        counter,
         # All meta tensors have the address 0, and would seem to overlap.
         mock.patch("crossent.kernels.gpu.calls._safe_from", lambda out, name, value: value),
         mock.patch.object(CudaDevice, "multiply", multiply),
@@ -244,3 +247,20 @@ def test_the_portable_path_keeps_to_its_workspace(function):
     with mock.patch.object(devices, "has_cpu_kernels", return_value=False), PeakMemory() as memory:
         devices.run_linear((LAYER.hidden.gradient, LAYER.weight.gradient), inputs, settings)
     assert 2 * MIB < memory.peak - hidden.nbytes - weight.nbytes <= 8 * MIB
+
+
+def test_a_large_layer_in_a_small_workspace_takes_under_400_launches():
+    counter = Launches()
+    products, _ = dry_run(8192, 4096, 128_256, 256 * MIB, counter=counter)
+    assert 0 < len(products) < counter.counts.total() + len(products) < 400, counter.counts
+
+
+@pytest.mark.parametrize("classes", [32_000, 256_000])
+def test_without_triton_the_default_workspace_gives_three_products(classes):
+    shapes = (8192, 2304), (classes, 2304)
+    layer = {
+        part: torch.empty(shape, dtype=torch.float16)
+        for part, shape in zip(LAYER.parts, shapes, strict=False)
+    }
+    settings = LinearSettings(Shard.whole(classes), None)
+    assert Budget(TensorDevice("cpu", None), layer, tuple(layer), settings).whole_rows(8192)

@@ -1,8 +1,6 @@
 """Picks the back end for plain tensors by their device. Nothing here records for autograd."""
 
-import importlib.util
 import math
-from functools import cache
 
 import torch
 
@@ -17,6 +15,7 @@ from crossent.frameworks.torch.products import (
     TensorDevice,
     prefers_open_blas,
 )
+from crossent.frameworks.torch.triton_trial import has_gpu_kernels
 from crossent.frameworks.torch.views import as_array, as_tensor
 from crossent.kernels import portable
 from crossent.kernels.cpu import calls
@@ -37,17 +36,6 @@ def has_cpu_kernels(tensor: Array) -> bool:
 def is_at_hand(tensor: Array) -> bool:
     """Whether its values can be read without waiting for a device."""
     return bool(tensor.is_cpu)
-
-
-@cache
-def has_gpu_kernels(device: torch.device) -> bool:
-    """Triton supports NVIDIA's GPUs from Ampere on, and comes with PyTorch on Linux only."""
-    return (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and importlib.util.find_spec("triton") is not None
-    )
 
 
 def _suits_gpu_kernels(inputs: Values) -> bool:

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from crossent.arrays import Arrays
-from crossent.formulas.operands import Array, Operand, Values
+from crossent.arrays import Arrays, is_number
+from crossent.formulas.operands import FIRST_CLASS, LOGITS, Array, Kind, Operand, Values
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels.cpu.memory import dense_steps
 from crossent.kernels.cpu.products import CpuDevice
-from crossent.kernels.linear.tiling import blocks_of
+from crossent.kernels.linear.tiling import blocks_of, spans
 from crossent.kernels.stages import Results
+
+_PARTS = 8
 
 
 class TensorDevice:
@@ -27,7 +29,7 @@ class TensorDevice:
     small_work = 0
     rounds = True
     alignment = 1
-    temporaries = 16
+    temporaries = 2
     product_elements = 1 << 25
     """The most of a 16-bit result that is held before it is widened."""
 
@@ -35,7 +37,23 @@ class TensorDevice:
         self._device, self._run = device, run
 
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
-        return self._run(wanted, inputs, out)
+        """The portable formulas hold some 16 arrays of their input's size: so, in parts."""
+        if not self.temporaries or FIRST_CLASS not in inputs:
+            return self._run(wanted, inputs, out)
+        rows, parts = len(inputs[LOGITS]), list[Results]()
+        for some in spans(rows, -(-rows // _PARTS)):
+            given = {
+                o: v if is_number(v) or o.kind not in (Kind.FULL, Kind.PER_ROW) else v[some]
+                for o, v in inputs.items()
+            }
+            found = self._run(wanted, given, None if out is None else out[some])
+            parts.append({result: found[result] for result in wanted})
+        return {
+            r: out
+            if r.kind is Kind.FULL and out is not None
+            else torch.cat([part[r] for part in parts])
+            for r in wanted
+        }
 
     def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return self.empty((), dtype).expand(shape)

@@ -43,10 +43,14 @@ class Budget:
             device.is_operand(weight, self.factor_type) for weight in weights
         )
         rounded = [inputs[layer.weight] for layer in self.layers if layer.weight in by]
+        # Hidden states as they are gathered and as they are converted; then their gradient.
+        states = [inputs[layer.hidden].itemsize for layer in self.layers]
+        row_size = sum(size + factor_size * (size != factor_size) for size in states)
+        row_size += bool(by) * sum_size * (1 + self.rounds_products)
         self.costs = Costs(
             logit=len(weights) * sum_size * (1 + device.temporaries)
             + factor_size * self.separate_gradient,
-            row=len(weights) * self.widest * sum_size * (4 if by else 2) + _ROW_OVERHEAD,
+            row=self.widest * row_size + _ROW_OVERHEAD,
             block_class=self.widest * factor_size * self.converts,
             tile_class=sum(w.shape[1] * sum_size for w in rounded if w.dtype != self.sum_type),
         )

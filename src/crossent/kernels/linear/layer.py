@@ -98,7 +98,9 @@ class _Job:
     ) -> Results:
         """The per-row results, any picks, and the gradients that per-class results stand for."""
         factor = None
-        if by and program.per_class and self.budget.factor_type == self.device.arrays.xp.float16:
+        # A rounded product would overflow from that scale; it has a plain layer's range.
+        is_half = self.budget.factor_type == self.device.arrays.xp.float16
+        if by and program.per_class and is_half and not self.device.rounds:
             self.known, factor = fit_to_float16(self.device, self.known)
         self.uniform, self.per_row = dict[Operand, Array](), dict[Operand, Array]()
         for operand, value in self.known.items():
@@ -119,7 +121,7 @@ class _Job:
         revisits = len(program.sweeps) + bool(program.per_class) > 1
         tiling = self.budget.whole_rows(count) if revisits else None
         if program.sweeps and not (tiling and program.per_class):
-            self._forward(tiling or self.budget.tiles(count))
+            self._forward(tiling)
         found: Results = {}
         if program.per_class:
             found = self._backward(tiling or self.budget.tiles(count), by, factor)
@@ -136,8 +138,10 @@ class _Job:
             for result in self.program.per_row
         }
 
-    def _forward(self, tiling: Tiling) -> None:
-        products = Products(self.budget, tiling, self.parts)
+    def _forward(self, whole_rows: Tiling | None) -> None:
+        budget = Budget(self.device, self.inputs, (), self.settings)
+        tiling = whole_rows or budget.tiles(self.rows.count)
+        products = Products(budget, tiling, self.parts)
         blocks = spans(self.classes, tiling.classes)
         for rows in spans(self.rows.count, tiling.rows):
             # The last tile is still in memory, for a next sweep.
