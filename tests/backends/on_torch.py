@@ -13,7 +13,7 @@ from crossent.frameworks.torch.engine import ENGINE
 @contextmanager
 def choosing(**answers):
     """Make up the answers by which tensors get their back end. Plans would remember them."""
-    fakes = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
+    fakes = {name: lambda _, answer=answer: answer for name, answer in answers.items()}
     with mock.patch.multiple(devices, **fakes), mock.patch.object(ENGINE, "plans", {}):
         yield
 
