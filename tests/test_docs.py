@@ -82,3 +82,9 @@ def test_digits(capsys):
     loss, accuracy = re.findall(r"held-out \w+: ([\d.]+)", capsys.readouterr().out)
     assert float(loss) < 0.2
     assert float(accuracy) > 95
+
+
+def test_distil(capsys):
+    runpy.run_path(ROOT / "examples" / "distil.py")
+    before, after = map(float, re.findall(r"KL \w+: ([\d.]+)", capsys.readouterr().out))
+    assert after < before / 10

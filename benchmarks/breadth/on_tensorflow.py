@@ -52,7 +52,8 @@ def cases(rng: np.random.Generator) -> Iterator[Case]:
             tensors = [*map(tf.constant, pair.inputs(data))]
             upstream = tf.random.stateless_uniform(pair.peer(*tensors).shape, (0, 0))
             for interface, mode in MODES.items():
-                calls = (partial(mode(line), *tensors) for line in pair[:2])
+                # Inside a function of the user's, so that no options are bound at each call.
+                calls = (partial(mode(lambda *a, f=f: f(*a)), *tensors) for f in pair[:2])
                 yield Case(interface, job, data.label, *calls)
                 calls = (partial(mode(with_gradient(f)), upstream, *tensors) for f in pair[:2])
                 yield Case(interface, f"{job}, gradient", data.label, *calls)

@@ -12,10 +12,8 @@ from crossent.formulas.operands import Array, Holds, Kind, Measure, Operand
 from crossent.formulas.scopes import At, Row, once
 from crossent.formulas.statistics import Sum
 
-_SERIES_LIMIT = 0.25
-# atanh(v) / v - 1, over v**2. The first term left out is below the type's precision.
-_SERIES = [1 / (2 * k + 3) for k in range(13)]
-_BOOST = 2.0**64
+# atanh(v) / v - 1, over v**2, for |v| <= 1/5. The first term left out is below the precision.
+_SERIES = [1 / (2 * k + 3) for k in range(11)]
 
 
 class Distribution:
@@ -146,30 +144,30 @@ CROSS_ENTROPY_OF_SHARES = Measure(
 
 
 @once
-def _present_shares(at: At) -> tuple[Array, Array, Array]:
-    """Whether either share is 0; and both, with 1 in their place if so."""
-    p, q = P_SHARES.share(at), Q_SHARES.share(at)
-    absent = (p == 0.0) | (q == 0.0)
-    return absent, at.xp.where(absent, 1.0, p), at.xp.where(absent, 1.0, q)
+def _is_absent(at: At) -> Array:
+    return (P_SHARES.share(at) == 0.0) | (Q_SHARES.share(at) == 0.0)
 
 
 @once
+def _atanh_parts(at: At) -> tuple[Array, Array, Array]:
+    """For `log(p / q) = far + 2 atanh(v)`: `far`, v, and `atanh(v) / v - 1`."""
+    shares = P_SHARES.share(at), Q_SHARES.share(at)
+    far, v = at.row.tile.split_ratio(*shares, _is_absent(at))
+    return far, v, v * v * polynomial(v * v, _SERIES if is_double(at.xp, v) else _SERIES[:4])
+
+
 def _log_ratio(at: At) -> Array:
-    xp, (_, p, q) = at.xp, _present_shares(at)
-    overflows = q * _BOOST < p
-    log_ratio = xp.log(p / xp.where(overflows, q * _BOOST, q))
-    return xp.where(overflows, log_ratio + math.log(_BOOST), log_ratio)
+    far, v, series = _atanh_parts(at)
+    return far + (v + v) * (1.0 + series)
 
 
 def _deviance(at: At) -> Array:
     """p log(p / q) - p + q, which is never negative, so its sum does not cancel."""
-    xp, (absent, p, q) = at.xp, _present_shares(at)
-    # log(p / q) = 2 atanh(v), whose first term cancels against p - q when they are close.
-    v = (p - q) / (p + q)
-    series = v * v * polynomial(v * v, _SERIES if is_double(xp, v) else _SERIES[:6])
-    close = v * ((p - q) + 2.0 * p * series)
-    present = xp.where(xp.abs(v) < _SERIES_LIMIT, close, p * _log_ratio(at) - (p - q))
-    return xp.where(absent, Q_SHARES.share(at) - P_SHARES.share(at), present)
+    xp, (far, v, series), p = at.xp, _atanh_parts(at), P_SHARES.share(at)
+    surplus = p - Q_SHARES.share(at)
+    # Where they are close, atanh's first term would cancel against p - q.
+    present = xp.where(far == 0.0, v * (surplus + (p + p) * series), p * _log_ratio(at) - surplus)
+    return xp.where(_is_absent(at), 0.0 - surplus, present)
 
 
 _DEVIANCE = Sum("deviance", holds=Holds.WIDE, term=_deviance)
@@ -188,7 +186,7 @@ def _divergence(row: Row) -> Array:
 
 
 def _divergence_slope(at: At) -> Array:
-    by_share = at.xp.where(_present_shares(at)[0], 0.0, _log_ratio(at) + 1.0)
+    by_share = at.xp.where(_is_absent(at), 0.0, _log_ratio(at) + 1.0)
     return P_SHARES.slope(at, by_share, _mean_of(_DEVIANCE, at, 1.0))
 
 

@@ -49,6 +49,9 @@ class _Recorder:
 
     max = pick
 
+    def split_ratio(self, *arguments: Array) -> tuple[Array, Array]:
+        return _ANY, _ANY
+
     def sum(self, terms: Callable[[Any], Any]) -> Any:
         return terms(self)
 

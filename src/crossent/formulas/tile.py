@@ -73,6 +73,13 @@ class Tile(Protocol):
         subnormal numbers, and of rounding the difference, which costs up to 64 ulp in float32.
         """
 
+    def split_ratio(self, p: Array, q: Array, unused: Array) -> tuple[Array, Array]:
+        """`far` and v with `log(p / q) = far + 2 atanh(v)` and `|v| <= 1/5`, for 0 < p, q < 2.
+
+        `far` is exactly 0 where p and q are within a quarter of each other. Where `unused` holds,
+        p or q may be 0, and the results do not matter.
+        """
+
     def count_term(self, chosen: Array, ones: Array) -> Array:
         """A term whose sum counts `chosen`.
 

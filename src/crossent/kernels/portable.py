@@ -15,6 +15,8 @@ from crossent.formulas.tile import Block, Point, Summary
 from crossent.kernels.derivatives import with_idle_rows
 from crossent.kernels.stages import Results, run_in_stages
 
+_BOOST = 2.0**64
+
 
 def run(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """For values alone: differentiating this would carry NaN out of rows that are not counted."""
@@ -167,6 +169,14 @@ class _WholeArray:
             # -inf * scale would have a NaN derivative.
             gap, error = xp.where(finite, xp.where(finite, gap, 0.0) * scale, gap), error * scale
         return xp.exp(gap) * (1.0 + error)
+
+    def split_ratio(self, p: Array, q: Array, unused: Array) -> tuple[Array, Array]:
+        xp = self.xp
+        p, q = xp.where(unused, 1.0, p), xp.where(unused, 1.0, q)
+        v, overflows = (p - q) / (p + q), q * _BOOST < p
+        far = xp.log(p / xp.where(overflows, q * _BOOST, q))
+        far, is_close = xp.where(overflows, far + math.log(_BOOST), far), xp.abs(v) <= 0.2
+        return xp.where(is_close, 0.0, far), xp.where(is_close, v, 0.0)
 
     def count_term(self, chosen: Array, ones: Array) -> Array:
         return self.xp.where(chosen, ones, 0.0)

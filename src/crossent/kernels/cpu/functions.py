@@ -166,6 +166,14 @@ def log(x: Value) -> Value:
     return _multiply_add(k, _LN2, rest)
 
 
+def split_ratio(p: Value, q: Value) -> tuple[Value, Value]:
+    """q is brought near p by a power of two. A float's bits are its log2, to within 0.09."""
+    p, q, shift = p * 2.0**_LIFT, q * 2.0**_LIFT, finfo(p.dtype).nmant
+    k = (_bits(p) - _bits(q) + (1 << (shift - 1))) >> shift
+    near = (_bits(q) + (k << shift)).view(q.dtype)
+    return _as_float(k, p) * _LN2, (p - near) / (p + near)
+
+
 def log2(x: Value) -> Value:
     k, rest = _log_parts(x)
     return _multiply_add(rest, 1 / _LN2, k)

@@ -130,6 +130,9 @@ class VectorTile:
             values, lambda: xp.lifted_exp(values, top, scale), keep=not self._filling
         )
 
+    def split_ratio(self, p: Value, q: Value, unused: Value) -> tuple[Value, Value]:
+        return xp.split_ratio(p, q)
+
     def count_term(self, chosen: Value, ones: Value) -> Value:
         return chosen
 
