@@ -46,9 +46,20 @@ def on_each_rank(rank, store):
     def kl(h, w, b, **options):
         return crossent.linear_kl_divergence(h, w, h / 2, w, q_bias=b, **options)
 
+    def js(h, w, b, **options):
+        options |= {"mask": labels >= 0, "temperature": 1 + h[..., 0].detach() ** 2}
+        return crossent.linear_js_divergence(h, w, h / 2, w, q_bias=b, **options)
+
+    def picks(h, w, b, **options):
+        ids = torch.stack([labels.clamp(min=-1), labels.clamp(min=-1) // 2], -1)
+        return crossent.linear_log_probs_at(h, w, ids, bias=b, **options)
+
+    top = crossent.linear_top_k(hidden, weight[own], 5, group=group)
+    assert_close(top, crossent.linear_top_k(hidden, weight, 5))
+
     mesh = init_device_mesh("cpu", (3,))
     split = [distribute_tensor(tensor, mesh, [Shard(0)]) for tensor in (weight, bias)]
-    for function in (loss, stats, kl):
+    for function in (loss, stats, kl, js, picks):
         expected, whole = results_and_gradients(function, hidden, weight, bias)
         for workspace in (None, 60_000, 9_000):
             found = results_and_gradients(

@@ -32,6 +32,11 @@ def everything(hidden, weight, labels):
         crossent.linear_cross_entropy_and_grad(hidden, weight, labels)[1].weight,
         crossent.linear_token_stats(hidden, weight, labels).entropy,
         crossent.linear_kl_divergence(hidden, weight, hidden * 2, weight),
+        crossent.linear_js_divergence(hidden, weight, hidden * 2, weight, mask=labels >= 0),
+        *crossent.linear_log_probs_at(hidden, weight, labels.clamp(min=-1)[..., None]),
+        crossent.linear_top_k(hidden, weight, 2).log_prob,
+        crossent.linear_cross_entropy_and_stats(hidden, weight, labels)[1].entropy,
+        crossent.torch.linear_cross_entropy(hidden[0], weight, labels[0]),
     ]
 
 
