@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, inject_adapter_in_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
@@ -18,11 +19,16 @@ from hf.tiny import VOCABULARY, batch, gradients, tiny
 
 RANKS = 2
 SETUPS = ["ddp", "ddp tied", "fsdp", "fsdp tied", "fsdp head", "fsdp norm and head", "fsdp first"]
+SETUPS += ["ddp lora", "fsdp lora", "fsdp head lora"]
 BATCHES = ["usual", "all ignored", "bad label", "usual again"]
 
 
 def model_for(setup):
-    return tiny(tie_word_embeddings="tied" in setup)
+    model = tiny(tie_word_embeddings="tied" in setup)
+    if "lora" in setup:
+        config = LoraConfig(r=2, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+        inject_adapter_in_model(config, model).model.norm.requires_grad_()
+    return model
 
 
 def inputs_for(kind, rank):

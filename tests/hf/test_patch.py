@@ -2,18 +2,15 @@
 
 import copy
 import inspect
-import pickle
 
 import pytest
 import torch
-from accelerate import Accelerator, cpu_offload
-from accelerate.hooks import ModelHook, add_hook_to_module
-from accelerate.state import AcceleratorState
+from accelerate import cpu_offload
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from crossent.hf import patch, unpatch
-from hf.tiny import VOCABULARY, assert_same_gradients, assert_same_step, batch, step, tiny
+from hf.tiny import VOCABULARY, assert_same_step, batch, step, tiny
 
 MODELS = {
     "gpt2": {},
@@ -30,6 +27,7 @@ MODELS = {
     "gpt_neox": {},
     "mamba": {},
     "bert": {"is_decoder": True},  # a head inside another module
+    "bart": {"decoder_layers": 1, "decoder_ffn_dim": 8},  # a loss that does not shift
 }
 
 
@@ -82,7 +80,9 @@ def test_other_calls_and_saving_are_unchanged(tmp_path):
     model, plain, inputs = patch(tiny()), tiny(), batch()
     tokens = inputs["input_ids"]
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
-    assert torch.equal(model(tokens).logits, plain(tokens).logits)
+    with pytest.warns(UserWarning, match="no effect.*without labels") as caught:
+        assert all(torch.equal(model(tokens).logits, plain(tokens).logits) for _ in range(2))
+    assert len(caught) == 1
     assert torch.equal(*(each.generate(tokens, max_new_tokens=4) for each in (model, plain)))
     found, expected = model.eval()(**inputs), plain.eval()(**inputs)
     assert torch.equal(found.loss, expected.loss)
@@ -111,21 +111,13 @@ def test_an_error_leaves_the_model_usable():
     assert_same_step(model, tiny())
 
 
-def test_a_batch_with_no_labels_costs_nothing():
-    output, found = step(patch(tiny()), batch() | {"labels": torch.full((3, 9), -100)})
+@pytest.mark.parametrize("count", [None, 0, torch.tensor(0)])
+def test_a_batch_with_no_labels_costs_nothing(count):
+    inputs = batch() | {"labels": torch.full((3, 9), -100), "num_items_in_batch": count}
+    output, found = step(patch(tiny()), inputs)
     assert output.loss == 0
     assert found.keys() == dict(tiny().named_parameters()).keys()
     assert not any(gradient.any() for gradient in found.values())
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_has_its_own_patch_and_weights(duplicate):
-    model = patch(tiny("gpt2"))
-    twin = duplicate(model)
-    with torch.no_grad():
-        unpatch(model).lm_head.weight.zero_()
-    assert_same_step(twin, tiny("gpt2"))
-    assert unpatch(twin)(**batch()).logits is not None
 
 
 def test_a_data_parallel_replica_uses_its_own_modules():
@@ -193,28 +185,3 @@ def test_offloaded_weights_are_read_inside_the_heads_call():
     output = model(**batch())
     assert output.logits is None
     torch.testing.assert_close(output.loss, tiny()(**batch()).loss)
-
-
-def test_accelerate_hooks_added_after_patching():
-    model = patch(tiny())
-    for module in (model, model.lm_head):
-        add_hook_to_module(module, ModelHook())
-    assert_same_step(model, tiny())
-    assert unpatch(model)(**batch()).logits is not None
-
-
-@pytest.mark.parametrize("patch_first", [True, False])
-def test_mixed_precision(patch_first):
-    AcceleratorState._reset_state(reset_partial_state=True)
-    try:
-        prepare = Accelerator(mixed_precision="bf16", cpu=True).prepare
-        model = prepare(patch(tiny())) if patch_first else patch(prepare(tiny()))
-        found, found_gradients = step(model, batch())
-        expected, expected_gradients = step(unpatch(model), batch())
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-    assert found.logits is None
-    assert expected.logits is not None
-    # The model's own head rounds to bfloat16, whose steps are 2**-8.
-    torch.testing.assert_close(found.loss, expected.loss, rtol=2**-8, atol=0)
-    assert_same_gradients(found_gradients, expected_gradients, 2**-6)

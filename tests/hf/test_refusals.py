@@ -39,6 +39,14 @@ def hooked():
     return model
 
 
+def by_hand(logits, labels, *_, **__):
+    return -nn.functional.log_softmax(logits, -1).gather(-1, labels[..., None].clamp(0)).mean()
+
+
+def soft(logits, labels, *_, **__):
+    return nn.functional.cross_entropy(logits.view(-1, 97), torch.ones(labels.numel(), 97))
+
+
 REFUSED = [
     (lambda: with_logits(lambda x: x.clamp(-50, 50)), "clamp"),
     (lambda: with_logits(lambda x: torch.sigmoid(x)), "sigmoid"),
@@ -46,16 +54,21 @@ REFUSED = [
     (lambda: with_logits(lambda x: x * torch.ones(97)), "not a positive constant"),
     (lambda: with_logits(lambda x: x.tanh().tanh()), "second tanh"),
     (lambda: with_logits(lambda x: x[..., :90]), "indexing"),
-    (lambda: with_logits(lambda x: torch.zeros(x.shape)), "not computed from its head"),
+    (
+        lambda: with_logits(lambda x: torch.zeros(x.shape)),
+        "not a cross-entropy computed from its head",
+    ),
     (lambda: changed("lm_head", Doubled(16, 97)), "Doubled, not a plain nn.Linear"),
     (lambda: changed("lm_head", nn.Linear(16, 100)), "100 classes"),
     (lambda: changed("lm_head.forward", lambda x: x), "forward method has been replaced"),
-    (lambda: changed("loss_function", loss_utils.ForMaskedLMLoss), "ForMaskedLMLoss"),
+    (lambda: changed("loss_function", by_hand), "log_softmax"),
+    (lambda: changed("loss_function", soft), "one label a row"),
+    (lambda: with_logits(lambda x: x.tanh() + torch.ones(97)), "after a tanh"),
+    (lambda: with_logits(lambda x: x + torch.ones(4, 97)), "one value a class"),
+    (lambda: with_logits(lambda x: x[:, :, 1:]), "indexing"),
     (hooked, "hook"),
     (lambda: tiny(cls=transformers.LlamaModel), "no language-modelling head"),
     (lambda: tiny(cls=transformers.LlamaForSequenceClassification), "SequenceClassification"),
-    (lambda: tiny("bert", transformers.BertForMaskedLM), "MaskedLM"),
-    (lambda: tiny("t5", transformers.T5ForConditionalGeneration), "encoder-decoder"),
     (lambda: tiny("bamba", z_loss_coefficient=0.1, mamba_n_heads=2), "logsumexp"),
     (lambda: nn.Linear(2, 2), "expected a Transformers model"),
 ]
@@ -72,23 +85,34 @@ def test_patch_refuses_and_changes_nothing(make, reason):
 
 def test_a_new_architecture_needs_no_entry_in_a_list():
     def change(logits):
-        return 3 * torch.tanh(logits.float() * 0.7 / 2) / 1.5
+        return 3 * torch.tanh((logits.float() * 0.7 + torch.arange(97).cos()) / 2) / 1.5
 
     assert_same_step(patch(with_logits(change)), with_logits(change))
 
 
 def test_a_loss_that_another_library_has_patched(monkeypatch):
     def smoothed(logits, labels, *_, **__):
-        return nn.functional.cross_entropy(logits, labels, label_smoothing=0.01)
+        return nn.functional.cross_entropy(logits, labels, label_smoothing=0.2)
 
     monkeypatch.setattr(loss_utils, "fixed_cross_entropy", smoothed)
-    with pytest.raises(ValueError, match="has been changed"):
-        patch(tiny())
+    assert_same_step(patch(tiny()), tiny())
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_a_custom_loss_with_every_option_of_cross_entropy(reduction):
+    def loss(logits, labels, *_, **__):
+        function = nn.CrossEntropyLoss(
+            1 + torch.arange(97) % 3.0, reduction=reduction, label_smoothing=0.1
+        )
+        shifted = logits[..., :-1, :][:, 1:].contiguous().view(-1, logits.size(-1))
+        return function(shifted, labels[:, 2:].flatten()).square().sum()
+
+    assert_same_step(patch(changed("loss_function", loss)), changed("loss_function", loss))
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("lm_head", Doubled(16, 97)), ("loss_function", loss_utils.ForMaskedLMLoss)],
+    [("lm_head", Doubled(16, 97)), ("loss_function", by_hand)],
 )
 def test_a_change_after_patching_is_refused_in_training(name, value):
     model = patch(tiny())
@@ -96,3 +120,4 @@ def test_a_change_after_patching_is_refused_in_training(name, value):
     with pytest.raises(ValueError, match=r"cannot be trained.*unpatch"):
         model(**batch())
     assert model.eval()(**batch()).logits is not None
+    assert model(**batch(), skip_logits=True).logits is not None

@@ -1,4 +1,4 @@
-"""Train a Hugging Face causal language model without storing its logits."""
+"""Train a Hugging Face language model without storing its logits."""
 
 from typing import TypeVar
 
@@ -8,9 +8,10 @@ with needs_extra("hf"):
     import transformers  # noqa: F401
     from torch import nn
 
-from crossent.hf.forward import PatchedForward
+from crossent.hf.forward import Patch
 from crossent.hf.head import language_model_in
 from crossent.hf.rehearsal import rehearse
+from crossent.hf.trainer import wrap_trainer
 
 __all__ = ["patch", "unpatch"]
 
@@ -21,18 +22,19 @@ def patch(model: Model) -> Model:
     """Fuse the model's output layer with its loss, in place, and return the model.
 
     In training mode with labels it then gives the same loss and gradients, and `logits=None`.
-    Any other call is unchanged. `model` may be inside PEFT, DDP, FSDP2 or `torch.compile`.
+    So it does in evaluation with `skip_logits=True`. Any other call is unchanged. `model` may be
+    inside PEFT, DDP, FSDP2 or `torch.compile`.
 
     Raises `ValueError`, and changes nothing, if the head or the loss cannot be reproduced.
     """
     inner = language_model_in(model)
     rehearse(inner)
-    PatchedForward.remove(inner)
-    PatchedForward.install(inner)
+    Patch.install(inner)
+    wrap_trainer()
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`, in place, and return the model. One that is not patched is left as it is."""
-    PatchedForward.remove(language_model_in(model))
+    Patch.remove(language_model_in(model))
     return model

@@ -4,13 +4,14 @@ A model's own `forward` runs with these in place of its head's result. They note
 soft-capping that it applies and refuse anything else, so no list of architectures is needed.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
-from crossent.hf.head import NotFusable, find_head, linear_layer
+from crossent.hf.head import NotFusable, count_classes, find_head, linear_layer
 from crossent.hf.standins import StandIn, shadowed
 
 
@@ -20,19 +21,25 @@ class DeferredLogits:
     def __init__(
         self, head: nn.Module, hidden: Tensor, scale: float = 1.0, cap: float | None = None
     ) -> None:
-        self.head, self.hidden, self._scale, self._cap = head, hidden, scale, cap
+        self.head, self.hidden, self.scale, self.cap = head, hidden, scale, cap
+
+    def changed(self, **changes: Any) -> Self:
+        return type(self)(**{**self.__dict__, **changes})
 
     def options(self, prefix: str = "") -> dict[str, Any]:
         """What has been applied, as options of the `linear_*` functions."""
-        scale = self._scale if self._cap is None else self._scale * self._cap
+        scale = self.scale if self.cap is None else self.scale * self.cap
         return {
             f"{prefix}logit_scale": None if scale == 1 else scale,
-            f"{prefix}softcap": self._cap,
+            f"{prefix}softcap": self.cap,
         }
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.hidden.shape[:-1], linear_layer(self.head).out_features])
+        return torch.Size([*self.hidden.shape[:-1], count_classes(self.head)])
+
+    def size(self, axis: int | None = None) -> Any:
+        return self.shape if axis is None else self.shape[axis]
 
     @property
     def device(self) -> torch.device:
@@ -42,24 +49,24 @@ class DeferredLogits:
     def dtype(self) -> torch.dtype:
         return self.hidden.dtype
 
-    def __mul__(self, factor: Any) -> "DeferredLogits":
+    def __mul__(self, factor: Any) -> Self:
         if not isinstance(factor, int | float) or not factor > 0:
-            _refuse("a factor that is not a positive constant")
-        if self._cap is None:
-            return DeferredLogits(self.head, self.hidden, self._scale * factor)
-        return DeferredLogits(self.head, self.hidden, self._scale, self._cap * factor)
+            refuse("a factor that is not a positive constant")
+        if self.cap is None:
+            return self.changed(scale=self.scale * factor)
+        return self.changed(cap=self.cap * factor)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: Any) -> "DeferredLogits":
+    def __truediv__(self, divisor: Any) -> Self:
         return self.__mul__(1 / divisor)
 
-    def tanh(self) -> "DeferredLogits":
-        if self._cap is not None:
-            _refuse("a second tanh")
-        return DeferredLogits(self.head, self.hidden, self._scale, 1.0)
+    def tanh(self) -> Self:
+        if self.cap is not None:
+            refuse("a second tanh")
+        return self.changed(cap=1.0)
 
-    def to(self, *args: Any, **kwargs: Any) -> "DeferredLogits":
+    def to(self, *args: Any, **kwargs: Any) -> Self:
         """Type, device and layout change no value, rounding aside."""
         return self
 
@@ -70,11 +77,11 @@ class DeferredLogits:
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is not torch.tanh:
-            _refuse(function.__name__)
+            refuse(function.__name__)
         return args[0].tanh()
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        _refuse("indexing")
+    def __getitem__(self, index: Any) -> Self:
+        refuse("indexing")
 
     __iter__ = None  # or Python would iterate by indexing
 
@@ -84,14 +91,20 @@ class DeferredLogits:
 
 
 def logits_deferred(model: nn.Module) -> AbstractContextManager[None]:
-    """Make the model's head return `DeferredLogits`."""
+    """Make the model's head, a plain linear layer, return `DeferredLogits`."""
+    linear_layer(getattr(*find_head(model)))
+    return head_replaced(model, DeferredLogits)
+
+
+def head_replaced(model: nn.Module, instead: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Run `instead(head, hidden)` where the model would run its head."""
     parent, name = find_head(model)
-    return shadowed(parent, name, StandIn(getattr(parent, name), DeferredLogits))
+    return shadowed(parent, name, StandIn(getattr(parent, name), instead))
 
 
 def _reason(operation: str) -> str:
-    return f"it applies {operation} to its logits, and only scaling and soft-capping can be fused"
+    return f"it applies {operation} to its logits, which cannot be fused"
 
 
-def _refuse(operation: str) -> NoReturn:
+def refuse(operation: str) -> NoReturn:
     raise NotFusable(_reason(operation))

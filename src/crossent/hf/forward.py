@@ -1,92 +1,156 @@
-"""The `forward` of a patched model."""
+"""How a patch is attached to a model, so that every copy of the model gets one of its own.
+
+`model.forward` becomes a bound method, like any other. `copy.deepcopy` and Accelerate bind a
+method's function to another model, so the function holds no model: it finds the `Patch` on the one
+that it is given.
+"""
 
 import inspect
+import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
-from crossent.hf.deferred import DeferredLogits, logits_deferred
-from crossent.hf.head import NotFusable
-from crossent.hf.loss import check_loss, fused_loss
+import torch
+
+from crossent.hf.call import SMOOTHING, fused_call
 from crossent.hf.standins import shadowed
 
+_NAME = "_crossent_patch"
 
-class PatchedForward:
-    """An object and not a closure, so that a copied or unpickled model gets one of its own."""
 
+class Patch:
+    """What a patched model knows of its patch."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.beneath: list[Callable[..., Any] | None] = []
+        """What each of the patch's functions calls. None is the class's `forward`."""
+        self.retired = 0
+        """How many of those only pass calls on: they were wrapped, and so could not be removed."""
+        self.running = self.used = self.warned = False
+
+    @staticmethod
+    def of(model: Any) -> "Patch | None":
+        patch: Patch | None = vars(model).get(_NAME)
+        return patch if patch is not None and patch.retired < len(patch.beneath) else None
+
+    @classmethod
+    def suspended(cls, model: Any) -> AbstractContextManager[None]:
+        patch = cls.of(model)
+        return nullcontext() if patch is None else shadowed(patch, "retired", len(patch.beneath))
+
+    @classmethod
+    def install(cls, model: Any) -> None:
+        cls.remove(model)
+        attributes, signature = vars(model), inspect.signature(model.forward)
+        patch = attributes.setdefault(_NAME, cls(model))
+        # Accelerate takes off mixed precision by following `__wrapped__` to its end.
+        unwrapped = attributes.get("_original_forward")
+        last = None if unwrapped is None else patch._function(unwrapped, signature)
+        function = patch._function(attributes.pop("forward", None), signature)
+        if last is not None:
+            function.__wrapped__ = last
+        model.forward = MethodType(function, model)
+        model._replicate_for_data_parallel = patch.replicate
+
+    @classmethod
+    def remove(cls, model: Any) -> None:
+        if (patch := cls.of(model)) is None:
+            return
+        del model._replicate_for_data_parallel
+        if (function := patch._outermost()) is not None:
+            del model.forward
+            if (previous := patch.beneath[function.index]) is not None:
+                model.forward = previous
+            del patch.beneath[patch.retired :]
+        patch.retired = len(patch.beneath)
+        if not patch.beneath:
+            delattr(model, _NAME)
+
+    def _function(self, beneath: Callable[..., Any] | None, signature: inspect.Signature) -> Any:
+        self.beneath.append(beneath)
+        return _Forward(len(self.beneath) - 1, signature)
+
+    def _outermost(self) -> "_Forward | None":
+        """The patch's function, unless something has wrapped it since."""
+        function = getattr(self.model.forward, "__func__", None)
+        is_active = isinstance(function, _Forward) and function.index >= self.retired
+        return function if is_active else None
+
+    def replicate(self) -> Any:
+        """`nn.DataParallel` copies attributes, which would send every replica to this model."""
+        if self.beneath != [None] or self._outermost() is None:
+            raise ValueError(
+                "nn.DataParallel cannot replicate a patched model whose forward is also wrapped "
+                "by something else; use DistributedDataParallel (torchrun)"
+            )
+        replica = type(self.model)._replicate_for_data_parallel(self.model)
+        del replica.forward, vars(replica)[_NAME]
+        self.install(replica)
+        self.used = vars(replica)[_NAME].warned = True  # Replicas last for one call.
+        return replica
+
+    def warn_if_unused(self, reason: str) -> None:
+        if not (self.used or self.warned):
+            self.warned = True
+            name = type(self.model).__name__
+            warnings.warn(f"crossent.hf.patch has no effect on {name}: {reason}", stacklevel=2)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.model, self.beneath, self.retired)
+
+
+def _restored(model: Any, beneath: list[Any], retired: int) -> Patch:
+    """Pickle stores a method as a name, which it next looks up on the half-built `model`."""
+    patch = Patch(model)
+    patch.beneath, patch.retired = beneath, retired
+    if retired < len(beneath):
+        function = _Forward(retired, inspect.signature(model.forward))
+        vars(model)["forward"] = MethodType(function, model)
+    return patch
+
+
+class _Forward:
+    """The function of a patched model's `forward`."""
+
+    # In slots, since `functools.wraps` would copy them to wrappers that they do not describe.
+    __slots__ = ("__signature__", "__wrapped__", "index", "labels_position")
     __name__ = "forward"
 
-    def __init__(self, model: Any, previous: Callable[..., Any] | None) -> None:
-        self.model, self.active = model, True
-        # A `forward` that was set on the instance, as Accelerate's hooks are.
-        self.previous = previous
-        names = list(inspect.signature(self.__wrapped__).parameters)
+    def __init__(self, index: int, signature: inspect.Signature) -> None:
+        self.index, names = index, list(signature.parameters)
         self.labels_position = names.index("labels") if "labels" in names else None
+        # `generate` and `Trainer` read the signature.
+        model = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        self.__signature__ = signature.replace(parameters=[model, *signature.parameters.values()])
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The model's own `forward`. `generate` and `Trainer` find its signature here."""
-        return self.previous or partial(type(self.model).forward, self.model)
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        patch: Patch | None = model.__dict__.get(_NAME)
+        known = patch is not None and self.index < len(patch.beneath)
+        forward = patch.beneath[self.index] if patch is not None and known else None
+        if forward is None:
+            forward = partial(type(model).forward, model)
+        if patch is None or not known or self.index < patch.retired:
+            return forward(*args, **kwargs)
+        if patch.running:
+            raise RuntimeError("a patched model that skips its logits takes one call at a time")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, forward = self.model, self.__wrapped__
-        if not (self.active and model.training):
+        skip_logits, smoothing = kwargs.pop("skip_logits", False), kwargs.pop(SMOOTHING, None)
+        has_loss = smoothing is not None or self._has_labels(args, kwargs)
+        if not (has_loss and (model.training or skip_logits)):
+            if not torch.compiler.is_compiling() and model.training and torch.is_grad_enabled():
+                patch.warn_if_unused("it is trained without labels=, so its logits are stored")
             return forward(*args, **kwargs)
-        if model.__dict__.get("_loss_function") is fused_loss:
-            raise RuntimeError("a patched model in training mode takes one call at a time")
-        if not self._has_labels(args, kwargs):
-            return forward(*args, **kwargs)
+        patch.running = patch.used = True
         try:
-            check_loss(model)
-            with logits_deferred(model), shadowed(model, "_loss_function", fused_loss):
-                return _without_logits(forward(*args, **kwargs))
-        except NotFusable as reason:
-            raise ValueError(
-                f"this patched {type(model).__name__} cannot be trained: {reason}. "
-                "crossent.hf.unpatch(model) restores its own loss"
-            ) from None
+            return fused_call(model, forward, args, kwargs, smoothing)
+        finally:
+            patch.running = False
 
     def _has_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self.labels_position is not None and self.labels_position < len(args):
             return args[self.labels_position] is not None
         return kwargs.get("labels") is not None
-
-    def replicate(self) -> Any:
-        """`nn.DataParallel` copies attributes, which would send every replica to this model."""
-        replica = type(self.model)._replicate_for_data_parallel(self.model)
-        if self.previous is not None or replica.forward is not self:
-            raise ValueError(
-                "nn.DataParallel cannot replicate a patched model whose forward is also wrapped "
-                "by something else; use DistributedDataParallel (torchrun)"
-            )
-        del replica.forward
-        self.install(replica)
-        return replica
-
-    @classmethod
-    def install(cls, model: Any) -> None:
-        patched = cls(model, model.__dict__.get("forward"))
-        model.forward = model._crossent_forward = patched
-        model._replicate_for_data_parallel = patched.replicate
-
-    @staticmethod
-    def remove(model: Any) -> None:
-        patched = model.__dict__.pop("_crossent_forward", None)
-        if patched is None:
-            return
-        del model._replicate_for_data_parallel
-        # If something has wrapped it since, as mixed precision does, it stays and passes calls on.
-        patched.active = False
-        if model.__dict__.get("forward") is patched:
-            del model.forward
-            if patched.previous is not None:
-                model.forward = patched.previous
-
-
-def _without_logits(output: Any) -> Any:
-    if isinstance(output, tuple):
-        return tuple([None if isinstance(item, DeferredLogits) else item for item in output])
-    if not isinstance(output, dict):
-        return output
-    kept = {name: item for name, item in output.items() if not isinstance(item, DeferredLogits)}
-    return type(output)(**kept)

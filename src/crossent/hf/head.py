@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from crossent.hf.adapters import Layer, NotLinear, as_one_layer
 from crossent.hf.standins import shadowed
 
 
@@ -30,8 +31,14 @@ def find_head(model: Any) -> tuple[nn.Module, str]:
     head = model.get_output_embeddings()
     found = None if head is None else _find_child(model, head)
     if found is None:
-        raise NotFusable("it has no language-modelling head; load it with AutoModelForCausalLM")
-    linear_layer(head)
+        raise NotFusable(
+            "it has no language-modelling head; load it with AutoModelForCausalLM, "
+            "AutoModelForMaskedLM or AutoModelForSeq2SeqLM"
+        )
+    if has_adapter(head):
+        _check_adapter(head)
+    else:
+        linear_layer(head)
     return found
 
 
@@ -45,21 +52,43 @@ def _find_child(parent: nn.Module, wanted: nn.Module) -> tuple[nn.Module, str] |
     return None
 
 
+def has_adapter(head: nn.Module) -> bool:
+    return type(head).__module__.startswith("peft.") and not _is_saved_copy(head)
+
+
+def _is_saved_copy(head: nn.Module) -> bool:
+    """Whether it is PEFT's trainable copy of a head."""
+    return any(base.__name__ == "ModulesToSaveWrapper" for base in type(head).__mro__)
+
+
+def count_classes(head: Any) -> int:
+    if has_adapter(head):
+        # The layer that is adapted comes before the adapter's own.
+        return next(part.out_features for part in head.modules() if isinstance(part, nn.Linear))
+    classes: int = linear_layer(head).out_features
+    return classes
+
+
+def _check_adapter(head: nn.Module) -> None:
+    _check_hooks(head)
+    layers = [part for part in head.modules() if isinstance(part, nn.Linear)]
+    if not layers:
+        raise NotFusable("its head's adapter is not on a plain nn.Linear")
+    for layer in layers:
+        linear_layer(layer)
+        if hasattr(layer, "unshard"):  # Its weights would be gone before the loss needs them.
+            raise NotFusable("FSDP shards parts of its head separately; shard the head as a whole")
+
+
 def linear_layer(head: Any) -> Any:
     """The `nn.Linear` whose result the head returns unchanged."""
     _check_hooks(head)
     kind = type(head)
-    if any(base.__name__ == "ModulesToSaveWrapper" for base in kind.__mro__):
-        # PEFT's trainable copy of the head.
+    if _is_saved_copy(head):
         active = [name for name in head.active_adapters if name in head.modules_to_save]
         if head.disable_adapters or not active:
             return linear_layer(head.original_module)
         return linear_layer(head.modules_to_save[active[0]])
-    if kind.__module__.startswith("peft."):
-        raise NotFusable(
-            "its head has an adapter; leave the head out of the adapter's targets, "
-            'or train all of it with modules_to_save=["lm_head"]'
-        )
     if kind.forward is not nn.Linear.forward:
         raise NotFusable(f"its head is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear")
     own = head.__dict__.get(_forward_name(head))
@@ -78,16 +107,31 @@ def through_head(
     FSDP and offloading provide the weights only inside that call, and they follow its result to
     provide them again for the backward pass.
     """
-    layer = linear_layer(head)
+    adapted = has_adapter(head)
+    layer: Any = head if adapted else linear_layer(head)
+    own = getattr(layer, _forward_name(layer))
 
     def forward(hidden: Tensor) -> Any:
-        weight, bias = layer.weight, layer.bias
+        if adapted:
+            hidden, weight, bias = _adapted_layer(own, hidden, count_classes(head))
+        else:
+            weight, bias = layer.weight, layer.bias
         if not _is_plain(weight):
             raise NotFusable("its head is split over devices by tensor parallelism")
         return function(hidden, weight, bias)
 
     with shadowed(layer, _forward_name(layer), forward):
         return head(hidden)
+
+
+def _adapted_layer(forward: Callable[[Tensor], Any], hidden: Tensor, classes: int) -> Layer:
+    try:
+        return as_one_layer(forward, hidden, classes)
+    except (NotLinear, AttributeError, TypeError) as error:
+        raise NotFusable(
+            f"its head's adapter is not a sum of linear layers ({error}); use plain LoRA there, "
+            'or train all of the head with modules_to_save=["lm_head"]'
+        ) from None
 
 
 def _is_plain(weight: Tensor) -> bool:
@@ -99,9 +143,18 @@ def _forward_name(module: nn.Module) -> str:
     return "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
 
 
+def foreign_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that are given a module's result or its gradient, but for FSDP's."""
+    kinds = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [
+        hook
+        for hooks in kinds
+        for hook in hooks.values()
+        if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+    ]
+
+
 def _check_hooks(head: nn.Module) -> None:
-    for hooks in (head._forward_hooks, head._backward_hooks, head._backward_pre_hooks):
-        for hook in hooks.values():
-            if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
-                name = getattr(hook, "__qualname__", type(hook).__name__)
-                raise NotFusable(f"its head has a hook that expects logits ({name})")
+    if hooks := foreign_hooks(head):
+        name = getattr(hooks[0], "__qualname__", type(hooks[0]).__name__)
+        raise NotFusable(f"its head has a hook that expects logits ({name})")

@@ -1,74 +1,116 @@
-"""Transformers' causal language-modelling loss, on deferred logits."""
+"""PyTorch's cross-entropy of deferred logits, wherever a model's code calls it."""
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
-from torch import Tensor
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from torch import Tensor, nn
 
-from crossent.hf.deferred import DeferredLogits
+from crossent.hf.deferred import DeferredLogits, refuse
 from crossent.hf.head import NotFusable, through_head
 from crossent.linear import linear_cross_entropy
 
 
-def check_loss(model: Any) -> None:
-    """Refuse a model whose loss function is not the one that `fused_loss` replaces."""
-    if model.config.is_encoder_decoder:
-        raise NotFusable("it is an encoder-decoder model, not a causal language model")
-    # As `model.loss_function`, without its warning, which `torch.compile` cannot trace.
-    usual = LOSS_MAPPING.get(getattr(model, "loss_type", ""), LOSS_MAPPING["ForCausalLM"])
-    function = getattr(model, "_loss_function", usual)
-    if function is not ForCausalLMLoss:
-        name = getattr(function, "__name__", type(function).__name__)
-        raise NotFusable(f"its loss function is {name}, not Transformers' ForCausalLMLoss")
+class LossLogits(DeferredLogits):
+    """Deferred logits on their way to a loss: they can also take a bias and be rearranged."""
+
+    def __init__(
+        self,
+        head: nn.Module,
+        hidden: Tensor,
+        scale: float = 1.0,
+        cap: float | None = None,
+        *,
+        loss: Callable[..., Tensor],
+        offset: Tensor | None = None,
+    ) -> None:
+        super().__init__(head, hidden, scale, cap)
+        self.loss, self.offset = loss, offset
+        """The offset joins the head's own bias."""
+
+    def __add__(self, bias: Any) -> Self:
+        is_bias = isinstance(bias, Tensor) and 0 < bias.ndim <= self.hidden.ndim
+        if not (is_bias and bias.numel() == bias.shape[-1] == self.shape[-1]):
+            refuse("+ with something other than one value a class")
+        if self.cap is not None:
+            refuse("+ after a tanh")
+        offset = bias.flatten() if self.scale == 1 else bias.flatten() / self.scale
+        return self.changed(offset=offset if self.offset is None else self.offset + offset)
+
+    def view(self, *shape: Any) -> Self:
+        *rows, classes = shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape
+        if classes != self.shape[-1]:
+            raise NotFusable(f"its head has {self.shape[-1]} classes, and its loss {classes}")
+        return self.changed(hidden=self.hidden.reshape(*rows, self.hidden.shape[-1]))
+
+    reshape = view
+
+    def __getitem__(self, index: Any) -> Self:
+        """Some of the rows, as in `logits[..., :-1, :]`."""
+        parts = index if isinstance(index, tuple) else (index,)
+        is_sliced = all(part is ... or isinstance(part, slice) for part in parts)
+        cuts_classes = ... in parts or len(parts) == self.hidden.ndim
+        if not is_sliced or (cuts_classes and parts[-1] not in (..., slice(None))):
+            refuse("indexing")
+        return self.changed(hidden=self.hidden[index])
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is nn.functional.cross_entropy:
+            return _cross_entropy(*args, **(kwargs or {}))
+        return DeferredLogits.__torch_function__(function, types, args, kwargs)
 
 
-def fused_loss(
-    logits: Any,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
+def _cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
     ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **_: Any,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Takes the arguments of `ForCausalLMLoss`."""
-    check_logits(logits, vocab_size)
-    if shift_labels is None:
-        shift_labels = torch.nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    if shift_labels.numel() == math.prod(logits.hidden.shape[:-1]):
-        shift_labels = shift_labels.reshape(logits.hidden.shape[:-1])  # it may come flattened
+    """Takes the arguments of `torch.nn.functional.cross_entropy`."""
+    if not isinstance(target, Tensor) or target.is_floating_point() or len(input.shape) != 2:
+        raise NotFusable("its loss does not take [rows, classes] logits and one label a row")
+    if size_average is not None or reduce is not None:
+        raise NotFusable("its loss is given size_average or reduce, in place of reduction")
+    loss: Tensor = input.loss(
+        input,
+        target,
+        class_weights=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    return loss
+
+
+def fused_cross_entropy(
+    logits: LossLogits, labels: Tensor, *, ignore_index: int, **options: Any
+) -> Tensor:
+    """`linear_cross_entropy` of the layer that would make `logits`."""
 
     def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        targets, factor = shift_labels, None
+        targets, factor = labels.to(hidden.device), None
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            targets, factor = _without_raising(targets, vocab_size, ignore_index)
+            targets, factor = _without_raising(targets, len(weight), ignore_index)
+        if logits.offset is not None:
+            offset = logits.offset.to(hidden.device)
+            bias = offset if bias is None else bias + offset
+        given = logits.options() | options
         value: Tensor = linear_cross_entropy(
-            hidden,
-            weight,
-            targets.to(hidden.device),
-            bias=bias,
-            ignore_index=ignore_index,
-            normalizer=_on(hidden.device, num_items_in_batch),
-            **logits.options(),
+            hidden, weight, targets, bias=bias, ignore_index=ignore_index, **given
         )
         return value if factor is None else value * factor.to(value)
 
     result: Tensor = through_head(logits.head, logits.hidden, loss)
     return result
-
-
-def check_logits(logits: Any, vocab_size: int) -> None:
-    if not isinstance(logits, DeferredLogits):
-        raise NotFusable("its loss is not computed from its head's result")
-    if logits.shape[-1] != vocab_size:
-        raise NotFusable(f"its head has {logits.shape[-1]} classes, and its loss {vocab_size}")
-
-
-def _on(device: torch.device, count: Tensor | int | None) -> Tensor | int | None:
-    return count.to(device) if isinstance(count, Tensor) else count
 
 
 def _without_raising(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:

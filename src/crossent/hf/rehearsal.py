@@ -4,15 +4,16 @@ The layers under the head are not run. So it is quick at any size, needs no othe
 on weights that are sharded, offloaded or not yet loaded.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.loss.loss_utils import ForCausalLMLoss
 
-from crossent.hf.deferred import DeferredLogits, logits_deferred
-from crossent.hf.head import NotFusable, find_head
-from crossent.hf.loss import check_logits, check_loss, fused_loss
+from crossent.hf.deferred import head_replaced
+from crossent.hf.forward import Patch
+from crossent.hf.head import NotFusable, find_head, has_adapter, through_head
+from crossent.hf.loss import LossLogits
 from crossent.hf.standins import body_replaced, shadowed
 
 _POSITIONS = 4
@@ -21,10 +22,8 @@ _POSITIONS = 4
 def rehearse(model: Any) -> None:
     """Raise `ValueError`, with the reason, unless the model's head and loss can be fused."""
     try:
-        check_loss(model)
         _check_split(model)
         _run_head_and_loss(model)
-        _compare_losses()
     except NotFusable as reason:
         raise ValueError(f"cannot patch {type(model).__name__}: {reason}") from None
     except Exception as error:  # whatever a model's code raises on meeting deferred logits
@@ -57,41 +56,34 @@ class _BodyOutput:
 
 
 def _run_head_and_loss(model: Any) -> None:
-    weight = getattr(*find_head(model)).weight
+    head = getattr(*find_head(model))
+    weight = head.weight
     device = "cpu" if weight.is_meta else weight.device
     width = getattr(model.config.get_text_config(), "hidden_size", weight.shape[-1])
     hidden = torch.zeros(1, _POSITIONS, width, dtype=weight.dtype, device=device)
     tokens = torch.zeros(1, _POSITIONS, dtype=torch.long, device=device)
     losses = []
 
-    def note_loss(logits: Any, labels: Any, vocab_size: int, *_: Any, **__: Any) -> Tensor:
-        check_logits(logits, vocab_size)
-        losses.append(torch.zeros((), device=device))
+    def note_loss(logits: LossLogits, labels: Tensor, *, reduction: str, **_: Any) -> Tensor:
+        _run_adapter(head, logits.hidden)
+        losses.append(torch.zeros(labels.shape if reduction == "none" else (), device=device))
         return losses[-1]
 
-    # A second `patch` rehearses the model's own `forward` too.
-    patched = model.__dict__.get("_crossent_forward")
     with (
         torch.no_grad(),
+        torch.random.fork_rng([] if hidden.is_cpu else [device], device_type=hidden.device.type),
         body_replaced(model, lambda *_, **__: _BodyOutput(hidden)),
-        logits_deferred(model),
-        shadowed(model, "_loss_function", note_loss),
+        head_replaced(model, partial(LossLogits, loss=note_loss)),
         shadowed(model, "training", True),
+        Patch.suspended(model),  # a second `patch` rehearses the model's own `forward` too
     ):
-        (patched.__wrapped__ if patched else model.forward)(input_ids=tokens, labels=tokens)
+        model.forward(**{model.main_input_name: tokens}, labels=tokens)
     if not losses:
-        raise NotFusable("it computes its loss without Transformers' loss function")
+        raise NotFusable("its loss is not a cross-entropy computed from its head's result")
 
 
-def _compare_losses() -> None:
-    """Notice a version of Transformers, or another library's patch, that changes the loss."""
-    head = nn.Linear(3, 5, bias=False, device="meta")
-    weight = torch.arange(15.0, dtype=torch.float32, device="cpu").reshape(5, 3).cos()
-    head.weight = nn.Parameter(weight, requires_grad=False)
-    hidden, labels = 3 * weight[None, :_POSITIONS], weight.new_tensor([[0, 4, -100, 2]]).long()
-    for count in (None, 7):
-        arguments: dict[str, Any] = {"labels": labels, "vocab_size": 5, "num_items_in_batch": count}
-        with torch.autocast("cpu", enabled=False):
-            own = ForCausalLMLoss(head(hidden), **arguments)
-        if not torch.isclose(own, fused_loss(DeferredLogits(head, hidden), **arguments)):
-            raise NotFusable("Transformers' ForCausalLMLoss has been changed from cross-entropy")
+def _run_adapter(head: nn.Module, hidden: Tensor) -> None:
+    """An adapter whose weights are elsewhere is left for the first training call to try."""
+    at_hand = not any(p.is_meta or hasattr(p, "device_mesh") for p in head.parameters())
+    if has_adapter(head) and at_hand:
+        through_head(head, hidden, lambda hidden, *_: hidden)

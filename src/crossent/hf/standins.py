@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 
 @contextmanager
-def shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def shadowed(module: object, name: str, value: Any) -> Iterator[None]:
     """Make `module.name` give `value`. The module's parameters and children stay as they are."""
     attributes = module.__dict__
     existed, previous = name in attributes, attributes.get(name)

@@ -1,0 +1,83 @@
+"""One call of a model that computes its loss and skips its logits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from crossent.hf.deferred import DeferredLogits, head_replaced
+from crossent.hf.head import NotFusable
+from crossent.hf.loss import LossLogits, fused_cross_entropy
+
+SMOOTHING = "crossent_smoothing"
+"""The keyword by which a call is given a `Smoothing`."""
+
+
+class Smoothing(NamedTuple):
+    """Asks for the sum of the rows' smoothed losses, in place of the model's own loss."""
+
+    labels: Tensor
+    epsilon: float
+    ignore_index: int
+    shift: bool
+
+
+def fused_call(
+    model: Any,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    smoothing: Smoothing | None,
+) -> Any:
+    """`forward(*args, **kwargs)`, with None for the logits."""
+    try:
+        return _run(model, partial(forward, *args, **_with_a_count(kwargs)), smoothing)
+    except NotFusable as reason:
+        if model.training:
+            raise ValueError(
+                f"this patched {type(model).__name__} cannot be trained: {reason}. "
+                "crossent.hf.unpatch(model) restores its own loss"
+            ) from None
+    except (AttributeError, TypeError):  # what Python raises for other uses of deferred logits
+        if model.training:
+            raise
+    # Evaluation may use the logits in ways that training does not.
+    return forward(*args, **kwargs)
+
+
+def _with_a_count(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A batch without labels has loss 0, not 0 / 0, whose gradients would be NaN."""
+    count = kwargs.get("num_items_in_batch")
+    return kwargs if count is None else {**kwargs, "num_items_in_batch": at_least_one(count)}
+
+
+def at_least_one(count: Any) -> Any:
+    return count + (count == 0)
+
+
+def _run(model: Any, call: Callable[[], Any], smoothing: Smoothing | None) -> Any:
+    with head_replaced(model, partial(LossLogits, loss=fused_cross_entropy)):
+        output = call()
+    loss = None if smoothing is None else _smoothed_sum(output, smoothing)
+    if isinstance(output, tuple):
+        items = tuple([None if isinstance(item, DeferredLogits) else item for item in output])
+        return items if loss is None else (loss, *items)
+    if not isinstance(output, dict):
+        return output
+    kept = {name: item for name, item in output.items() if not isinstance(item, DeferredLogits)}
+    return type(output)(**(kept if loss is None else {**kept, "loss": loss}))
+
+
+def _smoothed_sum(output: Any, smoothing: Smoothing) -> Tensor:
+    logits = output["logits"] if isinstance(output, dict) else output[0]
+    if not isinstance(logits, LossLogits):
+        raise NotFusable("its logits are not its head's result")
+    return fused_cross_entropy(
+        logits,
+        smoothing.labels,
+        ignore_index=smoothing.ignore_index,
+        label_smoothing=smoothing.epsilon,
+        shift=smoothing.shift,
+        reduction="sum",
+    )
