@@ -63,8 +63,6 @@ def test_trainer(kind, smoothing, tmp_path):
 
 def test_compile():
     torch.compiler.reset()
-    model = patch(model_of("bart")).eval()  # Dropout draws other numbers once compiled.
+    model = patch(model_of("bart"))
     model.compile(backend="aot_eager", fullgraph=True)
-    found = model(**batch_for("bart"), skip_logits=True)
-    assert found.logits is None
-    torch.testing.assert_close(found.loss, model_of("bart").eval()(**batch_for("bart")).loss)
+    assert_same_step(model, model_of("bart"), batch_for("bart"))

@@ -82,6 +82,13 @@ def test_two_adapters_on_the_head():
     assert_same_step(patch(models[0]), models[1])
 
 
+def test_an_adapter_on_the_head_compiles():
+    torch.compiler.reset()
+    model, plain = (adapted(tiny(), CONFIGS["head"]()) for _ in range(2))
+    patch(model).compile(backend="aot_eager", fullgraph=True)
+    assert_same_step(model, plain)
+
+
 def test_patching_draws_no_random_numbers():
     model = adapted(tiny(), CONFIGS["head with dropout"]())
     state = torch.get_rng_state()

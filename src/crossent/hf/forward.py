@@ -105,7 +105,7 @@ class Patch:
 
 def _restored(model: Any, beneath: list[Any], retired: int) -> Patch:
     """Pickle stores a method as a name, which it next looks up on the half-built `model`."""
-    patch = Patch(model)
+    patch = vars(model)[_NAME] = Patch(model)  # before `forward`, for the next pickle too
     patch.beneath, patch.retired = beneath, retired
     if retired < len(beneath):
         function = _Forward(retired, inspect.signature(model.forward))

@@ -53,7 +53,8 @@ def _find_child(parent: nn.Module, wanted: nn.Module) -> tuple[nn.Module, str] |
 
 
 def has_adapter(head: nn.Module) -> bool:
-    return type(head).__module__.startswith("peft.") and not _is_saved_copy(head)
+    from_peft = any(base.__module__.startswith("peft.") for base in type(head).__mro__)
+    return from_peft and not _is_saved_copy(head)
 
 
 def _is_saved_copy(head: nn.Module) -> bool:

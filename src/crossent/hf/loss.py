@@ -62,6 +62,9 @@ class LossLogits(DeferredLogits):
     ) -> Any:
         if function is nn.functional.cross_entropy:
             return _cross_entropy(*args, **(kwargs or {}))
+        if function.__name__ == "add" and not kwargs:  # `bias + logits`, or any `+` once compiled
+            logits, bias = args if isinstance(args[0], LossLogits) else args[::-1]
+            return logits.__add__(bias)
         return DeferredLogits.__torch_function__(function, types, args, kwargs)
 
 
