@@ -2,13 +2,15 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from hf.tiny import tiny
 
 END = "<|endoftext|>"
 TEXT = "The cat sat on the mat, and the dog sat on the cat.\nThen the cat left.  The end!\n"
 CONTEXT = 32
+ASKING = "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
+CHATML = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}" + ASKING
 
 
 def byte_level_tokenizer(text=TEXT):
@@ -36,8 +38,22 @@ def byte_fallback_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
 
 
+def chat_tokenizer(template=CHATML):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|go|>", "<|end|>"]})
+    tokenizer.chat_template = template
+    return tokenizer
+
+
 def language_model(kind="gpt2", **options):
     return tiny(kind, **{"vocab_size": 270} | options).eval()
+
+
+def encoder_decoder(kind="t5"):
+    sizes = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1, "decoder_layers": 1}
+    sizes |= {"decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    options = {"vocab_size": 270, "decoder_start_token_id": 3, "init_std": 0.3}
+    return tiny(kind, AutoModelForSeq2SeqLM.from_config, **sizes, **options).eval()
 
 
 def save_model(folder, kind="gpt2", tokenizer=None, **options):
@@ -64,3 +80,17 @@ def rolling_log_probabilities(model, ids, prefix=0, context=CONTEXT, stride=None
 
 def rolling_surprisal(model, ids, **options):
     return -rolling_log_probabilities(model, ids, **options)[range(len(ids)), ids].numpy()
+
+
+@torch.no_grad()
+def own_log_probabilities(model, ids):
+    """`[tokens, classes]` in float64, for all tokens but the first, from one forward pass."""
+    return model(input_ids=torch.tensor([ids[:-1]])).logits[0].double().log_softmax(-1)
+
+
+def own_surprisal(model, ids):
+    return -own_log_probabilities(model, ids)[range(len(ids) - 1), ids[1:]].numpy()
+
+
+def random_words(rng, fewest, most):
+    return " ".join(rng.choices(TEXT.split(), k=rng.randint(fewest, most)))
