@@ -64,5 +64,5 @@ def test_trainer(kind, smoothing, tmp_path):
 def test_compile():
     torch.compiler.reset()
     model = patch(model_of("bart"))
-    model.compile(backend="aot_eager", fullgraph=True)
+    model.compile(backend="aot_eager")  # The graph breaks at the model's nn.CrossEntropyLoss.
     assert_same_step(model, model_of("bart"), batch_for("bart"))

@@ -47,7 +47,10 @@ def assert_same_training(model, plain, folder, **options):
     expected, calls = figures(trainer_for(plain, folder, **options)), []
     model.register_forward_pre_hook(lambda module, _: calls.append(module.training))
     fused = mock.Mock(wraps=crossent.linear_cross_entropy)
-    with mock.patch.object(crossent.hf.loss, "linear_cross_entropy", fused), warnings.catch_warnings():
+    with (
+        mock.patch.object(crossent.hf.loss, "linear_cross_entropy", fused),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("error", ".*no effect")
         found = figures(trainer_for(model, folder, **options))
     assert set(calls) == {True, False}

@@ -1,0 +1,45 @@
+"""Measures of a row that trainers log. They have no slopes."""
+
+import math
+
+from crossent.formulas.operands import LOGITS, Array, Kind, Measure
+from crossent.formulas.scopes import At, Row, once
+from crossent.formulas.sides import P
+from crossent.formulas.statistics import Part, Sum
+
+# log(sum(p**2))
+
+
+@once
+def _unlift(row: Row) -> Array:
+    return 1.0 / P.lift(row)
+
+
+def _squared(at: At) -> Array:
+    # The lift goes first, as its square may not fit.
+    term = P.lifted(at) * _unlift(at.row)
+    return term * term
+
+
+def _moved_squares(part: Part) -> Array:
+    return part[_SQUARES] * P.shrink(part) * P.shrink(part)
+
+
+_SQUARES = Sum("squares", term=_squared, move=_moved_squares)
+
+LOG_COLLISION = Measure(
+    "log_collision",
+    Kind.PER_ROW,
+    value=lambda row: row.xp.log(row[_SQUARES]) - 2.0 * P.log_sum(row),
+)
+"""The log of the chance that two draws give the same class."""
+
+
+# The mean of the transformed logits that are not masked
+
+_LOGIT_SUM = Sum("logit_sum", term=lambda at: at.xp.where(at[LOGITS] == -math.inf, 0.0, at[P.z]))
+_LOGIT_COUNT = Sum("logit_count", term=lambda at: at[LOGITS] != -math.inf)
+
+MEAN_LOGIT = Measure(
+    "mean_logit", Kind.PER_ROW, value=lambda row: row[_LOGIT_SUM] / row[_LOGIT_COUNT]
+)

@@ -1,0 +1,136 @@
+"""TRL's two functions of a language model's head. The parameters have TRL's names and order."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crossent.arguments.figures import figures
+from crossent.frameworks.dispatch import evaluate
+from crossent.linear import linear_js_divergence, linear_kl_divergence, linear_log_probs_at
+from crossent.logits import log_softmax, logsumexp
+
+# TRL's optional outputs, in the order in which it returns them, and the measure behind each.
+OUTPUTS = {
+    "entropy": "entropy",
+    "log_sum_sq_probs": "log_collision",
+    "mean_logits": "mean_logit",
+    "is_top1": "argmax",
+}
+
+
+def log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: tuple[str, ...] = tuple(OUTPUTS),
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
+) -> tuple[Tensor | None, ...]:
+    """The targets' log-probabilities, then `OUTPUTS`, then the log-probabilities at `score_ids`."""
+    weight, bias = _first_classes(weight, bias, vocab_size)
+    asked = {name: measure for name, measure in OUTPUTS.items() if name in outputs}
+    ids = [part for part in (support_ids, score_ids) if part is not None]
+    if not ids:
+        asked["log_probs"] = "log_prob"
+    found: dict[str, Tensor] = {}
+    if asked:
+        transform = logit_scale, final_logit_softcapping, temperature
+        values = evaluate(
+            figures, (hidden, weight, bias, targets), (transform, tuple(asked.values()))
+        )
+        found = dict(zip(asked, values, strict=True))
+    if ids:
+        at_ids = linear_log_probs_at(
+            hidden,
+            weight,
+            torch.cat([targets[:, None], *ids], dim=-1),
+            bias=bias,
+            logit_scale=logit_scale,
+            softcap=final_logit_softcapping,
+            temperature=temperature,
+        )
+        found |= _from_ids(at_ids.log_prob, targets, support_ids, score_ids)
+    for name in found.keys() & {"log_sum_sq_probs", "mean_logits"}:
+        found[name] = found[name].detach()
+    if "is_top1" in found:
+        found["is_top1"] = found["is_top1"] == targets
+    return tuple(found.get(name) for name in ("log_probs", *OUTPUTS, "score_log_probs"))
+
+
+def _from_ids(
+    at_ids: Tensor, targets: Tensor, support_ids: Tensor | None, score_ids: Tensor | None
+) -> dict[str, Tensor]:
+    """`at_ids` has the log-probabilities of the target, of the support, and of the scored ids."""
+    width = 0 if support_ids is None else support_ids.shape[-1]
+    target, support, scores = at_ids[:, :1], at_ids[:, 1 : 1 + width], at_ids[:, 1 + width :]
+    if support_ids is not None:
+        # Padding and repeats are masked. Sorting puts a repeat beside its first.
+        ids, order = support_ids.sort(dim=-1)
+        is_new = ids != torch.nn.functional.pad(ids, (1, 0), value=-1)[:, :-1]
+        support = support.gather(-1, order).masked_fill(~is_new | (ids < 0), -math.inf)
+        others = support.masked_fill(ids == targets[:, None], -math.inf)
+        target = log_softmax(torch.cat([target, others], dim=-1))
+        if score_ids is not None:
+            scores = (scores - logsumexp(support)[:, None]).masked_fill(score_ids < 0, 0.0)
+    return {"log_probs": target[:, 0]} | ({} if score_ids is None else {"score_log_probs": scores})
+
+
+def divergence(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    student_bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    beta: float,
+    temperature: float = 1.0,
+    student_logit_scale: float = 1.0,
+    student_final_logit_softcapping: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_final_logit_softcapping: float | None = None,
+    vocab_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's divergence, with a gradient for the student alone, and the student's entropy.
+
+    A `beta` of 0 is KL(teacher, student), 1 is the reverse, and any other is Jensen-Shannon's.
+    """
+    student = student_hidden, *_first_classes(student_weight, student_bias, vocab_size)
+    teacher = teacher_hidden, *_first_classes(teacher_weight, teacher_bias, vocab_size)
+    sides = [
+        (
+            *(None if part is None else part.detach() for part in teacher),
+            teacher_logit_scale,
+            teacher_final_logit_softcapping,
+        ),
+        (*student, student_logit_scale, student_final_logit_softcapping),
+    ]
+    arguments: dict[str, Any] = {"temperature": temperature}
+    for prefix, side in zip(("q_", "p_") if beta == 1 else ("p_", "q_"), sides, strict=True):
+        names = "hidden", "weight", "bias", "logit_scale", "softcap"
+        arguments |= {prefix + name: value for name, value in zip(names, side, strict=True)}
+    if beta in (0, 1):
+        value = linear_kl_divergence(**arguments)
+    else:
+        value = linear_js_divergence(**arguments, beta=beta)
+
+    with torch.no_grad():
+        any_class = student_hidden.new_zeros(len(student_hidden), dtype=torch.long)
+        transform = student_logit_scale, student_final_logit_softcapping, temperature
+        (entropy,) = evaluate(figures, (*student, any_class), (transform, ("entropy",)))
+    return value, entropy
+
+
+def _first_classes(
+    weight: Tensor, bias: Tensor | None, count: int | None
+) -> tuple[Tensor, Tensor | None]:
+    if count is None or count == len(weight):  # A slice would copy the gradient.
+        return weight, bias
+    return weight[:count], None if bias is None else bias[:count]
