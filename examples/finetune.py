@@ -29,6 +29,7 @@ def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
+    parser.add_argument("--bf16", action="store_true", help="mixed precision")
     parser.add_argument("--save", type=Path, help="a folder for the tuned model")
     parser.add_argument("--no-patch", action="store_true", help="use the model's own loss")
     return parser.parse_args(arguments)
@@ -54,6 +55,8 @@ def finetune(options: argparse.Namespace, *callbacks: TrainerCallback) -> Traine
                 scratch,
                 max_steps=options.steps,
                 per_device_train_batch_size=options.batch_size,
+                bf16=options.bf16,
+                use_cpu=not torch.accelerator.is_available(),
                 logging_steps=1,
                 save_strategy="no",
                 dataloader_pin_memory=torch.cuda.is_available(),

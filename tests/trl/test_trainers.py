@@ -8,6 +8,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
@@ -26,7 +27,8 @@ COMPLETIONS = PROMPTS | {"completion": PIECES[8:]}
 PAIRS = PROMPTS | {"chosen": PIECES[8:], "rejected": PIECES[4:12]}
 TRAINERS = {
     "SFT": (COMPLETIONS, {}),
-    "SFT dft with LoRA": (COMPLETIONS, {"loss_type": "dft"}),
+    "SFT dft": (COMPLETIONS, {"loss_type": "dft"}),
+    "SFT with LoRA": (COMPLETIONS, {}),
     "DPO": (PAIRS, {}),
     "DPO weighted": (PAIRS, {"use_weighting": True}),
     "KTO": (COMPLETIONS | {"label": [True, False] * 4}, {}),
@@ -53,7 +55,7 @@ def reward(completions, **_):
     return [sum(map(ord, completion)) % 7 / 7 for completion in completions]
 
 
-def trainer_for(name, models, folder):
+def trainer_for(name, models, folder, change=lambda model: model):
     (columns, options), kind = TRAINERS[name], name.split()[0]
     tokenizer = byte_level_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
@@ -79,7 +81,7 @@ def trainer_for(name, models, folder):
     torch.manual_seed(0)
     data = Dataset.from_dict(columns)
     return getattr(trl, f"{kind}Trainer")(
-        str(models / "student"),
+        change(AutoModelForCausalLM.from_pretrained(models / "student")),
         args=config,
         train_dataset=data,
         eval_dataset=data,
@@ -111,21 +113,25 @@ def test_same_losses_figures_and_gradient_norms(name, models, tmp_path):
         trainer = trainer_for(name, models, tmp_path)
         found = logged(trainer)
     assert kernels.call_count >= 6
-    assert all(expected[step, "grad_norm"] > 1e-3 for step in range(3))
-    # Rewards and advantages are differences, which can be 0.
-    assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert all(abs(found[n, "grad_norm"] / expected[n, "grad_norm"] - 1) < 1e-4 for n in range(3))
+    # Rewards and KL are differences of float32 sums near 50, whose steps are 4e-6.
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
     torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict())
 
 
-@pytest.mark.parametrize(
-    "name", ["SFT", "SFT dft with LoRA", "DPO", "GRPO", "Distillation between"]
-)
+@pytest.mark.parametrize("name", ["SFT", "SFT with LoRA", "DPO", "GRPO", "Distillation between"])
 def test_a_patched_model_says_once_that_trl_bypasses_it(name, models, tmp_path):
-    trainer = trainer_for(name, models, tmp_path)
-    crossent.hf.patch(trainer.model)
+    trainer = trainer_for(name, models, tmp_path, crossent.hf.patch)
     with pytest.warns(UserWarning, match=r"no effect.*call crossent\.trl\.patch") as caught:
         trainer.train()
     assert sum("no effect" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_model_patched_inside_a_trainer_says_so_too(models, tmp_path):
+    trainer = trainer_for("SFT", models, tmp_path)
+    crossent.hf.patch(trainer.model)
+    with pytest.warns(UserWarning, match=r"no effect.*call crossent\.trl\.patch"):
+        trainer.train()
 
 
 def test_both_patches_together(models, tmp_path):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossent.hf.deferred import DeferredLogits, head_replaced
 from crossent.hf.head import NotFusable
-from crossent.hf.loss import LossLogits, fused_cross_entropy
+from crossent.hf.loss import LossLogits
 
 SMOOTHING = "crossent_smoothing"
 """The keyword by which a call is given a `Smoothing`."""
@@ -29,10 +29,15 @@ def fused_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     smoothing: Smoothing | None,
+    loss: Callable[..., Tensor],
 ) -> Any:
-    """`forward(*args, **kwargs)`, with None for the logits."""
+    """`forward(*args, **kwargs)`, with `loss` for its cross-entropy and None for its logits."""
     try:
-        return _run(model, partial(forward, *args, **_with_a_count(kwargs)), smoothing)
+        with head_replaced(model, partial(LossLogits, loss=loss)):
+            output = forward(*args, **_with_a_count(kwargs))
+        return _without_logits(
+            output, None if smoothing is None else _smoothed_sum(output, smoothing)
+        )
     except NotFusable as reason:
         if model.training:
             raise ValueError(
@@ -56,10 +61,8 @@ def at_least_one(count: Any) -> Any:
     return count + (count == 0)
 
 
-def _run(model: Any, call: Callable[[], Any], smoothing: Smoothing | None) -> Any:
-    with head_replaced(model, partial(LossLogits, loss=fused_cross_entropy)):
-        output = call()
-    loss = None if smoothing is None else _smoothed_sum(output, smoothing)
+def _without_logits(output: Any, loss: Tensor | None) -> Any:
+    """And with `loss`, if there is one, where the model would have put its own."""
     if isinstance(output, tuple):
         items = tuple([None if isinstance(item, DeferredLogits) else item for item in output])
         return items if loss is None else (loss, *items)
@@ -73,7 +76,7 @@ def _smoothed_sum(output: Any, smoothing: Smoothing) -> Tensor:
     logits = output["logits"] if isinstance(output, dict) else output[0]
     if not isinstance(logits, LossLogits):
         raise NotFusable("its logits are not its head's result")
-    return fused_cross_entropy(
+    return logits.loss(
         logits,
         smoothing.labels,
         ignore_index=smoothing.ignore_index,

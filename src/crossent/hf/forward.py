@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from crossent.hf.call import SMOOTHING, fused_call
+from crossent.hf.loss import fused_cross_entropy
 from crossent.hf.standins import shadowed
 
 _NAME = "_crossent_patch"
@@ -93,6 +94,10 @@ class Patch:
         self.used = vars(replica)[_NAME].warned = True  # Replicas last for one call.
         return replica
 
+    def cross_entropy(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.used = True
+        return fused_cross_entropy(*args, **kwargs)
+
     def warn_if_unused(self, reason: str) -> None:
         if not (self.used or self.warned):
             self.warned = True
@@ -144,9 +149,9 @@ class _Forward:
             if not torch.compiler.is_compiling() and model.training and torch.is_grad_enabled():
                 patch.warn_if_unused("it is trained without labels=, so its logits are stored")
             return forward(*args, **kwargs)
-        patch.running = patch.used = True
+        patch.running = True
         try:
-            return fused_call(model, forward, args, kwargs, smoothing)
+            return fused_call(model, forward, args, kwargs, smoothing, patch.cross_entropy)
         finally:
             patch.running = False
 

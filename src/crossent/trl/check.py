@@ -69,7 +69,7 @@ def _layer(seed: int, prefix: str = "") -> dict[str, Any]:
 
 
 def log_prob_trials() -> list[dict[str, Any]]:
-    trial = _layer(0) | {"chunk_size": 4}
+    trial: dict[str, Any] = _layer(0) | {"chunk_size": 4}
     logits = trial["hidden"] @ trial["weight"].T + trial["bias"]
     likeliest = int(logits[0, :-1].argmax())
     trial["targets"] = _ids([likeliest, 2, 7, 0])
