@@ -22,6 +22,7 @@ FAMILIES = {
     "t5": (AutoModelForSeq2SeqLM, T5),
     "mt5": (AutoModelForSeq2SeqLM, T5),
     "bart": (AutoModelForSeq2SeqLM, BART),
+    "mbart": (AutoModelForSeq2SeqLM, BART),
     "whisper": (AutoModelForSpeechSeq2Seq, BART | {"num_mel_bins": 4, "max_source_positions": 5}),
 }
 

@@ -61,7 +61,7 @@ def _run_head_and_loss(model: Any) -> None:
     device = "cpu" if weight.is_meta else weight.device
     width = getattr(model.config.get_text_config(), "hidden_size", weight.shape[-1])
     hidden = torch.zeros(1, _POSITIONS, width, dtype=weight.dtype, device=device)
-    tokens = torch.zeros(1, _POSITIONS, dtype=torch.long, device=device)
+    tokens = torch.arange(_POSITIONS, device=device)[None]  # mBART needs some that are not padding
     losses = []
 
     def note_loss(logits: LossLogits, labels: Tensor, *, reduction: str, **_: Any) -> Tensor:
