@@ -11,7 +11,6 @@ with needs_extra("hf"):
 from crossent.hf.forward import Patch
 from crossent.hf.head import language_model_in
 from crossent.hf.rehearsal import rehearse
-from crossent.hf.trainer import wrap_trainer
 
 __all__ = ["patch", "unpatch"]
 
@@ -30,7 +29,6 @@ def patch(model: Model) -> Model:
     inner = language_model_in(model)
     rehearse(inner)
     Patch.install(inner)
-    wrap_trainer()
     return model
 
 

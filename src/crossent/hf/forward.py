@@ -26,6 +26,10 @@ class Patch:
     """What a patched model knows of its patch."""
 
     def __init__(self, model: Any) -> None:
+        # Not at the top: `Trainer` takes seconds to import, and `crossent lm` does not need it.
+        from crossent.hf.trainer import wrap_trainer
+
+        wrap_trainer()
         self.model = model
         self.beneath: list[Callable[..., Any] | None] = []
         """What each of the patch's functions calls. None is the class's `forward`."""
@@ -47,7 +51,7 @@ class Patch:
     def install(cls, model: Any) -> None:
         cls.remove(model)
         attributes, signature = vars(model), inspect.signature(model.forward)
-        patch = attributes.setdefault(_NAME, cls(model))
+        patch = attributes[_NAME] = attributes.get(_NAME) or cls(model)
         # Accelerate takes off mixed precision by following `__wrapped__` to its end.
         unwrapped = attributes.get("_original_forward")
         last = None if unwrapped is None else patch._function(unwrapped, signature)
