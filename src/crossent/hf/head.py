@@ -62,12 +62,10 @@ def _is_saved_copy(head: nn.Module) -> bool:
     return any(base.__name__ == "ModulesToSaveWrapper" for base in type(head).__mro__)
 
 
-def count_classes(head: Any) -> int:
-    if has_adapter(head):
-        # The layer that is adapted comes before the adapter's own.
-        return next(part.out_features for part in head.modules() if isinstance(part, nn.Linear))
-    classes: int = linear_layer(head).out_features
-    return classes
+def count_classes(head: nn.Module) -> int:
+    # An adapter's own layers come after the one that it adapts.
+    layers = (part for part in head.modules() if isinstance(part, nn.Linear))
+    return len((next(layers) if has_adapter(head) else linear_layer(head)).weight)
 
 
 def _check_adapter(head: nn.Module) -> None:
