@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import crossent.hf
 from benchmarks.timing import print_table, processor, race
 
-ROUNDS = 3
+ROUNDS = 2
 Step = Callable[[], Tensor]
 Case = tuple[str, Step, Step]
 """A name, and a forward and backward pass that gives its loss: unpatched, and patched."""

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from crossent.arguments.figures import figures
+from crossent.divergences import linear_js_divergence, linear_kl_divergence
 from crossent.frameworks.dispatch import evaluate
-from crossent.linear import linear_js_divergence, linear_kl_divergence, linear_log_probs_at
 from crossent.logits import log_softmax, logsumexp
+from crossent.picks import linear_log_probs_at
 
 # TRL's optional outputs, in the order in which it returns them, and the measure behind each.
 OUTPUTS = {
@@ -42,9 +43,12 @@ def log_probs(
         asked["log_probs"] = "log_prob"
     found: dict[str, Tensor] = {}
     if asked:
-        transform = logit_scale, final_logit_softcapping, temperature
+        transform = logit_scale, final_logit_softcapping
         values = evaluate(
-            figures, (hidden, weight, bias, targets), (transform, tuple(asked.values()))
+            figures,
+            (hidden, weight, bias, targets),
+            (transform, tuple(asked.values())),
+            temperature,
         )
         found = dict(zip(asked, values, strict=True))
     if ids:
@@ -123,8 +127,10 @@ def divergence(
 
     with torch.no_grad():
         any_class = student_hidden.new_zeros(len(student_hidden), dtype=torch.long)
-        transform = student_logit_scale, student_final_logit_softcapping, temperature
-        (entropy,) = evaluate(figures, (*student, any_class), (transform, ("entropy",)))
+        transform = student_logit_scale, student_final_logit_softcapping
+        (entropy,) = evaluate(
+            figures, (*student, any_class), (transform, ("entropy",)), temperature
+        )
     return value, entropy
 
 
