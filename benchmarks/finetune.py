@@ -81,7 +81,8 @@ def main() -> None:
         f"\n{plain.seconds / patched.seconds:.2f}x as fast, in {patched.mib / plain.mib:.2f} of "
         f"the memory. The losses differ by at most {difference:.1e}, relative."
     )
-    if not difference <= 1e-4:
+    # Only the unpatched head rounds its logits to bfloat16, whose steps are 2**-8.
+    if not difference <= (2**-6 if options.bf16 else 1e-4):
         raise SystemExit("the losses are not the same")
 
 

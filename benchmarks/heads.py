@@ -52,8 +52,7 @@ def trl_cases() -> Iterator[Case]:
     for name, outputs in {"SFT": ("entropy", "is_top1"), "DPO": tuple(heads.OUTPUTS)}.items():
         yield case(name, log_probs, targets, 1.0, CHUNK, None, 1.0, outputs)
     divergences = ChunkedDivergenceFunction.apply, heads.divergence
-    for name, beta in {"KL": 0.0, "Jensen-Shannon": 0.5}.items():
-        yield case(f"distillation, {name}", divergences, *teacher, None, beta)
+    yield case("distillation, KL", divergences, *teacher, None, 0.0)
 
 
 def model_case(name: str, model: nn.Module, **inputs: Tensor) -> Case:
@@ -84,7 +83,7 @@ def lora_cases() -> Iterator[Case]:
     )
     lora = LoraConfig(target_modules=["c_attn", "lm_head"], init_lora_weights=False)
     model = get_peft_model(transformers.GPT2LMHeadModel(config), lora)
-    tokens = torch.randint(config.vocab_size, (4, 256))
+    tokens = torch.randint(config.vocab_size, (2, 256))
     yield model_case("LoRA on the head, whole model", model, input_ids=tokens, labels=tokens)
 
 

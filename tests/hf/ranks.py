@@ -15,11 +15,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from crossent.hf import patch
+from crossent.hf.call import SMOOTHING, Smoothing
 from hf.tiny import VOCABULARY, batch, gradients, tiny
 
 RANKS = 2
 SETUPS = ["ddp", "ddp tied", "fsdp", "fsdp tied", "fsdp head", "fsdp norm and head", "fsdp first"]
 SETUPS += ["ddp lora", "fsdp lora", "fsdp head lora"]
+SMOOTHED = ["ddp", "fsdp", "fsdp head"]
 BATCHES = ["usual", "all ignored", "bad label", "usual again"]
 
 
@@ -81,6 +83,15 @@ def run_cases(rank):
         )
         for kind in BATCHES:
             results[setup, kind] = run_step(model, inputs_for(kind, rank))
+
+    for setup in SMOOTHED:
+        model, inputs = distribute(patch(model_for(setup)), setup), batch(rank)
+        with torch.no_grad():
+            results[setup, "evaluation"] = dict(
+                model.eval()(**inputs, skip_logits=True, use_cache=False)
+            )
+        inputs[SMOOTHING] = Smoothing(inputs.pop("labels"), 0.1, -100, shift=True)
+        results[setup, "smoothed"] = run_step(model.train(), inputs)
 
     # Accelerate's policy, which also rounds what each sharded module returns.
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.bfloat16)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers.trainer_pt_utils import LabelSmoother
 
-from hf.ranks import RANKS, SETUPS, inputs_for, model_for
-from hf.tiny import assert_same_gradients, gradients
+from hf.ranks import RANKS, SETUPS, SMOOTHED, inputs_for, model_for
+from hf.tiny import assert_same_gradients, batch, gradients
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,21 @@ def test_a_bad_label_hangs_no_rank_and_shows_on_all(ranks, setup):
     assert bad["loss"].isnan()
     assert "label 100 is out of range for 97 classes on rank 1" in bad["said"]
     assert all(found["gradients"]["model.norm.weight"].isnan().all() for found in (good, bad))
+
+
+@pytest.mark.parametrize("setup", SMOOTHED)
+def test_what_trainer_asks_for_matches_one_process(ranks, setup):
+    model = model_for(setup)
+    for rank, results in enumerate(ranks):
+        output = model(**batch(rank))
+        torch.testing.assert_close(results[setup, "evaluation"], {"loss": output.loss})
+        labels = batch(rank)["labels"]
+        mean = LabelSmoother(0.1)(output, labels, shift_labels=True)
+        total = mean * (labels[:, 1:] != -100).sum()
+        torch.testing.assert_close(results[setup, "smoothed"]["loss"], total)
+        (total / RANKS).backward()
+    for results in ranks:
+        assert_same_gradients(results[setup, "smoothed"]["gradients"], gradients(model))
 
 
 def test_mixed_precision_matches_the_unpatched_model(ranks):

@@ -35,9 +35,8 @@ def fused_call(
     try:
         with head_replaced(model, partial(LossLogits, loss=loss)):
             output = forward(*args, **_with_a_count(kwargs))
-        return _without_logits(
-            output, None if smoothing is None else _smoothed_sum(output, smoothing)
-        )
+        total = None if smoothing is None else _smoothed_sum(output, smoothing)
+        return _without_logits(output, total)
     except NotFusable as reason:
         if model.training:
             raise ValueError(
@@ -62,7 +61,7 @@ def at_least_one(count: Any) -> Any:
 
 
 def _without_logits(output: Any, loss: Tensor | None) -> Any:
-    """And with `loss`, if there is one, where the model would have put its own."""
+    """A `loss` goes where the model would have put its own."""
     if isinstance(output, tuple):
         items = tuple([None if isinstance(item, DeferredLogits) else item for item in output])
         return items if loss is None else (loss, *items)
