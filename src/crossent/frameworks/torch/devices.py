@@ -1,8 +1,6 @@
 """Picks the back end for plain tensors by their device. Nothing here records for autograd."""
 
-import importlib.util
 import math
-from functools import cache
 
 import torch
 
@@ -17,11 +15,12 @@ from crossent.frameworks.torch.products import (
     TensorDevice,
     prefers_open_blas,
 )
+from crossent.frameworks.torch.triton_trial import has_gpu_kernels
 from crossent.frameworks.torch.views import as_array, as_tensor
 from crossent.kernels import portable
 from crossent.kernels.cpu import calls
-from crossent.kernels.linear import layer
-from crossent.kernels.linear.budget import allows_accumulator
+from crossent.kernels.linear import layer, whole
+from crossent.kernels.linear.budget import allows_accumulator, is_small
 from crossent.kernels.linear.device import Device
 from crossent.kernels.linear.tiling import LinearSettings
 from crossent.kernels.stages import Kernel, Results
@@ -37,17 +36,6 @@ def has_cpu_kernels(tensor: Array) -> bool:
 def is_at_hand(tensor: Array) -> bool:
     """Whether its values can be read without waiting for a device."""
     return bool(tensor.is_cpu)
-
-
-@cache
-def has_gpu_kernels(device: torch.device) -> bool:
-    """Triton supports NVIDIA's GPUs from Ampere on, and comes with PyTorch on Linux only."""
-    return (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and importlib.util.find_spec("triton") is not None
-    )
 
 
 def _suits_gpu_kernels(inputs: Values) -> bool:
@@ -80,6 +68,25 @@ def written_to(out: Array, results: Results) -> Results:
         return results
     full = next(result for result in results if result.kind is Kind.FULL)
     return results | {full: out.detach().copy_(results[full])}
+
+
+def linear_kernel_for(
+    wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
+) -> Kernel:
+    if settings.shard.group or not is_small(_device_for(inputs, settings), inputs, settings):
+        return lambda inputs, out: run_linear(wanted, inputs, settings)
+    kernels: list[Kernel] = []
+
+    def run_planned(wanted: tuple[Operand, ...], inputs: Values) -> Results:
+        if not kernels:
+            kernels.append(kernel_for(wanted, inputs))
+        return kernels[0](inputs, None)
+
+    def run_small(inputs: Values, out: Array) -> Results:
+        with torch.no_grad(), modes.without_autocast():
+            return whole.run_small(ARRAYS, run_planned, wanted, inputs)
+
+    return run_small
 
 
 def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> Results:

@@ -98,7 +98,9 @@ class _Job:
     ) -> Results:
         """The per-row results, any picks, and the gradients that per-class results stand for."""
         factor = None
-        if by and program.per_class and self.budget.factor_type == self.device.arrays.xp.float16:
+        # A rounded product would overflow from that scale; it has a plain layer's range.
+        is_half = self.budget.factor_type == self.device.arrays.xp.float16
+        if by and program.per_class and is_half and not self.device.rounds:
             self.known, factor = fit_to_float16(self.device, self.known)
         self.uniform, self.per_row = dict[Operand, Array](), dict[Operand, Array]()
         for operand, value in self.known.items():
@@ -119,7 +121,7 @@ class _Job:
         revisits = len(program.sweeps) + bool(program.per_class) > 1
         tiling = self.budget.whole_rows(count) if revisits else None
         if program.sweeps and not (tiling and program.per_class):
-            self._forward(tiling or self.budget.tiles(count))
+            self._forward(tiling)
         found: Results = {}
         if program.per_class:
             found = self._backward(tiling or self.budget.tiles(count), by, factor)
@@ -136,8 +138,10 @@ class _Job:
             for result in self.program.per_row
         }
 
-    def _forward(self, tiling: Tiling) -> None:
-        products = Products(self.budget, tiling, self.parts)
+    def _forward(self, whole_rows: Tiling | None) -> None:
+        budget = Budget(self.device, self.inputs, (), self.settings)
+        tiling = whole_rows or budget.tiles(self.rows.count)
+        products = Products(budget, tiling, self.parts)
         blocks = spans(self.classes, tiling.classes)
         for rows in spans(self.rows.count, tiling.rows):
             # The last tile is still in memory, for a next sweep.
@@ -236,15 +240,20 @@ class _Job:
         sums: Results,
     ) -> None:
         """Add what a tile's gradient makes of its layer's."""
-        if layer.hidden in sums:
-            products.hidden_gradient(
-                layer, gradient, classes, sums[layer.hidden], self.rows.index(rows)
-            )
-        if layer.weight in sums:
-            products.weight_gradient(gradient, hidden, sums[layer.weight], add=rows.start > 0)
+        xp, index = self.device.arrays.xp, self.rows.index(rows)
         if layer.bias in sums:
-            xp = self.device.arrays.xp
             sums[layer.bias][classes] += xp.sum(gradient, axis=0, dtype=self.budget.sum_type)
+        if self.budget.rounds_products and LABELS in self.per_row:
+            labels = self.per_row[LABELS][rows] - self._among_all(classes).start
+            at_labels = products.split_off(gradient, labels)
+        else:
+            at_labels = None
+        if layer.hidden in sums:
+            products.hidden_gradient(layer, gradient, at_labels, classes, sums[layer.hidden], index)
+        if layer.weight in sums:
+            products.weight_gradient(
+                gradient, at_labels, hidden, sums[layer.weight], add=rows.start > 0
+            )
 
     def _hidden(self, rows: slice) -> Results:
         index, dtype = self.rows.index(rows), self.budget.factor_type
