@@ -55,9 +55,9 @@ def test_evaluating_the_loss_takes_no_more_memory_than_training(tmp_path):
         return peak_bytes(trainer.train), peak_bytes(trainer.evaluate)
 
     (training, evaluation), (_, plain) = (
-        peaks(model) for model in (patch(tiny(vocab_size=8000)), tiny(vocab_size=8000))
+        peaks(model) for model in (patch(tiny(vocab_size=80_000)), tiny(vocab_size=80_000))
     )
-    assert evaluation <= training < 64 * 9 * 8000 * 4 < plain
+    assert evaluation <= training < 64 * 9 * 80_000 * 4 < plain  # The logits exceed the workspace.
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
