@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, inject_adapter_in_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
@@ -14,15 +15,22 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from crossent.hf import patch
+from crossent.hf.call import SMOOTHING, Smoothing
 from hf.tiny import VOCABULARY, batch, gradients, tiny
 
 RANKS = 2
 SETUPS = ["ddp", "ddp tied", "fsdp", "fsdp tied", "fsdp head", "fsdp norm and head", "fsdp first"]
+SETUPS += ["ddp lora", "fsdp lora", "fsdp head lora"]
+SMOOTHED = ["ddp", "fsdp", "fsdp head"]
 BATCHES = ["usual", "all ignored", "bad label", "usual again"]
 
 
 def model_for(setup):
-    return tiny(tie_word_embeddings="tied" in setup)
+    model = tiny(tie_word_embeddings="tied" in setup)
+    if "lora" in setup:
+        config = LoraConfig(r=2, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+        inject_adapter_in_model(config, model).model.norm.requires_grad_()
+    return model
 
 
 def inputs_for(kind, rank):
@@ -75,6 +83,15 @@ def run_cases(rank):
         )
         for kind in BATCHES:
             results[setup, kind] = run_step(model, inputs_for(kind, rank))
+
+    for setup in SMOOTHED:
+        model, inputs = distribute(patch(model_for(setup)), setup), batch(rank)
+        with torch.no_grad():
+            results[setup, "evaluation"] = dict(
+                model.eval()(**inputs, skip_logits=True, use_cache=False)
+            )
+        inputs[SMOOTHING] = Smoothing(inputs.pop("labels"), 0.1, -100, shift=True)
+        results[setup, "smoothed"] = run_step(model.train(), inputs)
 
     # Accelerate's policy, which also rounds what each sharded module returns.
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.bfloat16)
