@@ -68,6 +68,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Import an integration, and its framework, on first use."""
-    if name in ("evaluate", "hf", "keras", "torch"):
+    if name in ("evaluate", "hf", "keras", "torch", "trl"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
