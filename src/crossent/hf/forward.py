@@ -63,6 +63,8 @@ class Patch:
 
     @classmethod
     def remove(cls, model: Any) -> None:
+        if (pickled := vars(model).get("_crossent_forward")) is not None:
+            pickled.detach()
         if (patch := cls.of(model)) is None:
             return
         del model._replicate_for_data_parallel
@@ -163,3 +165,34 @@ class _Forward:
         if self.labels_position is not None and self.labels_position < len(args):
             return args[self.labels_position] is not None
         return kwargs.get("labels") is not None
+
+
+class PatchedForward:
+    """The patch in a model that version 0.1.0 pickled. A call puts a `Patch` in its place."""
+
+    __name__ = "forward"
+    model: Any
+    previous: Callable[..., Any] | None
+    active: bool
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.previous or partial(type(self.model).forward, self.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.active:
+            return self.__wrapped__(*args, **kwargs)
+        Patch.install(self.model)
+        return self.model.forward(*args, **kwargs)
+
+    def replicate(self) -> Any:
+        Patch.install(self.model)
+        return self.model._replicate_for_data_parallel()
+
+    def detach(self) -> None:
+        """If something has wrapped it, it stays and passes calls on."""
+        attributes, self.active = vars(self.model), False
+        del attributes["_crossent_forward"], attributes["_replicate_for_data_parallel"]
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            attributes |= {} if self.previous is None else {"forward": self.previous}
