@@ -76,6 +76,12 @@ def _convert(values, source, target, rounding):
     return values.view(ml_dtypes.bfloat16).astype(np.float32)
 
 
+def _fma(x, y, z):
+    """The interpreter's own rounds the product. A float32 one is exact in float64."""
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
 def _splat(block, scalar):
     """The interpreter's own gives a comparison of two scalars the type of its operands."""
     return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype)
@@ -123,6 +129,7 @@ def as_gpu():
             # Checking each integer operation for overflow would double the time.
             options=interpreter.InterpreterOptions(sanitize_overflow=False),
             create_splat=_splat,
+            create_fma=_fma,
             create_exp2=lambda x: BUILDER.unary_op(x, _exp2),
             create_exp=lambda x: BUILDER.unary_op(x, lambda v: _off(np.exp(v), 2)),
             create_log=lambda x: BUILDER.unary_op(x, _log),

@@ -1,6 +1,7 @@
 """The back ends that the conformance suite runs on. Each module here gives a `BACKENDS` list."""
 
 import importlib
+import math
 import os
 import pkgutil
 
@@ -26,6 +27,8 @@ class Backend:
     """The float32 results that the framework turns into 0."""
     exact_widths = (1, 2, 17, 1000, 50_257)
     """Where to count ulps. Each new width costs some frameworks a compilation."""
+    widest = math.inf
+    """The most classes in tests that are run at several widths, for the sake of the layouts."""
     lifts_exponentials = True
     """Whether terms that would be subnormal keep their digits."""
 

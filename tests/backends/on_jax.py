@@ -17,6 +17,7 @@ class Jax(Backend):
     name = "jax"
     flushes_below = 2.0**-126
     lifts_exponentials = False
+    widest = 100
 
     def array(self, values):
         # JAX would wrap a wide integer before crossent saw it.

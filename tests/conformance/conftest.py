@@ -5,6 +5,8 @@ from backends import all_backends
 
 @pytest.fixture(params=all_backends(), ids=lambda backend: backend.name)
 def backend(request):
+    if request.node.callspec.params.get("width", 0) > request.param.widest:
+        pytest.skip("it compiles slowly, and has no layouts of its own")
     with request.param.context():
         yield request.param
 

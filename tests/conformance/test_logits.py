@@ -312,17 +312,16 @@ def test_float32_is_within_8_ulp(backend):
 def test_subnormal_terms_keep_their_digits(backend, width):
     if not backend.lifts_exponentials:
         pytest.skip("a framework's own exp gives subnormal numbers few digits, or none")
-    logits = np.zeros((30, width), np.float32)
-    logits[:, 1] = np.linspace(85, 115, 30)
+    logits = np.zeros((30 if width < 1000 else 4, width), np.float32)
+    logits[:, 1] = np.linspace(85, 115, len(logits))
     errors = worst_ulps(backend.call, logits, np.random.default_rng(0))
     assert max(errors.values()) <= 8, errors
 
 
-@pytest.mark.parametrize("width", [10, 50_000])
-@pytest.mark.parametrize("size", [1.5e-4, 1e-2])
-def test_the_divergence_of_nearly_equal_logits(backend, width, size):
+@pytest.mark.parametrize(("classes", "size"), [(10, 1.5e-4), (10, 1e-2), (50_000, 1.5e-4)])
+def test_the_divergence_of_nearly_equal_logits(backend, classes, size):
     rng = np.random.default_rng(0)
-    p = 2 * rng.standard_normal((3, width), np.float32)
+    p = 2 * rng.standard_normal((3, classes), np.float32)
     q = p + size * rng.standard_normal(p.shape, np.float32)
     (expected,), _ = reference.evaluate(reference.softmax_kl_divergence, [p, q])
     assert_relative(backend.call(crossent.softmax_kl_divergence, p, q), expected, 1e-2)

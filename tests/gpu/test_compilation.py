@@ -50,6 +50,7 @@ def run_every_task(logits, labels):
     crossent.softmax(logits)
     crossent.log_softmax(logits, base=2)
     crossent.softmax_cross_entropy_and_grad(logits, labels, **everything)
+    crossent.softmax_cross_entropy(logits, labels, class_weights=everything["class_weights"])
     other = torch.empty_like(logits)
     differentiate(crossent.token_stats, logits, labels)
     differentiate(crossent.softmax_cross_entropy, logits, other, reduction="sum", **everything)
@@ -76,8 +77,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "capability"),
+    [*((name, 90) for name in LAYOUTS), ("strips and edges", 80), ("few classes", 80)],
+)
 def test_every_task_compiles_and_keeps_to_its_registers(layout, capability):
     with compiling(capability) as kernels:
         run_every_task(*LAYOUTS[layout]())

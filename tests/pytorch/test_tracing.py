@@ -88,4 +88,5 @@ def test_opcheck_on_the_calls_that_are_made():
         step(lambda h, w, y: [crossent.linear_token_stats(h.bfloat16(), w, y).entropy], 3)
     assert {function.name() for function, _ in calls} == {"crossent::rows", "crossent::linear"}
     for function, args in calls:
-        torch.library.opcheck(function, args)
+        tensors, *others = args  # Autograd never sees the operators.
+        torch.library.opcheck(function, ([tensor.detach() for tensor in tensors], *others))

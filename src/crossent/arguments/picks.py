@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from crossent.arguments.argument import Argument
+from crossent.arguments.argument import Argument, same_shape
 from crossent.arguments.axes import Axes, Axis
 from crossent.arguments.faults import refuse_id
 from crossent.arguments.layers import hidden_axes, read_layer, read_settings
@@ -90,7 +90,8 @@ def log_probs(gaps: Argument, ids: Argument, base: float) -> Recipe:
         logits, top = gaps.get(values), xp.argmax(found, axis=-1, keepdims=True)
         again = (logits - arrays.pick(logits, top)) + arrays.pick(found, top)
         found = xp.where(found > -math.inf, found, again) * unit
-        return LogProbs(xp.where(ids.get(values) < 0, 0.0, found[..., :-1]), found[..., -1])
+        is_padding = xp.abs(ids.get(values) + 1) < 1
+        return LogProbs(xp.where(is_padding, 0.0, found[..., :-1]), found[..., -1])
 
     return Recipe({LOGITS: gaps.then(once_each, ids)}, (LOG_SOFTMAX,), finish)
 
@@ -138,7 +139,7 @@ def top_k(
 
 def _read_ids(axes: Axes, classes: int | None, ids: Argument) -> tuple[Argument, Inputs, Check]:
     """Kernels get one id a row as a label: one out of range if there is one, else the highest."""
-    if len(ids.shape) != len(axes.rows) + 1 or ids.shape[-1] == 0:
+    if not ids.shape or not same_shape(ids.shape[:-1], axes.row_shape) or ids.shape[-1] == 0:
         raise ValueError(
             f"shape mismatch: ids has shape {ids.shape}, but {axes.name} of shape "
             f"{axes.source.shape} needs {axes.row_shape} and then an axis of at least one id"
@@ -151,7 +152,7 @@ def _read_ids(axes: Axes, classes: int | None, ids: Argument) -> tuple[Argument,
         lowest, highest = (extreme(ids, axis=-1, keepdims=True) for extreme in (xp.min, xp.max))
         return xp.where(lowest < -1, lowest, highest)[..., 0]
 
-    worst = axes.per_row("ids without its last axis", ids.then(worst_id, shape=ids.shape[:-1]))
+    worst = axes.per_row("ids", ids.then(worst_id, shape=ids.shape[:-1]))
 
     def explain(values: Sequence[Array], bad: Host) -> None:
         refuse_id(arrays.host(worst.get(values)), bad, classes)

@@ -19,8 +19,8 @@ def leaf_types(value: Any) -> set[type]:
 
 def unwrapped(value: Any) -> Any:
     """The tensor in a Keras variable, which NumPy would read without its gradient."""
-    is_variable = "keras" in sys.modules and isinstance(value, sys.modules["keras"].Variable)
-    return value.value if is_variable else value
+    keras = sys.modules.get("keras")
+    return value.value if keras and isinstance(value, keras.Variable) else value
 
 
 def to_numpy(value: Any) -> Host:

@@ -28,7 +28,8 @@ def without_autograph(function: Function) -> Function:
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is reading this code."""
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 @without_autograph
@@ -81,16 +82,12 @@ def _engine_of(kind: type) -> Engine | None:
 
 
 def _framework_of(kind: type) -> str | None:
-    modules = sys.modules
-    if "torch" in modules and issubclass(kind, modules["torch"].Tensor):
+    torch, jax, tf = map(sys.modules.get, ("torch", "jax", "tensorflow"))
+    if torch and issubclass(kind, torch.Tensor):
         return "torch"
-    if "jax" in modules and (
-        issubclass(kind, modules["jax"].Array | modules["jax"].core.Tracer)
-        or hasattr(kind, "__jax_array__")
-    ):
+    if jax and (issubclass(kind, jax.Array | jax.core.Tracer) or hasattr(kind, "__jax_array__")):
         return "jax"
-    if "tensorflow" in modules:
-        tf = modules["tensorflow"]
+    if tf:
         tensors = tf.Tensor, tf.Variable, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices
         return "tensorflow" if issubclass(kind, tensors) or hasattr(kind, "__tf_tensor__") else None
     return None

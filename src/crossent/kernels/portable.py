@@ -16,6 +16,8 @@ from crossent.kernels.derivatives import with_idle_rows
 from crossent.kernels.stages import Results, run_in_stages
 
 _BOOST = 2.0**64
+_FAR = 1e30
+"""A logit so far below the peak is a mask, whatever the scale."""
 
 
 def run(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> Results:
@@ -163,7 +165,7 @@ class _WholeArray:
         # Knuth's exact error of a sum. It is tiny, so exp(error) is 1 + error.
         kept = gap + top
         error = (values - kept) - (top + (gap - kept))
-        finite = xp.abs(gap) < math.inf
+        finite = xp.abs(gap) < _FAR
         error = self.arrays.stop_gradient(xp.where(finite, error, 0.0))
         if scale is not None:
             # -inf * scale would have a NaN derivative.

@@ -57,7 +57,8 @@ class JaxArrays(Arrays):
         return jax.dtypes.canonicalize_dtype(float)
 
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
-        return array.at[*jnp.indices(indices.shape, sparse=True)[:-1], indices].add(values)
+        rows = (jax.lax.broadcasted_iota(int, indices.shape, k) for k in range(indices.ndim - 1))
+        return array.at[*rows, indices].add(values)
 
     def largest(self, array: Array, count: int) -> Array:
         return jax.lax.top_k(array, count)[1]

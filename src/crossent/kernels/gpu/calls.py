@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from crossent.arrays import leaders
-from crossent.formulas.operands import Holds, Kind, Operand, Total, Values
+from crossent.formulas.operands import LOGITS, Holds, Kind, Operand, Total, Values
 from crossent.formulas.program import Program, program_for
 from crossent.formulas.schedule import schedule_for
 from crossent.formulas.scopes import BY_CLASS
@@ -109,7 +109,9 @@ def _reduce(terms: Mapping[Total, Tensor], scalars: tuple[Operand, ...], inputs:
 
 
 def _arguments(program: Program, inputs: Values, results: Values) -> Arguments:
-    given = {Slot(operand): inputs[operand] for operand in program.reads}
+    # The logits set the layout, even of a sweep that reads only the targets.
+    reads = (*[LOGITS] * program.visits_classes, *program.reads)
+    given = {Slot(operand): inputs[operand] for operand in reads}
     return given | {Slot(result, Role.RESULT): value for result, value in results.items()}
 
 

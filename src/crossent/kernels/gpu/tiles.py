@@ -51,7 +51,7 @@ class RowTile:
 
     def pick(self, operand: Operand, index: Value) -> Value:
         frame, inside = self.frame, (index >= 0) & (index < self.classes)
-        address = frame.address(Slot(operand), frame.column(0, INT64), index)
+        address = frame.address(Slot(operand), frame.along(Slot(operand), index))
         return frame.load(Slot(operand), address, frame.exists & inside)
 
     def _merge_strips(self, state: State, merge: Merge) -> State:
