@@ -99,7 +99,7 @@ def linear_kl_divergence(
     array([0.])
     """
     parts, shard = local_parts(
-        (p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, (mask,)
+        (p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, (mask, temperature)
     )
     transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
     return evaluate(
@@ -133,7 +133,7 @@ def linear_js_divergence(
     array([0.])
     """
     parts, shard = local_parts(
-        (p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, (mask,)
+        (p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, (mask, temperature)
     )
     transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
     return evaluate(

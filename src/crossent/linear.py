@@ -48,7 +48,7 @@ def linear_cross_entropy(
     >>> print(linear_cross_entropy([[1.0, 2.0]], [[2.0, 0.0], [0.0, 1.0]], [0], base=2))
     1.0
     """
-    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
+    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights, temperature))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     options = workspace, shard, (logit_scale, softcap), loss
@@ -89,7 +89,7 @@ def linear_cross_entropy_and_grad(
     """
     if any(name not in LinearGradients._fields for name in wrt):
         raise ValueError(f'wrt must be a list of "hidden", "weight" and "bias"; got {wrt!r}')
-    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
+    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights, temperature))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     wanted = tuple(name in wrt for name in LinearGradients._fields)
@@ -129,7 +129,7 @@ def linear_cross_entropy_and_stats(
     >>> stats.argmax
     array([1])
     """
-    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights))
+    layer, shard = local_parts((hidden, weight, bias), group, (targets, weights, temperature))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     options = workspace, shard, (logit_scale, softcap), loss
@@ -158,7 +158,7 @@ def linear_token_stats(
     >>> linear_token_stats([[1.0, 2.0]], [[2.0, 0.0], [0.0, 1.0]], [0], base=2).log_prob
     array([-1.])
     """
-    layer, shard = local_parts((hidden, weight, bias), group, (targets,))
+    layer, shard = local_parts((hidden, weight, bias), group, (targets, temperature))
     options = workspace, shard, (logit_scale, softcap), base, ignore_index, shift
     stats: TokenStats = evaluate(read.token_stats, (*layer, targets), options, temperature)
     return stats

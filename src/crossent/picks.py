@@ -58,7 +58,7 @@ def linear_log_probs_at(
     >>> linear_log_probs_at([[1.0]], [[0.0]] * 4, [[3]], base=2).log_prob
     array([[-2.]])
     """
-    layer, shard = local_parts((hidden, weight, bias), group, (ids,))
+    layer, shard = local_parts((hidden, weight, bias), group, (ids, temperature))
     array, number = split_temperature(temperature)
     options = number, workspace, shard, (logit_scale, softcap)
     gaps = evaluate(read.layer_gaps, (*layer, ids, array), options)
@@ -85,7 +85,7 @@ def linear_top_k(
     >>> linear_top_k([[1.0]], [[0.0], [3.0], [1.0]], 2).ids
     array([[1, 2]])
     """
-    layer, shard = local_parts((hidden, weight, bias), group, ())
+    layer, shard = local_parts((hidden, weight, bias), group, (temperature,))
     array, number = split_temperature(temperature)
     options = number, k, workspace, shard, (logit_scale, softcap), base
     found: TopK = evaluate(read.top_k, (*layer, array), options)

@@ -47,7 +47,7 @@ def on_each_rank(rank, store):
         return crossent.linear_kl_divergence(h, w, h / 2, w, q_bias=b, **options)
 
     def js(h, w, b, **options):
-        options |= {"mask": labels >= 0, "temperature": 1 + h[..., 0].detach() ** 2}
+        options |= {"mask": labels >= 0, "temperature": 1 + hidden[..., 0] ** 2}
         return crossent.linear_js_divergence(h, w, h / 2, w, q_bias=b, **options)
 
     def picks(h, w, b, **options):

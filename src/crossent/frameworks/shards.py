@@ -22,7 +22,7 @@ def local_parts(
     which must be the same in every process.
     """
     if any(map(is_dtensor, replicated)):
-        raise ValueError("targets and weights must be plain tensors, the same on every rank")
+        raise ValueError("all but the layers must be plain tensors, the same on every rank")
     if group is None and not any(map(is_dtensor, layers)):
         return layers, None
     torch = sys.modules.get("torch")
