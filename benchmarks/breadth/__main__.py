@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     shape: str
     ours: float
     peer: float
+    agrees: bool
 
     def row(self) -> list[str]:
         times = (f"{seconds * 1e6:,.1f}" for seconds in (self.ours, self.peer))
@@ -37,11 +38,10 @@ def arrays_in(result: object) -> list[np.ndarray]:
 
 
 def run(case: Case, rounds: int) -> Outcome:
-    for ours, peer in zip(arrays_in(case.ours()), arrays_in(case.peer()), strict=True):
-        if not abs(ours - peer).max() <= case.tolerance * abs(peer).max():
-            sys.exit(f"The answers differ: {case.interface}, {case.job}, {case.shape}")
+    answers = zip(arrays_in(case.ours()), arrays_in(case.peer()), strict=True)
+    agrees = all(abs(a - b).max() <= case.tolerance * abs(b).max() + case.floor for a, b in answers)
     ours, peer = race({"ours": case.ours, "peer": case.peer}, rounds).values()
-    return Outcome(peer / ours, *case[:3], ours, peer)
+    return Outcome(peer / ours, *case[:3], ours, peer, agrees)
 
 
 def main() -> None:
@@ -65,6 +65,8 @@ def main() -> None:
     print_table(title, header, (outcome.row() for outcome in sorted(outcomes)))
     if options.chart:
         draw(outcomes, options.chart)
+    if differing := [outcome[1:4] for outcome in outcomes if not outcome.agrees]:
+        sys.exit(f"The answers differ: {differing}")
 
 
 if __name__ == "__main__":

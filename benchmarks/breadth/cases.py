@@ -28,6 +28,8 @@ class Case(NamedTuple):
     peer: Callable[[], object]
     tolerance: float = 1e-3
     """Of the answers, as a share of their largest value. The peers lose digits."""
+    floor: float = 0.0
+    """And beside that share, where a peer subtracts large numbers."""
 
 
 class Data(dict):

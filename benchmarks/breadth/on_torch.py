@@ -98,6 +98,8 @@ def cases(rng: np.random.Generator) -> Iterator[Case]:
             if job.endswith("bfloat16"):
                 tensors[0], tolerance = tensors[0].bfloat16(), 0.1
             calls = (partial(line, *tensors) for line in pair[:2])
-            yield Case("PyTorch", job, data.label, *calls, tolerance)
+            yield Case(
+                "PyTorch", job, data.label, *calls, tolerance, 1e-5 * (job == "log_probs_at")
+            )
             calls = (with_backward(line, tensors, pair.by) for line in pair[:2])
             yield Case("PyTorch", f"{job}, backward", data.label, *calls, tolerance)
