@@ -32,7 +32,9 @@ class _Torch(Engine):
         found: list[Any] = [
             device,
             torch.is_grad_enabled(),
-            _autocast_type(first) if modes.may_autocast() else None,
+            None
+            if first.is_cpu and not torch.is_autocast_enabled("cpu")
+            else _autocast_type(first),
         ]
         for value in values:
             if value is None:

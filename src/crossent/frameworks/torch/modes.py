@@ -8,7 +8,6 @@ from torch.autograd import forward_ad
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
-may_autocast = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 in_torch_func = torch._C._are_functorch_transforms_active
 
