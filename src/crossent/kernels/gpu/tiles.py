@@ -15,7 +15,7 @@ from crossent.formulas.tile import Point, Summary
 from crossent.kernels.gpu import functions as xp
 from crossent.kernels.gpu.blocks import WARP
 from crossent.kernels.gpu.frame import NUMBER, Frame, Role, Slot
-from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, INT64, State, Value, call
+from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, State, Value, call
 
 Merge = Callable[[Summary, Summary], Summary]
 
