@@ -1,7 +1,7 @@
 """Small pieces that keep digits, and keep 0 * inf out of values and of their derivatives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from crossent.formulas.operands import Array
 from crossent.formulas.tile import Namespace
@@ -45,3 +45,10 @@ def is_double(xp: Namespace, value: Array) -> bool:
 def exp_remainder(xp: Namespace, x: Array) -> Array:
     """exp(-x) - 1 + x, for x within `SERIES_LIMIT` of 0."""
     return x * x * polynomial(x, _SERIES if is_double(xp, x) else _SERIES[:5])
+
+
+def pairwise(values: Sequence[Array], combine: Callable[[Array, Array], Array]) -> Array:
+    """`functools.reduce`, as a balanced tree."""
+    while len(values) > 1:
+        values = [*values[2:], combine(values[0], values[1])]
+    return values[0]

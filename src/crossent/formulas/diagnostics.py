@@ -2,30 +2,19 @@
 
 import math
 
+from crossent.formulas.measures import UNMASKED_COUNT
 from crossent.formulas.operands import LOGITS, Array, Kind, Measure
-from crossent.formulas.scopes import At, Row, once
 from crossent.formulas.sides import P
 from crossent.formulas.statistics import Part, Sum
 
 # log(sum(p**2))
 
 
-@once
-def _unlift(row: Row) -> Array:
-    return 1.0 / P.lift(row)
-
-
-def _squared(at: At) -> Array:
-    # The lift goes first, as its square may not fit.
-    term = P.lifted(at) * _unlift(at.row)
-    return term * term
-
-
 def _moved_squares(part: Part) -> Array:
     return part[_SQUARES] * P.shrink(part) * P.shrink(part)
 
 
-_SQUARES = Sum("squares", term=_squared, move=_moved_squares)
+_SQUARES = Sum("squares", term=lambda at: P.exp(at) * P.exp(at), move=_moved_squares)
 
 LOG_COLLISION = Measure(
     "log_collision",
@@ -38,8 +27,7 @@ LOG_COLLISION = Measure(
 # The mean of the transformed logits that are not masked
 
 _LOGIT_SUM = Sum("logit_sum", term=lambda at: at.xp.where(at[LOGITS] == -math.inf, 0.0, at[P.z]))
-_LOGIT_COUNT = Sum("logit_count", term=lambda at: at[LOGITS] != -math.inf)
 
 MEAN_LOGIT = Measure(
-    "mean_logit", Kind.PER_ROW, value=lambda row: row[_LOGIT_SUM] / row[_LOGIT_COUNT]
+    "mean_logit", Kind.PER_ROW, value=lambda row: row[_LOGIT_SUM] / row[UNMASKED_COUNT]
 )

@@ -31,19 +31,14 @@ def _difference(at: At) -> Array:
     return at.xp.where(masked, -1.0, P.gap(at) - Q.gap(at))
 
 
-@once
-def _exp(at: At) -> Array:
-    return P.lifted(at) * (1.0 / P.lift(at.row))
-
-
 def _cross_term(at: At) -> Array:
     # A class that only q rules out costs inf, even if its probability underflows.
     impossible = (at[P.logits] != -math.inf) & (at[Q.logits] == -math.inf)
-    return at.xp.where(impossible, math.inf, expected(at.xp, _exp(at), _difference(at)))
+    return at.xp.where(impossible, math.inf, expected(at.xp, P.exp(at), _difference(at)))
 
 
 def _curvature_term(at: At) -> Array:
-    return _deviance(at.xp, _exp(at), Q.lifted(at) * (1.0 / Q.lift(at.row)), _difference(at))
+    return _deviance(at.xp, P.exp(at), Q.exp(at), _difference(at))
 
 
 @once

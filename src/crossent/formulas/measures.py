@@ -170,7 +170,7 @@ _UNMASKED = Measure(
     Kind.FULL,
     value=lambda at: at.xp.astype(at[LOGITS] != -math.inf, at.row.dtype),
 )
-_UNMASKED_COUNT = Sum("unmasked_count", term=lambda at: at[LOGITS] != -math.inf)
+UNMASKED_COUNT = Sum("unmasked_count", term=lambda at: at[LOGITS] != -math.inf)
 _GIVEN, _SPREAD = _SoftTarget("soft", TARGETS), _SoftTarget("spread", _UNMASKED)
 
 
@@ -201,13 +201,13 @@ TARGET_SIZE = Sum("target_size", term=lambda at: at.xp.abs(_GIVEN.weight(at)))
 
 
 def _per_unmasked(at: At, value: Array) -> Array:
-    return value * (1.0 / at[_UNMASKED_COUNT])
+    return value * (1.0 / at[UNMASKED_COUNT])
 
 
 SPREAD_SURPRISAL = Measure(
     "spread_surprisal",
     Kind.PER_ROW,
-    value=lambda row: _SPREAD.cost(row) / row[_UNMASKED_COUNT],
+    value=lambda row: _SPREAD.cost(row) / row[UNMASKED_COUNT],
     slopes={
         P.z: lambda at: _per_unmasked(
             at, at[_SPREAD.mass] * P.probability(at) - _SPREAD.weight(at)

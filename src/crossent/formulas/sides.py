@@ -121,6 +121,11 @@ class Side:
         return self._exp(at.row, self._squashed(at))
 
     @once
+    def exp(self, at: At) -> Array:
+        """`exp(gap)`, for a term in which the lift would not fit or not cancel."""
+        return self.lifted(at) * (1.0 / self.lift(at.row))
+
+    @once
     def gap(self, at: At) -> Array:
         """z - max(z)."""
         return self.stretch(at.row, self._squashed(at) - self._top(at.row))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from crossent.formulas.arithmetic import pairwise
 from crossent.formulas.operands import Kind, Operand, Values
 from crossent.formulas.tile import Namespace, Point, Summary
 from crossent.kernels.cpu import functions as xp
@@ -216,7 +217,7 @@ class Span(NamedTuple):
         self, term: Callable[[_Point], Value], combine: Callable[..., Value], neutral: float
     ) -> Value:
         def visit(points: list[_Point], state: State) -> State:
-            group = _pairwise([at.or_else(term(at), neutral) for at in points], combine)
+            group = pairwise([at.or_else(term(at), neutral) for at in points], combine)
             return {"result": combine(group, state["result"])}
 
         like = term(self.sample())
@@ -275,14 +276,8 @@ class UnrolledSpan(Span):
 
 def _add(total: Value, terms: list[Value]) -> Value:
     if terms[0].dtype != BOOL:
-        added: Value = total + _pairwise(terms, operator.add).astype(total.dtype)
+        added: Value = total + pairwise(terms, operator.add).astype(total.dtype)
         return added
     for term in terms:
         total = total + term.astype(total.dtype)
     return total
-
-
-def _pairwise(values: list[Value], combine: Callable[..., Value]) -> Value:
-    while len(values) > 1:
-        values = [*values[2:], combine(values[0], values[1])]
-    return values[0]

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from crossent.formulas.arithmetic import pairwise
 from crossent.formulas.operands import Kind, Operand
 from crossent.formulas.scopes import BY_CLASS
 from crossent.formulas.statistics import Sum
@@ -231,17 +232,17 @@ class _Block(NamedTuple):
     points: list[Any]
 
     def max(self, operand: Operand) -> Value:
-        return self._across("max", _pairwise([at[operand] for at in self.points], xp.maximum))
+        return self._across("max", pairwise([at[operand] for at in self.points], xp.maximum))
 
     def first(self, test: Callable[[Point], Value]) -> Value:
         found = [xp.where(test(at), at.indices, 2**31 - 1) for at in self.points]
-        return self._across("min", _pairwise(found, xp.minimum))
+        return self._across("min", pairwise(found, xp.minimum))
 
     def sum(self, terms: Callable[[Point], Sequence[Value]]) -> list[Value]:
         sums = []
         for term in zip(*map(terms, self.points), strict=True):
             # Counts are exact in float32, whose adder has twice the rate of the integers'.
-            total = _pairwise([value.astype(FLOAT32) for value in term], operator.add)
+            total = pairwise([value.astype(FLOAT32) for value in term], operator.add)
             total = total if term[0].dtype == BOOL else total.astype(self.tile.wide)
             sums.append(self._across("sum", total).astype(self.tile.wide))
         return sums
@@ -251,13 +252,6 @@ class _Block(NamedTuple):
             return value
         text = f"tl.{function}({{}}, 1, keep_dims=True)"
         return value.source.value(text, value.dtype, value, per_class=False)
-
-
-def _pairwise(values: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    if len(values) == 1:
-        return values[0]
-    half = len(values) // 2
-    return combine(_pairwise(values[:half], combine), _pairwise(values[half:], combine))
 
 
 class PartsTile(RowTile):
