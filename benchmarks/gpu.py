@@ -1,7 +1,7 @@
 """Time, peak memory and gradient error on a GPU, beside PyTorch and the fused kernels installed.
 
-Each case runs in a process of its own. A kernel's illegal access ends its process's use of the
-GPU, so the case then runs again without that contender.
+The cases run in a second process. A kernel's illegal access ends that process's use of the GPU, so
+a new one then goes on without that contender.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import multiprocessing
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ import crossent
 from benchmarks.timing import print_table
 
 CLASSES = [32_000, 50_257, 128_256, 262_144]
-LAYERS = ["768x50257", "896x151936", "2304x256000", "4096x128256"]
+LAYERS = ["768x50257", "896x151936", "2304x256000", "4096x128256", "4096x4096x128256"]
 JOBS = ("loss", "gradient", "linear")
 HEADER = [
     "contender",
@@ -35,7 +36,7 @@ HEADER = [
 ]
 CHECKED_ROWS = 256
 """Of the gradient by logits or hidden states. The weight's is checked whole."""
-CALLS_A_TURN = 5
+SECONDS_A_TURN = 0.1
 SMALL_WORKSPACE = 256 << 20
 
 
@@ -70,6 +71,7 @@ def losses(job: str) -> dict[str, Callable[..., Any]]:
         return {
             "crossent": crossent.softmax_cross_entropy,
             "PyTorch": unfused,
+            "PyTorch, not widened": cross_entropy,
             "torch.compile": torch.compile(unfused, dynamic=False),
             "Liger": imported(liger, "liger_cross_entropy"),
             "quack": imported("quack.cross_entropy", "cross_entropy"),
@@ -155,12 +157,17 @@ def error(found: torch.Tensor, exact: torch.Tensor) -> float:
 
 def seconds_a_call(call: Callable[[], Any], device: str) -> float:
     """Calls are queued back to back, as in training, so the host's time shows if it is longer."""
-    torch.get_device_module(device).synchronize()
+    wait = torch.get_device_module(device).synchronize
+    wait()
     start = time.perf_counter()
-    for _ in range(CALLS_A_TURN):
+    call()
+    wait()
+    count = min(max(int(SECONDS_A_TURN / (time.perf_counter() - start)), 2), 100)
+    start = time.perf_counter()
+    for _ in range(count):
         call()
-    torch.get_device_module(device).synchronize()
-    return (time.perf_counter() - start) / CALLS_A_TURN
+    wait()
+    return (time.perf_counter() - start) / count
 
 
 def examine(call: Callable[[], Any], exact: list[torch.Tensor], device: str) -> list[str]:
@@ -229,22 +236,36 @@ def restore(arrays: list[torch.Tensor], originals: list[torch.Tensor]) -> None:
         array.copy_(original)
 
 
-def run_apart(case: Case, options: argparse.Namespace) -> bool:
-    """Whether the case gave a table."""
-    context, crashed = multiprocessing.get_context("spawn"), []
-    while True:
+def run_cases(
+    cases: list[Case], options: argparse.Namespace, crashed: list[str], running: Any, done: Any
+) -> None:
+    for case in cases[done.value :]:
+        torch.compiler.reset()  # It would give up after eight shapes.
+        run_case(case, options, crashed, running)
+        done.value, crashed = done.value + 1, []
+
+
+def run_apart(cases: list[Case], options: argparse.Namespace) -> list[Case]:
+    """Gives the cases that have no table."""
+    context = multiprocessing.get_context("spawn")
+    done, crashed, failed = context.Value("i", 0, lock=False), defaultdict(list), []
+    while done.value < len(cases):
         running = context.Array("c", 64, lock=False)
-        process = context.Process(target=run_case, args=(case, options, crashed, running))
+        arguments = cases, options, crashed[done.value], running, done
+        process = context.Process(target=run_cases, args=arguments)
         process.start()
         process.join()
-        if not process.exitcode or not running.value:
-            return not process.exitcode
-        crashed.append(running.value.decode())
+        if running.value:
+            crashed[done.value].append(running.value.decode())
+        elif done.value < len(cases):
+            failed.append(cases[done.value])
+            done.value += 1
+    return failed
 
 
-def layer(text: str) -> tuple[int, int]:
-    hidden, classes = map(int, text.split("x"))
-    return hidden, classes
+def layer(text: str) -> tuple[int, ...]:
+    *tokens, hidden, classes = map(int, text.split("x"))
+    return hidden, classes, *tokens
 
 
 def main() -> None:
@@ -253,7 +274,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--classes", nargs="+", type=int, default=CLASSES)
     parser.add_argument(
-        "--layers", nargs="+", type=layer, default=[*map(layer, LAYERS)], metavar="HIDDENxCLASSES"
+        "--layers",
+        nargs="+",
+        type=layer,
+        default=[*map(layer, LAYERS)],
+        metavar="[TOKENSx]HIDDENxCLASSES",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=5)
@@ -267,13 +292,12 @@ def main() -> None:
         parser.error("sizes and rounds must be positive")
     widths = [(None, classes) for classes in options.classes]
     cases = [
-        Case(job, options.tokens, *sizes)
+        Case(job, *tokens or [options.tokens], hidden, classes)
         for job in options.jobs
-        for sizes in (options.layers if job == "linear" else widths)
+        for hidden, classes, *tokens in (options.layers if job == "linear" else widths)
     ]
-    failed = [str(case) for case in cases if not run_apart(case, options)]
-    if failed:
-        sys.exit(f"No table for: {'; '.join(failed)}")
+    if failed := run_apart(cases, options):
+        sys.exit(f"No table for: {'; '.join(map(str, failed))}")
 
 
 if __name__ == "__main__":

@@ -8,17 +8,15 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from crossent.kernels.gpu import kernel
+from crossent.kernels.gpu import launcher
 
 
-def compile_kernel(variant, arguments, capability):
+def compile_kernel(launch, capability):
     driver = mock.Mock()
     driver.active.get_current_device.return_value = capability
     driver.active.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     with mock.patch.object(triton.runtime.jit, "driver", driver):
-        return kernel.kernel_of(variant).run(
-            *arguments, grid=(1,), warmup=True, num_warps=variant.shape.warps, **kernel.OPTIONS
-        )
+        return launcher.compiled(launch)
 
 
 def _dump(compiled, option):

@@ -1,10 +1,11 @@
-"""Runs the GPU path on CPU tensors: kernels in Triton's interpreter, and cuBLAS's one product.
+"""Runs the GPU path on CPU tensors: kernels in Triton's interpreter, and cuBLAS's products.
 
 The interpreter is made stricter than it comes. Approximate instructions are as far off as the
 hardware may be, and a load or store outside the kernel's tensors fails.
 """
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import ml_dtypes
@@ -15,32 +16,46 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from backends.on_torch import choosing
-from crossent.kernels.gpu import kernel
+from crossent.frameworks.torch import products
+from crossent.kernels.gpu import calls
+from crossent.kernels.gpu.buffers import Buffer
+from crossent.kernels.gpu.kernel import kernel_of
+from crossent.kernels.gpu.launcher import Pointer, with_descriptors
 
 H100_PROCESSORS = 132
 BUILDER = interpreter.interpreter_builder
 
 
-def _interpret(variant, grid, arguments):
-    compilable = kernel.kernel_of(variant)
-    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-    with np.errstate(all="ignore"), _within(tensors):
-        interpreter.GridExecutor(compilable.fn, compilable.arg_names, grid)(*arguments)
+class _Executor(interpreter.GridExecutor):
+    """The memory is on the host already."""
+
+    def _init_args_hst(self, arguments, options):
+        return arguments, options
+
+    def _restore_args_dev(self, *_):
+        pass
+
+
+def interpret(launch, values):
+    compilable, pairs = kernel_of(launch.variant), [*zip(launch.values, values, strict=True)]
+    arguments = [Pointer(one.dtype, v) if isinstance(one, Buffer) else v for one, v in pairs]
+    arguments = [*with_descriptors(launch, arguments), *launch.integers]
+    with np.errstate(all="ignore"), _within([p for p in pairs if isinstance(p[0], Buffer)]):
+        _Executor(compilable.fn, compilable.arg_names, launch.grid)(*arguments)
 
 
 @contextmanager
-def _within(tensors):
-    first = np.array([tensor.data_ptr() for tensor in tensors], np.uint64)
-    spans = [np.dot(np.subtract(t.shape, 1), t.stride()) * t.itemsize for t in tensors]
-    last = first + np.array(spans, np.uint64)
+def _within(buffers):
+    first = np.array([address for _, address in buffers], np.uint64)
+    ends = first + np.array([buffer.span for buffer, _ in buffers], np.uint64)
 
     def check(pointers, mask):
         used = pointers.data[mask.data]
-        assert not used.size or ((first <= used.min()) & (used.max() <= last)).any()
+        assert not used.size or ((first <= used.min()) & (used.max() < ends)).any()
 
-    def load(pointers, mask, *rest):
+    def load(pointers, mask, *rest, **options):
         check(pointers, mask)
-        return type(BUILDER).create_masked_load(BUILDER, pointers, mask, *rest)
+        return type(BUILDER).create_masked_load(BUILDER, pointers, mask, *rest, **options)
 
     def store(pointers, value, mask, *rest):
         check(pointers, mask)
@@ -82,6 +97,13 @@ def _fma(x, y, z):
     return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
+def _dot(left, right, total, *_):
+    """The interpreter's own multiplies the bits of bfloat16."""
+    left, right = (_convert(x.data, tl.bfloat16, tl.float32, None) for x in (left, right))
+    exact = left.astype(np.float64) @ right + total.data
+    return interpreter.TensorHandle(exact.astype(np.float32), total.dtype.scalar)
+
+
 def _splat(block, scalar):
     """The interpreter's own gives a comparison of two scalars the type of its operands."""
     return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype)
@@ -100,14 +122,23 @@ def _product(total, left, right, out_dtype, *, beta=1, alpha=1, out):
     return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
 
 
+def _wide_product(left, right, out_dtype):
+    out = left.new_empty((len(left), right.shape[1]), dtype=out_dtype)
+    return _product(out, left, right, out_dtype, beta=0, out=out)
+
+
 @contextmanager
-def launching_with(launch):
-    """CPU tensors take the path of an H100's, as far as the launch of each kernel."""
+def launching_with(run):
+    """CPU tensors take the path of an H100's, as far as `run(launch, values)` for each kernel."""
     with (
         choosing(has_cpu_kernels=False, has_gpu_kernels=True, is_at_hand=False),
-        mock.patch("crossent.kernels.gpu.calls.count_processors", return_value=H100_PROCESSORS),
-        mock.patch.dict("crossent.kernels.gpu.layout._plans", clear=True),
-        mock.patch.object(kernel, "launch", launch),
+        mock.patch.object(products, "is_hopper", return_value=True),
+        mock.patch.multiple(
+            calls,
+            count_processors=lambda device: H100_PROCESSORS,
+            launcher=lambda launch, device: partial(run, launch),
+            _kernels={},
+        ),
     ):
         yield
 
@@ -116,7 +147,7 @@ def launching_with(launch):
 def as_gpu():
     pytest.importorskip("triton", "3.7")  # Earlier interpreters cannot loop under NumPy 2.4.
     with (
-        launching_with(_interpret),
+        launching_with(interpret),
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.multiple(
             tl,
@@ -130,6 +161,7 @@ def as_gpu():
             options=interpreter.InterpreterOptions(sanitize_overflow=False),
             create_splat=_splat,
             create_fma=_fma,
+            create_dot=_dot,
             create_exp2=lambda x: BUILDER.unary_op(x, _exp2),
             create_exp=lambda x: BUILDER.unary_op(x, lambda v: _off(np.exp(v), 2)),
             create_log=lambda x: BUILDER.unary_op(x, _log),
@@ -138,4 +170,5 @@ def as_gpu():
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
         library.impl("addmm.dtype_out", _product, "CPU")
+        library.impl("mm.dtype", _wide_product, "CPU")
         yield

@@ -29,24 +29,24 @@ class Outcome(NamedTuple):
         return [f"{self.ratio:.2f}", self.interface, self.job, self.shape, *times]
 
 
-def arrays_in(result: object) -> list[np.ndarray]:
+def arrays_in(result: object) -> list:
     if isinstance(result, tuple | list):
         return [array for part in result for array in arrays_in(part)]
     return [
-        np.asarray(result.detach().float() if hasattr(result, "detach") else result, np.float32)
+        result.detach().float() if hasattr(result, "detach") else np.asarray(result, np.float32)
     ]
 
 
 def run(case: Case, rounds: int) -> Outcome:
     answers = zip(arrays_in(case.ours()), arrays_in(case.peer()), strict=True)
     agrees = all(abs(a - b).max() <= case.tolerance * abs(b).max() + case.floor for a, b in answers)
-    ours, peer = race({"ours": case.ours, "peer": case.peer}, rounds).values()
+    ours, peer = race({"ours": case.ours, "peer": case.peer}, rounds, case.wait).values()
     return Outcome(peer / ours, *case[:3], ours, peer, agrees)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"{', '.join(PARTS)}, cuda")
     parser.add_argument("--seed", type=int, default=0, help="draws the shapes")
     parser.add_argument("--only", default="", help="a pattern for the interface, job and shape")
     parser.add_argument("--rounds", type=int, default=5)

@@ -16,7 +16,7 @@ class Pair(NamedTuple):
     by: int = 1
     """How many of the first arguments a backward pass goes to."""
 
-    def inputs(self, data: "Data") -> list[np.ndarray]:
+    def inputs(self, data: dict) -> list:
         return [data[name] for name in signature(self.peer).parameters]
 
 
@@ -30,6 +30,8 @@ class Case(NamedTuple):
     """Of the answers, as a share of their largest value. The peers lose digits."""
     floor: float = 0.0
     """And beside that share, where a peer subtracts large numbers."""
+    wait: Callable[[], object] | None = None
+    """For a device that queues its work."""
 
 
 class Data(dict):
@@ -79,7 +81,9 @@ def between(rng: np.random.Generator, low: int, high: int) -> int:
     return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
-def draw_shapes(rng: np.random.Generator) -> Iterator[Data]:
+def draw_shapes(
+    rng: np.random.Generator, elements: tuple[int, int] = (8_000_000, 16_000_000)
+) -> Iterator[Data]:
     """From a small batch of a classifier to a language model's, and one long row."""
     yield Data(rng, 8 * between(rng, 1, 8), between(rng, 2, 20))
     yield Data(rng, 8 * between(rng, 8, 40), between(rng, 30, 200))
@@ -87,4 +91,4 @@ def draw_shapes(rng: np.random.Generator) -> Iterator[Data]:
     yield Data(rng, 1, between(rng, 50_000, 260_000))
     for low, high in (2, 20), (50, 300), (1000, 8000), (30_000, 160_000):
         classes = between(rng, low, high)
-        yield Data(rng, between(rng, 8_000_000, 16_000_000) // classes // 8 * 8, classes)
+        yield Data(rng, between(rng, *elements) // classes // 8 * 8, classes)

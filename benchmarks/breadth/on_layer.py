@@ -10,6 +10,9 @@ import torch.nn.functional as F
 import crossent
 from benchmarks.breadth import on_torch
 from benchmarks.breadth.cases import Case, Data, Pair, between
+from benchmarks.breadth.on_torch import Tensors
+
+LAYERS = (128, 64, 100), (256, 384, 1000), (384, 256, 8000), (384, 384, 40_000)
 
 
 def loss(hidden, weight, y):
@@ -64,13 +67,8 @@ def loss_and_stats(logits, y):
     return F.cross_entropy(logits, y)
 
 
-def draw_layers(rng: np.random.Generator) -> Iterator[Data]:
-    for rows, width, classes in (
-        (128, 64, 100),
-        (256, 384, 1000),
-        (384, 256, 8000),
-        (384, 384, 40_000),
-    ):
+def draw_layers(rng: np.random.Generator, around: tuple[tuple[int, ...], ...]) -> Iterator[Data]:
+    for rows, width, classes in around:
         rows, width, classes = (
             between(rng, 4 * n // 5, 5 * n // 4) for n in (rows, width, classes)
         )
@@ -78,21 +76,24 @@ def draw_layers(rng: np.random.Generator) -> Iterator[Data]:
 
 
 def cases(rng: np.random.Generator) -> Iterator[Case]:
-    for data in draw_layers(rng):
-        for job, pair in (LOSSES | OTHERS).items():
-            tensors = [*map(torch.from_numpy, pair.inputs(data))]
-            calls = (on_torch.with_backward(line, tensors, pair.by) for line in pair[:2])
-            yield Case("Layer", job, data.label, *calls)
-            # Without bfloat16 instructions, the peer would take minutes on the largest.
-            if job in LOSSES and data.classes < 30_000:
-                narrow = [x.bfloat16() if x.is_floating_point() else x for x in tensors]
-                calls = (on_torch.with_backward(line, narrow, pair.by) for line in pair[:2])
-                yield Case("Layer", f"{job}, bfloat16", data.label, *calls, 0.1)
-        hidden, weight = (torch.from_numpy(data[name]) for name in ("hidden", "weight"))
-        yield Case(
-            "Layer",
-            "top_k",
-            data.label,
-            partial(lambda *layer: crossent.linear_top_k(*layer, 16).log_prob, hidden, weight),
-            partial(lambda h, w: (h @ w.T).log_softmax(-1).topk(16).values, hidden, weight),
-        )
+    for data in draw_layers(rng, LAYERS):
+        yield from cases_on(Tensors(data), "Layer")
+        # Without bfloat16 instructions, the peer would take minutes on the largest.
+        for job, pair in LOSSES.items() if data.classes < 30_000 else ():
+            narrow = pair.inputs(Tensors(data, dtype=torch.bfloat16))
+            calls = (on_torch.with_backward(line, narrow, pair.by) for line in pair[:2])
+            yield Case("Layer", f"{job}, bfloat16", data.label, *calls, 0.1)
+
+
+def cases_on(given: Tensors, interface: str) -> Iterator[Case]:
+    for job, pair in (LOSSES | OTHERS).items():
+        calls = (on_torch.with_backward(line, pair.inputs(given), pair.by) for line in pair[:2])
+        yield Case(interface, job, given.data.label, *calls)
+    hidden, weight = given["hidden"], given["weight"]
+    yield Case(
+        interface,
+        "top_k",
+        given.data.label,
+        partial(lambda *layer: crossent.linear_top_k(*layer, 16).log_prob, hidden, weight),
+        partial(lambda h, w: (h @ w.T).log_softmax(-1).topk(16).values, hidden, weight),
+    )

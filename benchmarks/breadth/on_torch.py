@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import crossent
 import crossent.torch
-from benchmarks.breadth.cases import Case, Pair, draw_shapes
+from benchmarks.breadth.cases import Case, Data, Pair, draw_shapes
 
 
 def entropy(x):
@@ -86,20 +86,37 @@ def with_backward(line: Callable, tensors: list[torch.Tensor], by: int) -> Calla
 
     @cache
     def upstream(shape, dtype):
-        return torch.rand(shape, generator=torch.manual_seed(0)).to(dtype) if shape else None
+        torch.manual_seed(0)
+        return torch.rand(shape, device=leaves[0].device).to(dtype) if shape else None
 
     return lambda: torch.autograd.grad(found := first(), leaves, upstream(found.shape, found.dtype))
 
 
+class Tensors(dict):
+    """A shape's arrays on a device, each moved when it is first asked for."""
+
+    def __init__(self, data: Data, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.data, self.device, self.dtype = data, device, dtype
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        tensor = torch.from_numpy(self.data[name]).to(self.device)
+        return self.setdefault(
+            name, tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+        )
+
+
 def cases(rng: np.random.Generator) -> Iterator[Case]:
     for data in draw_shapes(rng):
-        for job, pair in PAIRS.items():
-            tensors, tolerance = [*map(torch.from_numpy, pair.inputs(data))], 1e-3
-            if job.endswith("bfloat16"):
-                tensors[0], tolerance = tensors[0].bfloat16(), 0.1
-            calls = (partial(line, *tensors) for line in pair[:2])
-            yield Case(
-                "PyTorch", job, data.label, *calls, tolerance, 1e-5 * (job == "log_probs_at")
-            )
-            calls = (with_backward(line, tensors, pair.by) for line in pair[:2])
-            yield Case("PyTorch", f"{job}, backward", data.label, *calls, tolerance)
+        yield from cases_on(Tensors(data), "PyTorch")
+
+
+def cases_on(given: Tensors, interface: str) -> Iterator[Case]:
+    shape = given.data.label
+    for job, pair in PAIRS.items():
+        tensors, tolerance = pair.inputs(given), 1e-3
+        if job.endswith("bfloat16"):
+            tensors[0], tolerance = tensors[0].bfloat16(), 0.1
+        calls = (partial(line, *tensors) for line in pair[:2])
+        yield Case(interface, job, shape, *calls, tolerance, 1e-5 * (job == "log_probs_at"))
+        calls = (with_backward(line, tensors, pair.by) for line in pair[:2])
+        yield Case(interface, f"{job}, backward", shape, *calls, tolerance)

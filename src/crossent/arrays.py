@@ -78,7 +78,12 @@ class Arrays(ABC):
         raise NotImplementedError
 
     def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        """In the working type."""
         return hidden @ weight.T if bias is None else hidden @ weight.T + bias
+
+    def product(self, left: Array, right: Array, dtype: Any) -> Array:
+        """`left @ right`, rounded once to a type that is no narrower than theirs."""
+        return left @ right
 
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         """A sum in the widest type."""

@@ -29,10 +29,10 @@ def compiling(capability):
     """Compile each kernel in place of running it."""
     kernels = []
 
-    def launch(variant, grid, arguments):
-        kernels.append((variant, compile_kernel(variant, arguments, capability)))
+    def run(launch, values):
+        kernels.append((launch.variant, compile_kernel(launch, capability)))
 
-    with launching_with(launch):
+    with launching_with(run):
         yield kernels
 
 

@@ -1,5 +1,6 @@
 """The trial of Triton, the path without it, and how much a call asks of the device."""
 
+import ctypes
 import warnings
 from unittest import mock
 
@@ -14,7 +15,7 @@ from crossent.frameworks.torch.products import TensorDevice
 from launches import Launches
 
 pytest.importorskip("triton")
-from crossent.kernels.gpu import kernel
+from crossent.kernels.gpu import calls
 from interpreter import as_gpu, launching_with
 
 
@@ -37,10 +38,15 @@ def check_a_loss(rows):
     )
 
 
-def write_zeros(variant, grid, arguments):
-    for argument, value in zip(variant.arguments, arguments, strict=False):
-        if argument.slot.name.startswith("result"):
-            value.zero_()
+def write_zeros(launch, device):
+    def run(addresses):
+        for argument, buffer, at in zip(
+            launch.variant.arguments, launch.values, addresses, strict=True
+        ):
+            if argument.slot.name.startswith("result"):
+                ctypes.memset(at, 0, buffer.span)
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -49,7 +55,7 @@ def write_zeros(variant, grid, arguments):
 )
 def test_a_triton_that_does_not_work_is_left_with_one_warning(untried, launch, cause):
     with (
-        mock.patch.object(kernel, "launch", side_effect=launch),
+        mock.patch.object(calls, "launcher", side_effect=launch),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -60,7 +66,7 @@ def test_a_triton_that_does_not_work_is_left_with_one_warning(untried, launch, c
 
 @pytest.mark.filterwarnings("error")
 def test_one_that_works_is_used_and_never_tried_in_a_capture(untried):
-    with mock.patch.object(kernel, "launch", side_effect=kernel.launch) as launch:
+    with mock.patch.object(calls, "launcher", side_effect=calls.launcher) as launch:
         with mock.patch.object(triton_trial, "_is_capturing", return_value=True):
             check_a_loss(2)
         assert not launch.called

@@ -96,13 +96,13 @@ def long_rows(device, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_few_long_rows_are_cut_into_parts(device, dtype):
-    from crossent.kernels.gpu import kernel
+    from crossent.kernels.gpu import calls
 
     logits, labels = long_rows(device, dtype)
     expected = reference.token_stats(logits.cpu().double(), labels.cpu())
-    with mock.patch.object(kernel, "launch", side_effect=kernel.launch) as launch:
+    with mock.patch.object(calls, "launcher", side_effect=calls.launcher) as launch:
         found = crossent.token_stats(logits, labels)
-    assert launch.call_args_list[0].args[1][1] > 1
+    assert max(call.args[0].grid[1] for call in launch.call_args_list) > 1
     for actual, wanted in zip(found, expected, strict=True):
         assert_relative(host(actual), host(wanted), 1e-5)
     assert found.argmax[1] == 300

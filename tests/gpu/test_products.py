@@ -1,5 +1,6 @@
 """The linear functions with 16-bit factors. Without a GPU, only cuBLAS's product is emulated."""
 
+import itertools
 import weakref
 from functools import partial
 from unittest import mock
@@ -13,12 +14,14 @@ from torch.utils._pytree import tree_leaves
 import crossent
 import reference
 from crossent.formulas.divergence import DIVERGENCE
-from crossent.formulas.layers import LAYER, Q_LAYER
+from crossent.formulas.layers import LAYER, Q_LAYER, ROW_COUNT
 from crossent.formulas.losses import reduced, row_loss
 from crossent.formulas.measures import ENTROPY, LOGSUMEXP, SURPRISAL
 from crossent.formulas.operands import CLASS_WEIGHTS, LABELS, SMOOTHING, Z_LOSS
 from crossent.frameworks.torch import devices
+from crossent.frameworks.torch import products as products_module
 from crossent.frameworks.torch.products import CudaDevice, TensorDevice
+from crossent.kernels.derivatives import worth_saving
 from crossent.kernels.linear.budget import Budget
 from crossent.kernels.linear.tiling import LinearSettings, Shard
 from launches import Launches
@@ -162,8 +165,8 @@ class PeakMemory(TorchDispatchMode):
         return results
 
 
-def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None):
-    """A training step's products, and its bytes beyond the gradients. Nothing is computed."""
+def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, fuses=False):
+    """A training step's cuBLAS products, and its bytes beyond the gradients. Nothing runs."""
     pytest.importorskip("triton")
     from interpreter import launching_with
 
@@ -174,54 +177,60 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None):
     }
     labels = torch.empty(rows, dtype=torch.int64, device="meta")
     loss = reduced(row_loss(SURPRISAL), None)
-    inputs = layer | {LABELS: labels, loss.gradient: 1 / rows}
+    inputs = layer | {LABELS: labels, loss.gradient: 1 / rows, ROW_COUNT: rows}
     settings = LinearSettings(Shard.whole(classes), workspace, product_type)
     products, counter = [], counter or Launches()
 
     def multiply(self, left, right, out, add):
         products.append([(m.shape, m.stride(), m.storage_offset()) for m in (left, right, out)])
 
-    def every_row(counted):
-        return (torch.arange(rows),)
-
+    addresses = itertools.count(1 << 40, 1 << 40)
     with (
         launching_with(lambda *_: counter.counts.update(["kernel"])),
-        counter,
-        # All meta tensors have the address 0, and would seem to overlap.
-        mock.patch("crossent.kernels.gpu.calls._safe_from", lambda out, name, value: value),
+        # All meta tensors have the address 0.
+        mock.patch.multiple("crossent.kernels.gpu.calls", address_of=lambda _: next(addresses)),
+        mock.patch.object(products_module, "is_hopper", return_value=fuses),
         mock.patch.object(CudaDevice, "multiply", multiply),
-        mock.patch.object(CudaDevice.arrays.xp, "nonzero", every_row),
+        counter,
         PeakMemory() as memory,
     ):
-        early = devices.has_room_for_rows(layer[LAYER.hidden], settings)
+        kept = devices.worth_keeping(inputs, settings, with_logits=True)
+        early = len(kept) == 1 and devices.has_room_for_rows(layer[LAYER.hidden], settings)
         wanted = (loss, *(part.gradient for part in layer))
+        if len(kept) > 1:
+            saved = *worth_saving((loss,), (*inputs,), (*layer,)), *kept[:-1]
+            inputs |= devices.run_linear(saved, inputs, settings)
+            wanted = wanted[1:]
         found = devices.run_linear(wanted, inputs, settings._replace(unrounded=early))
-        for gradient in wanted[1:]:
-            found[gradient] = found.pop(gradient).to(dtype)
+        for part in layer:
+            found[part.gradient] = found.pop(part.gradient).to(dtype)
     return products, memory.peak - sum(array.nbytes for array in layer.values())
 
 
 LAYERS = [(768, 50_257), (896, 151_936), (2304, 256_000), (4096, 128_256), (4096, 32_000)]
 
 
+@pytest.mark.parametrize("fuses", [False, True])
 @pytest.mark.parametrize(("hidden", "classes"), LAYERS)
-def test_memory_is_an_accumulator_and_the_workspace(hidden, classes):
+def test_memory_is_an_accumulator_and_the_workspace(hidden, classes, fuses):
     for rows in (8192, 32_768):
-        products, extra = dry_run(rows, hidden, classes, None)
+        products, extra = dry_run(rows, hidden, classes, None, fuses=fuses)
         assert extra <= 4 * classes * hidden + CudaDevice.default_workspace
         work = sum(left[0].numel() * out[0][1] for left, _, out in products)
-        assert work == 3 * rows * hidden * classes
+        assert work == (3 - fuses) * rows * hidden * classes
 
 
 @pytest.mark.parametrize("product_type", [None, torch.bfloat16])
 @pytest.mark.parametrize(("hidden", "classes"), LAYERS)
-def test_a_small_workspace_needs_under_512_mib(hidden, classes, product_type):
-    assert dry_run(8192, hidden, classes, 256 * MIB, product_type)[1] < 512 * MIB
+@pytest.mark.parametrize("fuses", [False, True])
+def test_a_small_workspace_needs_under_512_mib(hidden, classes, product_type, fuses):
+    assert dry_run(8192, hidden, classes, 256 * MIB, product_type, fuses=fuses)[1] < 512 * MIB
 
 
 @pytest.mark.parametrize("workspace", [None, 128 * MIB])
-def test_products_are_aligned_with_an_odd_vocabulary(workspace):
-    products, _ = dry_run(4001, 768, 50_257, workspace)
+@pytest.mark.parametrize("fuses", [False, True])
+def test_products_are_aligned_with_an_odd_vocabulary(workspace, fuses):
+    products, _ = dry_run(4001, 768, 50_257, workspace, fuses=fuses)
     for matrices in products:
         for shape, strides, offset in matrices:
             assert max(strides) % 8 == offset % 8 == 0
@@ -249,9 +258,10 @@ def test_the_portable_path_keeps_to_its_workspace(function):
     assert 2 * MIB < memory.peak - hidden.nbytes - weight.nbytes <= 8 * MIB
 
 
-def test_a_large_layer_in_a_small_workspace_takes_under_400_launches():
+@pytest.mark.parametrize("fuses", [False, True])
+def test_a_large_layer_in_a_small_workspace_takes_under_400_launches(fuses):
     counter = Launches()
-    products, _ = dry_run(8192, 4096, 128_256, 256 * MIB, counter=counter)
+    products, _ = dry_run(8192, 4096, 128_256, 256 * MIB, counter=counter, fuses=fuses)
     assert 0 < len(products) < counter.counts.total() + len(products) < 400, counter.counts
 
 

@@ -7,6 +7,7 @@ from crossent.formulas.operands import Array
 from crossent.formulas.tile import Namespace
 
 SERIES_LIMIT = 0.125
+_BOOST = 2.0**64
 _SERIES = [(-1) ** k / math.factorial(k) for k in range(2, 12)]
 
 
@@ -45,6 +46,15 @@ def is_double(xp: Namespace, value: Array) -> bool:
 def exp_remainder(xp: Namespace, x: Array) -> Array:
     """exp(-x) - 1 + x, for x within `SERIES_LIMIT` of 0."""
     return x * x * polynomial(x, _SERIES if is_double(xp, x) else _SERIES[:5])
+
+
+def split_ratio(xp: Namespace, p: Array, q: Array, unused: Array) -> tuple[Array, Array]:
+    """`Tile.split_ratio`, for a back end whose logarithm is cheap."""
+    p, q = xp.where(unused, 1.0, p), xp.where(unused, 1.0, q)
+    v, overflows = (p - q) / (p + q), q * _BOOST < p
+    far = xp.log(p / xp.where(overflows, q * _BOOST, q))
+    far, is_close = xp.where(overflows, far + math.log(_BOOST), far), xp.abs(v) <= 0.2
+    return xp.where(is_close, 0.0, far), xp.where(is_close, v, 0.0)
 
 
 def pairwise(values: Sequence[Array], combine: Callable[[Array, Array], Array]) -> Array:

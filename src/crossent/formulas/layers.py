@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from crossent.formulas.operands import Array, Kind, Measure, Operand
+from crossent.formulas.operands import Array, Holds, Kind, Measure, Operand
 from crossent.formulas.scopes import Row, users
 from crossent.formulas.sides import P, Q, Side
 
@@ -27,6 +27,18 @@ class Layer(NamedTuple):
 
 LAYER, Q_LAYER = Layer.of("", P), Layer.of("q_", Q)
 
+BLOCK = 256
+PACKED = Operand("packed", Kind.KEPT)
+"""Logits in 16 bits: each one's float16 distance from the peak of its `BLOCK` of classes.
+
+So the likelier a class, the less it is rounded, and a common offset costs no digits.
+"""
+BLOCK_PEAKS = Operand("block_peaks", Kind.KEPT)
+WHOLE = Operand("whole", Kind.KEPT)
+"""All the logits of a small layer."""
+ROW_COUNT = Operand("row_count", Kind.KEPT, Holds.INDEX)
+"""Of the rows that count. It stays on the host, so that a backward pass need not wait for it."""
+
 _AS_LOGITS = {part: layer.side.logits for layer in (LAYER, Q_LAYER) for part in layer.parts}
 _AS_LOGITS |= {part.gradient: logits.gradient for part, logits in _AS_LOGITS.items()}
 
@@ -41,7 +53,7 @@ def as_logits(operands: Iterable[Operand]) -> tuple[Operand, ...]:
         dict.fromkeys(
             _AS_LOGITS.get(operand, operand)
             for operand in operands
-            if operand.kind is not Kind.PICKS
+            if operand.kind not in (Kind.PICKS, Kind.KEPT)
         )
     )
 

@@ -32,6 +32,8 @@ class Kind(Enum):
     """A part of a linear layer, from which `kernels.linear` makes logits."""
     PICKS = auto()
     """A few values a row, at chosen classes. They are for `kernels.picks`, and not for kernels."""
+    KEPT = auto()
+    """What a layer's forward pass leaves for its backward pass. No formula sees it."""
 
 
 class Holds(Enum):

@@ -1,11 +1,11 @@
 """The portable back end: the formulas run directly on whole arrays, through the array API."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from crossent.arrays import Arrays, is_number, leaders
+from crossent.formulas.arithmetic import split_ratio
 from crossent.formulas.operands import LABELS, Array, Holds, Kind, Operand, Total, Values
 from crossent.formulas.program import Program
 from crossent.formulas.rows import COUNTED, counted
@@ -15,7 +15,6 @@ from crossent.formulas.tile import Block, Point, Summary
 from crossent.kernels.derivatives import with_idle_rows
 from crossent.kernels.stages import Results, run_in_stages
 
-_BOOST = 2.0**64
 _FAR = 1e30
 """A logit so far below the peak is a mask, whatever the scale."""
 
@@ -173,12 +172,7 @@ class _WholeArray:
         return xp.exp(gap) * (1.0 + error)
 
     def split_ratio(self, p: Array, q: Array, unused: Array) -> tuple[Array, Array]:
-        xp = self.xp
-        p, q = xp.where(unused, 1.0, p), xp.where(unused, 1.0, q)
-        v, overflows = (p - q) / (p + q), q * _BOOST < p
-        far = xp.log(p / xp.where(overflows, q * _BOOST, q))
-        far, is_close = xp.where(overflows, far + math.log(_BOOST), far), xp.abs(v) <= 0.2
-        return xp.where(is_close, 0.0, far), xp.where(is_close, v, 0.0)
+        return split_ratio(self.xp, p, q, unused)
 
     def count_term(self, chosen: Array, ones: Array) -> Array:
         return self.xp.where(chosen, ones, 0.0)

@@ -75,7 +75,17 @@ class _Arrays(Memory):
         return array.topk(count).indices
 
     def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
-        return torch.nn.functional.linear(hidden, weight, bias)
+        if hidden.itemsize > 2:
+            return torch.nn.functional.linear(hidden, weight, bias)
+        logits = self.product(hidden, weight.T, torch.float32)
+        return logits if bias is None else logits.add_(bias)
+
+    def product(self, left: Array, right: Array, dtype: Any) -> Array:
+        if left.dtype == dtype:
+            return left @ right
+        # For CUDA alone, and matrices alone.
+        found = torch.mm(left.reshape(-1, len(right)), right, out_dtype=torch.float32)
+        return found.view(*left.shape[:-1], -1).to(dtype)
 
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         dtype = self.widest_type(values)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crossent.arguments.recipe import Recipe
 from crossent.arrays import leaders
+from crossent.formulas.layers import ROW_COUNT
 from crossent.formulas.operands import LOGITS, Array, Kind, Operand, Values
 from crossent.frameworks.torch import back_ends, devices, modes, standard
 from crossent.frameworks.torch.arrays import ARRAYS
@@ -30,18 +31,21 @@ class Differentiable:
         self.measures = recipe.measures
         self.tensors = [operand for operand, value in inputs.items() if isinstance(value, Tensor)]
         self.numbers = {o: value for o, value in inputs.items() if o not in self.tensors}
-        self.is_early = _forms_gradients_early(recipe, inputs, tracked)
+        kept = _kept(recipe, inputs, tracked)
+        has_logits = any(one is not ROW_COUNT for one in kept)
+        self.is_early = not has_logits and _forms_gradients_early(recipe, inputs, tracked)
         self.seed: Results = {wanted[0].gradient: 1.0} if self.is_early else {}
-        extra = (
-            self.gradients if self.is_early else worth_saving(self.measures, (*inputs,), tracked)
-        )
+        self.types = [inputs[operand].dtype for operand in tracked]
+        extra: tuple[Operand, ...] = self.gradients
+        if not self.is_early:
+            extra = *worth_saving(self.measures, (*inputs,), tracked), *kept
         self.saved = self.tensors if self.is_early else [*self.tensors, *extra]
         settings = recipe.linear and recipe.linear._replace(unrounded=self.is_early)
         asked = tuple(dict.fromkeys((*wanted, *extra)))
         self.forward = back_ends.kernel_for(asked, {**inputs, **self.seed}, settings)
 
         self._given = [*self.saved, *(measure.gradient for measure in self.measures)]
-        self.is_one_kernel = all(one.kind is Kind.FULL and one.leads for one in tracked)
+        self.is_one_kernel = all(one.leads or one.kind is Kind.LAYER for one in tracked)
         self._kernels: dict[Any, Kernel] = {}
 
     def __call__(self, inputs: Values, out: Array) -> Results:
@@ -60,7 +64,9 @@ class Differentiable:
         )
         kernel = self._kernels.get(key)
         if kernel is None:
-            kernel = self._kernels[key] = devices.kernel_for(self.gradients, inputs)
+            kernel = self._kernels[key] = back_ends.kernel_for(
+                self.gradients, inputs, self.settings
+            )
         return [*map(kernel(inputs, None).get, self.gradients)]
 
     def any_backward(
@@ -83,6 +89,15 @@ class Differentiable:
 
         found = pull_back(ARRAYS, run, inputs, {} if again else saved, upstream, self.tracked)
         return [*map(found.get, self.tracked)]
+
+
+def _kept(recipe: Recipe, inputs: Values, tracked: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    """Per-token results keep no logits: a loop over slices of a batch would hold them all."""
+    if recipe.linear is None:
+        return ()
+    is_scalar = recipe.results[0].kind is Kind.SCALAR
+    by_layer = any(operand.kind is Kind.LAYER for operand in tracked)
+    return devices.worth_keeping(inputs, recipe.linear, with_logits=is_scalar and by_layer)
 
 
 def _forms_gradients_early(recipe: Recipe, inputs: Values, tracked: tuple[Operand, ...]) -> bool:
@@ -124,7 +139,7 @@ class _Function(torch.autograd.Function):
         if ctx.early is not None and not again:
             # They are handed over without a copy; a second backward pass recomputes them.
             early, ctx.early = ctx.early, None
-            return None, None, *_scaled(early, _dense(given[0]), is_plain)
+            return None, None, *_scaled(early, call.types, _dense(given[0]), is_plain)
         saved = ctx.saved_tensors
         if call.is_one_kernel and is_plain and not again and all(map(modes.has_memory, saved)):
             return None, None, *call.backward(saved, upstream)
@@ -140,8 +155,15 @@ def _dense(gradient: Tensor) -> Tensor:
     return gradient.clone() if modes.is_lazy(gradient) else gradient
 
 
-def _scaled(early: list[Tensor], factor: Tensor, is_plain: bool) -> list[Tensor]:
-    """Autograd rounds a layer's float32 sums to the types of its parts."""
-    if is_plain and factor.is_cpu and factor.item() == 1.0:
-        return early
-    return [gradient.mul_(factor) if is_plain else gradient * factor for gradient in early]
+def _scaled(early: list[Tensor], types: list[Any], factor: Tensor, is_plain: bool) -> list[Tensor]:
+    """Autograd rounds what is left of a layer's float32 sums to the types of its parts."""
+    if not is_plain:
+        return [gradient * factor for gradient in early]
+    if factor.is_cpu:
+        return early if factor.item() == 1.0 else [gradient.mul_(factor) for gradient in early]
+    return [
+        torch.mul(
+            one, factor, out=one if one.dtype == dtype else torch.empty_like(one, dtype=dtype)
+        )
+        for one, dtype in zip(early, types, strict=True)
+    ]

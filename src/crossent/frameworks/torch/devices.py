@@ -5,9 +5,10 @@ import math
 import torch
 
 from crossent.arrays import leaders
-from crossent.formulas.operands import LOGITS, Array, Kind, Operand, Values
+from crossent.formulas.layers import ROW_COUNT
+from crossent.formulas.operands import Array, Kind, Operand, Values
 from crossent.frameworks.numpy import CPU
-from crossent.frameworks.torch import modes
+from crossent.frameworks.torch import keeping, modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.products import (
     CpuTensorDevice,
@@ -46,10 +47,10 @@ def _suits_gpu_kernels(inputs: Values) -> bool:
 def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Kernel:
     if has_cpu_kernels(leaders(inputs)[0]):
         return calls.kernel_for(ARRAYS, wanted, inputs, out)
-    if LOGITS in inputs and _suits_gpu_kernels(inputs):
+    if _suits_gpu_kernels(inputs):
         from crossent.kernels.gpu import calls as gpu
 
-        return lambda inputs, out: gpu.run(wanted, inputs, out)
+        return gpu.kernel_for(wanted, inputs, out)
     return lambda inputs, out: _run_portable(wanted, inputs, out)
 
 
@@ -73,9 +74,10 @@ def written_to(out: Array, results: Results) -> Results:
 def linear_kernel_for(
     wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
 ) -> Kernel:
-    if settings.shard.group or not is_small(_device_for(inputs, settings), inputs, settings):
+    if not is_small(device := _device_for(inputs, settings), inputs, settings):
         return lambda inputs, out: run_linear(wanted, inputs, settings)
     kernels: list[Kernel] = []
+    factor_type = device.types(leaders(inputs), settings.product_type)[0]
 
     def run_planned(wanted: tuple[Operand, ...], inputs: Values) -> Results:
         if not kernels:
@@ -84,7 +86,7 @@ def linear_kernel_for(
 
     def run_small(inputs: Values, out: Array) -> Results:
         with torch.no_grad(), modes.without_autocast():
-            return whole.run_small(ARRAYS, run_planned, wanted, inputs)
+            return whole.run_small(device, run_planned, wanted, inputs, factor_type)
 
     return run_small
 
@@ -101,7 +103,10 @@ def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSett
         return {result: as_tensor(results[result]) for result in wanted}
     with torch.no_grad(), modes.without_autocast():
         results = layer.run(device, wanted, inputs, settings, peers)
-    return {result: results[result] for result in wanted}
+    if ROW_COUNT in wanted and ROW_COUNT in results:
+        results[ROW_COUNT] = torch.tensor(results[ROW_COUNT], device="cpu")
+    # A tracer asks for what kernels would keep before it can know that they work.
+    return {r: results[r] if r in results else keeping.blank(r, inputs) for r in wanted}
 
 
 def _device_for(inputs: Values, settings: LinearSettings) -> Device:
@@ -112,6 +117,16 @@ def _device_for(inputs: Values, settings: LinearSettings) -> Device:
     factor_type, sum_type = device.types(factors, settings.product_type)
     is_large = factors[0].numel() * settings.shard.largest > _WORTH_OPEN_BLAS
     return CPU if is_large and factor_type == sum_type and prefers_open_blas() else device
+
+
+def worth_keeping(
+    inputs: Values, settings: LinearSettings, *, with_logits: bool
+) -> tuple[Operand, ...]:
+    if has_cpu_kernels(leaders(inputs)[0]) or not _suits_gpu_kernels(inputs):
+        return ()
+    device = _device_for(inputs, settings)
+    logits = keeping.logits_to_keep(device, inputs, settings) if with_logits else ()
+    return logits if is_small(device, inputs, settings) else (*logits, ROW_COUNT)
 
 
 def has_room_for_rows(hidden: Array, settings: LinearSettings) -> bool:

@@ -24,10 +24,11 @@ class TensorDevice:
     """
 
     arrays: Arrays = ARRAYS
+    is_at_hand = False
     default_workspace = 2 << 30
     fewest_rows = 512
-    small_work = 0
-    rounds = True
+    small_work, small_depth = 0, 1
+    rounds, fuses = True, False
     alignment = 1
     temporaries = 2
     product_elements = 1 << 25
@@ -75,6 +76,9 @@ class TensorDevice:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return torch.zeros(shape, dtype=dtype, device=self._device)
 
+    def positions(self, flags: Array, count: int) -> Array:
+        return flags.nonzero()[:, 0]
+
     def is_operand(self, array: Array, dtype: Any) -> bool:
         return bool(array.dtype == dtype and 1 in array.stride())
 
@@ -97,6 +101,7 @@ class CpuTensorDevice(TensorDevice):
     """The CPU kernels between PyTorch's products, all on one team of threads."""
 
     default_workspace, fewest_rows = CpuDevice.default_workspace, CpuDevice.fewest_rows
+    is_at_hand = True
     small_work = 1 << 29
     product_elements = 1 << 21
     temporaries = 0
@@ -129,6 +134,14 @@ class CudaDevice(TensorDevice):
     alignment = 64
     rounds = False
     temporaries = 0
+    small_work, small_depth = 1 << 36, 1024
+
+    def __init__(self, device: torch.device, run: Callable[..., Results]) -> None:
+        super().__init__(device, run)
+        self.fuses = is_hopper(device)
+
+    def positions(self, flags: Array, count: int) -> Array:
+        return flags.nonzero_static(size=count)[:, 0]  # It does not wait.
 
     def multiplies(self, dtype: torch.dtype) -> bool:
         # With this switch on, PyTorch refuses float32 results of float16 factors.
@@ -136,3 +149,9 @@ class CudaDevice(TensorDevice):
 
     def _multiply_narrow(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    """The one kind of GPU on which Triton's product has been found to keep up with cuBLAS's."""
+    return torch.cuda.get_device_capability(device)[0] == 9

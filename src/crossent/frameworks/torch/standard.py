@@ -23,7 +23,7 @@ def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSett
         )
     inputs, dtype = whole.without_stray_rows(ARRAYS, inputs), ARRAYS.working_type(*leaders(inputs))
     parts = {o: value.to(dtype) for o, value in inputs.items() if o.kind is Kind.LAYER}
-    found = whole.run(ARRAYS, run, wanted, {**inputs, **parts})
+    found = whole.run(ARRAYS, run, wanted, {**inputs, **parts}, dtype)
     found = {result: found[result] for result in wanted}
     rounded = [r for r in wanted if isinstance(r, Gradient) and r.kind is Kind.LAYER]
     return found | {result: found[result].to(inputs[result.by].dtype) for result in rounded}

@@ -11,6 +11,7 @@ import torch
 from crossent.formulas.losses import reduced, row_loss, row_weight
 from crossent.formulas.measures import SURPRISAL
 from crossent.formulas.operands import LABELS, LOGITS
+from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels import portable
 
@@ -23,6 +24,8 @@ def has_gpu_kernels(device: torch.device) -> bool:
             _verdicts[device] = False
         elif _is_capturing():  # A trial waits for the device, which would end the capture.
             return False
+        elif modes.is_traced():  # No kernel runs now; the operator asks again.
+            return True
         else:
             _verdicts[device] = _passes(device)
     return _verdicts[device]
@@ -32,6 +35,7 @@ def _is_supported(device: torch.device) -> bool:
     """Triton supports NVIDIA's GPUs from Ampere on, and comes with PyTorch on Linux only."""
     return (
         device.type == "cuda"
+        and torch.cuda.is_available()
         and torch.version.hip is None
         and torch.cuda.get_device_capability(device) >= (8, 0)
         and importlib.util.find_spec("triton") is not None

@@ -16,10 +16,11 @@ _COPY = Measure("copy", Kind.FULL, value=lambda at: at[LOGITS])
 
 
 class CpuDevice:
+    is_at_hand = True
     default_workspace = 120 << 20
     fewest_rows = 48
-    small_work = 1 << 21
-    rounds = False
+    small_work, small_depth = 1 << 21, 1
+    rounds = fuses = False
     alignment = 1
     temporaries = 0
 
@@ -43,6 +44,9 @@ class CpuDevice:
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.zeros(shape, dtype)
+
+    def positions(self, flags: Array, count: int) -> Array:
+        return np.flatnonzero(flags)
 
     def is_operand(self, array: Array, dtype: Any) -> bool:
         # NumPy would copy all of an unaligned array, such as a weight mapped from its file.

@@ -2,15 +2,21 @@
 
 from typing import NamedTuple
 
+from crossent.formulas.layers import BLOCK
+
 VECTOR_BYTES = 16
+LINE_VECTORS = 8
+"""In a line of the cache."""
 WARP = 32
+
+DEPTH, STAGES = 64, 4
+"""Of the hidden axis, how much a step of a product takes; and how many steps are being loaded."""
+BAND = 16
+"""The blocks of rows whose products with one block of classes are made in a run."""
+PRODUCTS_A_PROCESSOR = 1
 
 _WARPS = 4
 """Of a program that has several rows."""
-_BYTES_A_WARP = 32 << 10
-"""Of a row: enough work to pay for merging the warps' statistics."""
-_REREAD_BYTES_A_WARP = 8 << 10
-"""Where a row is read twice, more warps share it, so that the rows under way fit the L2 cache."""
 _WARPS_A_PROCESSOR = 32
 _FEWEST_TURNS, _MOST_TURNS = 4, 256
 _MOST_PARTS = 65_535  # CUDA's limit for a grid's second axis.
@@ -39,13 +45,22 @@ class Shape(NamedTuple):
     def classes(self) -> int:
         return self.strips * self.width * self.points
 
+    @property
+    def is_skewed(self) -> bool:
+        """Whether blocks start at a cache line, and so the first a little before its row does."""
+        return self.edges and self.rows == 1
+
 
 MERGING = Shape(rows=_WARPS, strips=WARP, width=1, points=1, warps=_WARPS)
 """For the statistics of parts: a warp a row, and a thread a part."""
 ROWS = Shape(rows=_WARPS * WARP, strips=1, width=1, points=1, warps=_WARPS)
 """For a program that visits no classes: a thread a row."""
 TOTALS = Shape(rows=1024, strips=1, width=1, points=1, warps=8)
-"""For the one program that adds up all rows."""
+"""For the programs that add up all rows."""
+
+
+def for_product(classes: int) -> Shape:
+    return Shape(rows=128, strips=1, width=BLOCK, points=1, warps=8, edges=classes % BLOCK > 0)
 
 
 def for_adjacent_rows(classes: int, arrays: int) -> Shape:
@@ -63,12 +78,13 @@ def for_adjacent_classes(
     *,
     aligned: bool,
     whole: bool,
-    rereads: bool,
+    gathers: bool,
+    fills: bool,
     light: bool,
 ) -> Shape:
     """`aligned`: vectors can be loaded. `whole`: every row starts and ends with a whole one.
 
-    `rereads`: one kernel gathers statistics and fills. `light`: it has no costly option.
+    The kernel `gathers` statistics, or `fills` a result, or both. `light`: it has no costly option.
     """
     vector = VECTOR_BYTES // itemsize if aligned and (whole or classes > 8 * WARP) else 1
     # A thread holds up to 32 values, which keeps loads in flight without spilling registers.
@@ -78,9 +94,14 @@ def for_adjacent_classes(
     width = lanes * vector
     points = min(_ceil(classes, width), most_points)
 
-    # With 32 warps a thread has 64 registers, which only the lightest kernels can do with.
-    most = 32 if light and itemsize == 2 else 16
-    share, most = (_REREAD_BYTES_A_WARP, most) if rereads else (_BYTES_A_WARP, 8)
+    # A row's bytes for each warp, and the most warps: the fastest on an H100.
+    if not fills:  # Enough work to pay for merging the warps' statistics.
+        share, most = 16 << 10, 8
+    elif gathers:  # The rows under way should fit the L2 cache, from which they are read again.
+        share, most = 4 << 10, 16
+        points *= 2 if light and itemsize == 2 and classes > 100_000 else 1
+    else:  # With 32 warps a thread has 64 registers, which only the lightest kernels can do with.
+        share, most = 2 << 10, 32 if light and itemsize == 2 else 16
     strips = min(_power_below(classes * itemsize // share), most)
     warps = strips if strips > 1 else _WARPS
     rows = warps * WARP // (lanes * strips)

@@ -1,7 +1,10 @@
-"""Launches the kernels of a call, on logits of up to 32 bits. Nothing here waits for the device."""
+"""Runs a call's kernels, on arrays of up to 32 bits. Nothing here waits for the device.
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+A small kernel takes less time than Python needs to allocate a tensor. So a call is planned once,
+and is then an allocation for each result, one for all else, and a list of launches.
+"""
+
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -9,147 +12,131 @@ import torch
 from torch import Tensor
 
 from crossent.arrays import leaders
-from crossent.formulas.operands import LOGITS, Holds, Kind, Operand, Total, Values
-from crossent.formulas.program import Program, program_for
-from crossent.formulas.schedule import schedule_for
+from crossent.formulas.operands import Operand, Values
 from crossent.formulas.scopes import BY_CLASS
-from crossent.kernels.gpu import blocks, kernel
-from crossent.kernels.gpu.frame import Role, Slot, Totals
-from crossent.kernels.gpu.layout import Launch, plan
-from crossent.kernels.stages import Results, run_in_stages
+from crossent.kernels.gpu.blocks import VECTOR_BYTES
+from crossent.kernels.gpu.buffers import Buffer, Described, Number
+from crossent.kernels.gpu.launcher import launcher
+from crossent.kernels.gpu.passes import Passes
+from crossent.kernels.stages import Kernel, Results, remember
 
-Arguments = dict[Slot, Any]
+_SCRATCH_ALIGNMENT = 128
 
-_TYPES = {Holds.WIDE: torch.float64, Holds.INDEX: torch.int64, Holds.FLAG: torch.bool}
-_MOST_TERMS = 1 << 16
-"""For one program to add up. PyTorch's sum takes more over the whole device."""
+address_of = Tensor.data_ptr
+_kernels: dict[Any, Kernel] = {}
 
 
 def run(wanted: tuple[Operand, ...], inputs: Values, out: Tensor | None = None) -> Results:
     """A `Run`, whose full-size result goes to `out` if that is given."""
-    lead = leaders(inputs)[0]
-    if out is not None:
-        inputs = {operand: _safe_from(out, operand, value) for operand, value in inputs.items()}
-    # Triton launches on the current device, wherever the tensors are.
-    with torch.cuda.device(lead.device) if lead.is_cuda else nullcontext():
-        return run_in_stages(partial(_run_rows, out), _reduce, wanted, inputs)
+    return kernel_for(wanted, inputs, out)(inputs, out)
 
 
-def _run_rows(out: Tensor | None, program: Program, inputs: Values) -> Results:
-    lead = leaders(inputs)[0]
-    rows, classes = lead.shape[:-1], lead.shape[-1]
-    results = _allocate(program.per_row, lead, rows)
-    for result in program.per_class:
-        dtype = (
-            inputs[result.like].dtype if result.like and result.like in inputs else torch.float32
-        )
-        order = torch.contiguous_format if 0 in lead.stride() else torch.preserve_format
-        results[result] = (
-            torch.empty_like(lead, dtype=dtype, memory_format=order) if out is None else out
-        )
-    if not lead.numel():
+def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Tensor | None = None) -> Kernel:
+    """For any tensors that have the layouts of these."""
+    layouts = [
+        (value.dtype, value.shape, value.stride()) if isinstance(value, Tensor) else None
+        for value in (*inputs.values(), out)
+    ]
+    key = (leaders(inputs)[0].device, wanted, *inputs, *layouts)
+    found = _kernels.get(key)
+    if found is None:
+        remember(_kernels, key, found := _Call(wanted, inputs))
+    return found
+
+
+class _Call:
+    """Chooses a script by the alignment of the tensors."""
+
+    def __init__(self, wanted: tuple[Operand, ...], inputs: Values) -> None:
+        self.wanted, self.device = wanted, leaders(inputs)[0].device
+        self.index = self.device.index
+        self.tensors = [operand for operand, value in inputs.items() if isinstance(value, Tensor)]
+        self.numbers = [operand for operand in inputs if operand not in self.tensors]
+        self.scripts: dict[Any, _Script] = {}
+
+    def __call__(self, inputs: Values, out: Tensor | None) -> Results:
+        # Triton launches on the current device, wherever the tensors are.
+        if self.index is not None and self.index != torch.cuda.current_device():
+            with torch.cuda.device(self.index):
+                return self(inputs, out)
+        words = [address_of(inputs[operand]) for operand in self.tensors]
+        if out is not None:
+            words.append(address_of(out))
+        aligned = tuple([not word % VECTOR_BYTES for word in words])
+        script = self.scripts.get(aligned)
+        if script is None:
+            script = self.scripts[aligned] = _Script(self, inputs, out, aligned)
+        if 0 in words and any(b.span and not w for b, w in zip(script.given, words, strict=True)):
+            raise ValueError("a tensor has no memory: its storage was freed, or never allocated")
+        if out is not None and (copies := script.copies_of_overlapping(inputs, words)):
+            return run(self.wanted, {**inputs, **copies}, out)
+        words += [inputs[operand] for operand in self.numbers]
+        return script.run(words, out)
+
+
+class _Script:
+    """Its launches pick their arguments from a list of words: addresses, and the options."""
+
+    def __init__(
+        self, call: _Call, inputs: Values, out: Tensor | None, aligned: tuple[bool, ...]
+    ) -> None:
+        self.tensors, device = call.tensors, call.device
+        given = [inputs[operand] for operand in call.tensors] + ([] if out is None else [out])
+        self.given = [*map(Buffer.of, given, aligned)]
+        numbers = [Number() for _ in call.numbers]
+        described: dict[Operand, Described] = dict(zip(call.tensors, self.given, strict=False))
+        described |= zip(call.numbers, numbers, strict=True)
+        target = None if out is None else self.given[-1]
+        passes = Passes(target, count_processors(device))
+        found = passes.plan(call.wanted, {operand: described[operand] for operand in inputs})
+
+        self.to_out = [result for result in call.wanted if found[result] is target]
+        fresh = {result: found[result] for result in call.wanted if result not in self.to_out}
+        self.allocators = [(result, _allocator(one, device)) for result, one in fresh.items()]
+        order = [*self.given, *numbers, *fresh.values()]
+        self.offsets, size = list[int](), 0
+        for buffer in (value for launch in passes.launches for value in launch.values):
+            if isinstance(buffer, Buffer) and buffer not in order:
+                order.append(buffer)
+                self.offsets.append(size)
+                size += buffer.span + -buffer.span % _SCRATCH_ALIGNMENT
+        self.allocate_scratch = _allocator(Buffer.dense(torch.uint8, (size,)), device)
+        self.launches = [
+            (launcher(launch, device), [*map(order.index, launch.values)])
+            for launch in passes.launches
+        ]
+
+    def run(self, words: list[Any], out: Tensor | None) -> Results:
+        results: Results = dict.fromkeys(self.to_out, out)
+        for result, allocate in self.allocators:
+            results[result] = tensor = allocate()
+            words.append(address_of(tensor))
+        if self.offsets:
+            # Whatever gets this memory next is queued on the same stream, after these kernels.
+            start = address_of(_scratch := self.allocate_scratch())
+            words += [start + offset for offset in self.offsets]
+        for launch, indices in self.launches:
+            launch([words[index] for index in indices])
         return results
 
-    arguments = _arguments(program, inputs, results)
-    launch = plan(arguments, program, rows)
-    part = _part_classes(launch, lead) if program.visits_classes else classes
-    if part >= classes or not program.sweeps:
-        _launch(launch, arguments, classes, part)
-        return results
-    known = dict(inputs)
-    for sweep in program.sweeps:
-        per_row = {r: results[r] for r in program.per_row} if sweep is program.sweeps[-1] else {}
-        found = _allocate(sweep, lead, rows) | per_row
-        _measure_in_parts(sweep, known, found)
-        known |= {statistic: found[statistic] for statistic in sweep}
-    for statistic in program.statistics:
-        results[statistic] = known[statistic]
-    if program.per_class:
-        filling = program_for(program.per_class, known)
-        arguments = _arguments(filling, known, {r: results[r] for r in program.per_class})
-        launch = plan(arguments, filling, rows)
-        _launch(launch, arguments, classes, _part_classes(launch, lead))
-    return results
+    def copies_of_overlapping(self, inputs: Values, addresses: list[int]) -> Results:
+        """Kernels read an element before they write it, so only a shifted overlap needs a copy."""
+        out, start, copies = self.given[-1], addresses[-1], Results()
+        for operand, buffer, address in zip(self.tensors, self.given, addresses, strict=False):
+            if -buffer.span < address - start < out.span and not (
+                operand.kind in BY_CLASS
+                and (address, buffer.shape, buffer.steps) == (start, out.shape, out.steps)
+                and buffer.dtype.itemsize == out.dtype.itemsize
+            ):
+                copies[operand] = inputs[operand].detach().clone()
+        return copies
 
 
-def _measure_in_parts(sweep: tuple[Any, ...], inputs: Values, results: Values) -> None:
-    """One kernel gathers the statistics of each part, and a second merges them."""
-    lead = leaders(inputs)[0]
-    rows, classes = lead.shape[:-1], lead.shape[-1]
-    gathering = program_for(sweep, inputs.keys() - {statistic.so_far for statistic in sweep})
-    part = _part_classes(plan(_arguments(gathering, inputs, {}), gathering, rows), lead)
-    parts = _allocate(sweep, lead, (*rows, -(-classes // part)))
-    arguments = _arguments(gathering, inputs, parts)
-    _launch(plan(arguments, gathering, rows), arguments, classes, part)
-
-    merging = program_for(results, inputs)
-    arguments = _arguments(merging, inputs, results)
-    arguments = {s: v for s, v in arguments.items() if s.operand.kind is not Kind.FULL}
-    arguments |= {Slot(statistic, Role.PARTS): values for statistic, values in parts.items()}
-    _launch(plan(arguments, merging, rows), arguments, classes, part)
-
-
-def _reduce(terms: Mapping[Total, Tensor], scalars: tuple[Operand, ...], inputs: Values) -> Results:
-    results = _allocate((*terms, *scalars), leaders(inputs)[0], ())
-    flat = {
-        total: values.sum(dtype=torch.float64)[None]
-        if values.numel() > _MOST_TERMS
-        else values.view(-1)
-        for total, values in terms.items()
-    }
-    given = frozenset((*inputs, *terms))
-    reads = {*schedule_for(scalars, given).reads, *scalars} & inputs.keys()
-    arguments: Arguments = {Slot(operand): inputs[operand] for operand in sorted(reads)}
-    arguments |= {Slot(total, Role.PARTS): values for total, values in flat.items()}
-    arguments |= {Slot(result, Role.RESULT): value for result, value in results.items()}
-    count = len(next(iter(flat.values()))) if flat else 1
-    launch = plan(arguments, Totals(given), (count,))
-    _launch(launch._replace(programs=1), arguments, 1, 1)
-    return results
-
-
-def _arguments(program: Program, inputs: Values, results: Values) -> Arguments:
-    # The logits set the layout, even of a sweep that reads only the targets.
-    reads = (*[LOGITS] * program.visits_classes, *program.reads)
-    given = {Slot(operand): inputs[operand] for operand in reads}
-    return given | {Slot(result, Role.RESULT): value for result, value in results.items()}
-
-
-def _launch(launch: Launch, arguments: Arguments, classes: int, part: int) -> None:
-    grid = (launch.programs, -(-classes // part) if launch.variant.lead else 1)
-    kernel.launch(launch.variant, grid, [*arguments.values(), classes, part, *launch.integers])
-
-
-def _part_classes(launch: Launch, lead: Tensor) -> int:
-    shape, processors = launch.variant.shape, count_processors(lead.device)
-    return blocks.part_classes(shape, lead.shape[-1], launch.programs, processors)
+def _allocator(buffer: Buffer, device: torch.device) -> Callable[[], Tensor]:
+    layout = buffer.shape, buffer.steps
+    return partial(torch.empty_strided, *layout, dtype=buffer.dtype, device=device)
 
 
 @cache
 def count_processors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-def _allocate(results: tuple[Operand, ...], like: Tensor, shape: tuple[int, ...]) -> Results:
-    return {r: like.new_empty(shape, dtype=_TYPES.get(r.holds, torch.float32)) for r in results}
-
-
-def _safe_from(out: Tensor, operand: Operand, value: Any) -> Any:
-    """Kernels read an element before they write it, so only a shifted overlap needs a copy."""
-    if not isinstance(value, Tensor):
-        return value
-    low, high = (value, out) if value.data_ptr() <= out.data_ptr() else (out, value)
-    if _end(low) <= high.data_ptr():
-        return value
-    is_out = operand.kind in BY_CLASS and _placement(value) == _placement(out)
-    return value if is_out else value.detach().clone()
-
-
-def _placement(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.itemsize, tensor.shape, tensor.stride()
-
-
-def _end(tensor: Tensor) -> int:
-    """The address after its last element."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.data_ptr() + tensor.itemsize * (1 + sum([(n - 1) * step for n, step in steps]))

@@ -11,7 +11,7 @@ from crossent.kernels.gpu.blocks import Shape
 from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, INT64, Source, Value
 
 NUMBER = "number"
-_TYPES = {Holds.REAL: FLOAT32, Holds.WIDE: FLOAT64, Holds.INDEX: INT64, Holds.FLAG: BOOL}
+TYPES = {Holds.REAL: FLOAT32, Holds.WIDE: FLOAT64, Holds.INDEX: INT64, Holds.FLAG: BOOL}
 
 
 class Role(Enum):
@@ -64,7 +64,11 @@ class Variant(NamedTuple):
     """The number of row axes. A block's rows lie along the last."""
     arguments: tuple[Argument, ...]
     lead: Slot | None
-    """The full array whose layout the kernel follows."""
+    """The full array whose layout the kernel follows, or the hidden states that it multiplies."""
+
+    @property
+    def multiplies(self) -> bool:
+        return self.lead is not None and not self.lead.is_full
 
     def parameters(self) -> list[str]:
         """The integers that follow the arguments. An array's last step is along its classes."""
@@ -80,8 +84,8 @@ class Variant(NamedTuple):
 class Frame:
     """One program's rows, and its part of their classes. All offsets have 64 bits."""
 
-    def __init__(self, variant: Variant) -> None:
-        self.source = source = Source()
+    def __init__(self, source: Source, variant: Variant, program: Value, part: Value) -> None:
+        self.source, self.given = source, variant.job.given
         self.shape = shape = variant.shape
         self.arguments = {argument.slot: argument for argument in variant.arguments}
         self.lead = variant.lead
@@ -90,27 +94,27 @@ class Frame:
         self.strip = self.place % shape.strips
 
         self.classes = self.integer("classes")
-        self.part = source.value("tl.program_id(1)", INT32).astype(INT64)
+        self.part = part.astype(INT64)
         self.first_class = self.part * self.integer("part_classes")
         self.length = xp.minimum(self.classes - self.first_class, self.integer("part_classes"))
 
         *outer, rows = (self.integer(f"size{axis}") for axis in range(variant.axes))
-        program = source.value("tl.program_id(0)", INT32)
         self._indices: list[Value] = []
         for size in [(rows + (shape.rows - 1)) // shape.rows, *reversed(outer)][:-1]:
             self._indices.insert(0, (program % size.astype(INT32)).astype(INT64))
             program = program // size.astype(INT32)
         self._indices.insert(0, program.astype(INT64))
+        self.first_row: Value = self._indices[-1] * shape.rows
         if shape.rows > 1:
             own = self.place if shape.strips == 1 else self.place // shape.strips
-            self._indices[-1] = self._indices[-1] * shape.rows + own
+            self._indices[-1] = self.first_row + own
         self.exists: Value = self._indices[-1] < rows
 
     def integer(self, name: str) -> Value:
         return self.source.value(f"tl.full((), {name}, tl.int64)", INT64)
 
     def number(self, slot: Slot) -> Value:
-        dtype = _TYPES[slot.operand.holds]
+        dtype = TYPES[slot.operand.holds]
         return self.source.value(f"tl.full((), {slot.name}, tl.{dtype})", dtype)
 
     def offset(self, slot: Slot) -> Value:
@@ -139,13 +143,13 @@ class Frame:
 
     def load(self, slot: Slot, address: Value, mask: Value, eviction: str = "") -> Value:
         """An array's values in the type in which formulas see them, and `masked` outside `mask`."""
-        dtype, other = _TYPES[slot.operand.holds], slot.operand.masked
+        dtype, other = TYPES[slot.operand.holds], slot.operand.masked
         filler = f'float("{other}")' if other else "0"
         text = f'tl.load({{}}, {{}}, {filler}, eviction_policy="{eviction}").to(tl.{dtype})'
         return self.source.value(text, dtype, address, mask)
 
     def load_scalar(self, slot: Slot) -> Value:
-        dtype = _TYPES[slot.operand.holds]
+        dtype = TYPES[slot.operand.holds]
         return self.source.value(f"tl.load({slot.name}).to(tl.{dtype})", dtype)
 
     def store(

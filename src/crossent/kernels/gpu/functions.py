@@ -69,6 +69,10 @@ def log(x: Value) -> Value:
     return call("tl.log({})", x)
 
 
+def log2(x: Value) -> Value:
+    return call("tl.log2({})", x)
+
+
 def log1p(x: Value) -> Value:
     """For x > -1, or NaN. The second term puts back what rounding took from the sum."""
     total = 1.0 + x

@@ -48,11 +48,21 @@ class Source:
     def do(self, template: str, *operands: "Value") -> None:
         self._lines[-1].append(template.format(*(operand.name for operand in operands)))
 
-    def loop(self, turns: "Value", state: State, body: Callable[["Value", State], State]) -> State:
-        """`state = body(turn, state)` for each turn. Types and shapes must stay as they are."""
+    def loop(
+        self,
+        turns: "Value",
+        state: State,
+        body: Callable[["Value", State], State],
+        *,
+        flatten: bool = False,
+    ) -> State:
+        """`state = body(turn, state)` for each turn. Types and shapes must stay as they are.
+
+        With `flatten`, Triton makes one loop of this and the one inside it.
+        """
         carried = {name: self.fresh(v.dtype, len(self._lines)) for name, v in state.items()}
         self._assign(carried, state)
-        with self._indented(turns) as turn:
+        with self._indented(turns, flatten) as turn:
             self._assign(carried, body(turn, carried))
         outside = len(self._lines) - 1
         return {name: Value(self, v.name, v.dtype, outside, False) for name, v in carried.items()}
@@ -76,14 +86,15 @@ class Source:
             )
 
     @contextmanager
-    def _indented(self, turns: "Value") -> Iterator["Value"]:
+    def _indented(self, turns: "Value", flatten: bool) -> Iterator["Value"]:
         counter = self.fresh(INT32, len(self._lines))
         self._lines.append([])
         self._known.append({})
         yield self.value("tl.cast({}, tl.int32)", INT32, counter)
         self._known.pop()
         body = [f"    {line}" for line in self._lines.pop()]
-        self._lines[-1] += [f"for {counter.name} in range({turns.name}):", *body]
+        span = f"tl.range(0, {turns.name}, flatten=True)" if flatten else f"range({turns.name})"
+        self._lines[-1] += [f"for {counter.name} in {span}:", *body]
 
 
 def alike(*operands: Operand) -> list["Value"]:

@@ -8,17 +8,20 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from crossent.formulas.arithmetic import pairwise
-from crossent.formulas.operands import Kind, Operand
-from crossent.formulas.scopes import BY_CLASS
+from crossent.formulas.arithmetic import pairwise, split_ratio
+from crossent.formulas.layers import BLOCK
+from crossent.formulas.operands import LOGITS, Kind, Operand
+from crossent.formulas.sides import P
 from crossent.formulas.statistics import Sum
 from crossent.formulas.tile import Point, Summary
 from crossent.kernels.gpu import functions as xp
-from crossent.kernels.gpu.blocks import WARP
+from crossent.kernels.gpu.blocks import LINE_VECTORS, WARP
 from crossent.kernels.gpu.frame import NUMBER, Frame, Role, Slot
 from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, State, Value, call
 
 Merge = Callable[[Summary, Summary], Summary]
+
+_BLOCK_PEAKS = Slot(P.peak, Role.PARTS)
 
 
 class RowTile:
@@ -36,13 +39,14 @@ class RowTile:
                 self.given[slot.operand] = frame.number(slot)
             elif slot.role is Role.INPUT and slot.operand.kind is Kind.SCALAR:
                 self.given[slot.operand] = frame.load_scalar(slot)
-            elif slot.role is Role.INPUT and slot.operand.kind not in BY_CLASS:
+            elif slot.role is Role.INPUT and slot.operand.kind is Kind.PER_ROW:
                 address = frame.address(slot, frame.offset(slot))
                 self.given[slot.operand] = frame.load(slot, address, frame.exists)
-        # The tolerance of 16-bit input allows the hardware's exponential and float32 sums.
+        # The tolerance of 16-bit logits allows the hardware's exponential and float32 sums.
         stored = FLOAT32 if frame.lead is None else frame.arguments[frame.lead].stored
-        self.exp = xp.exact_exp if stored == FLOAT32 else xp.quick_exp
-        self.wide = FLOAT64 if stored == FLOAT32 else FLOAT32
+        is_exact = stored == FLOAT32 or LOGITS not in frame.given
+        self.exp = xp.exact_exp if is_exact else xp.quick_exp
+        self.wide = FLOAT64 if is_exact else FLOAT32
 
     def ones(self) -> Value:
         return self.source.constant(1.0, FLOAT32)
@@ -50,10 +54,21 @@ class RowTile:
     def count_term(self, chosen: Value, ones: Value) -> Value:
         return chosen
 
+    def split_ratio(self, p: Value, q: Value, unused: Value) -> tuple[Value, Value]:
+        return split_ratio(xp, p, q, unused)
+
     def pick(self, operand: Operand, index: Value) -> Value:
         frame, inside = self.frame, (index >= 0) & (index < self.classes)
         address = frame.address(Slot(operand), frame.along(Slot(operand), index))
         return frame.load(Slot(operand), address, frame.exists & inside)
+
+    def class_index(self, index: Value) -> Value:
+        """Counted from the start of this part, or -1 if it lies outside."""
+        index = index - self.frame.first_class
+        return xp.where((index >= 0) & (index < self.frame.length), index, -1).astype(INT32)
+
+    def lanes(self, width: int) -> Value:
+        return self.source.value(f"tl.arange(0, {width})[None, :]", INT32, per_class=True)
 
     def _merge_strips(self, state: State, merge: Merge) -> State:
         """Each strip merges with a partner ever further away, until all hold the whole row's."""
@@ -84,23 +99,26 @@ class ClassTile(RowTile):
         shape, self.fills = self.shape, fills
         assert frame.lead is not None
         self.length = frame.length.astype(INT32)
-        self.head = self.source.constant(0, INT32)
+        self.head = self.skew = self.source.constant(0, INT32)
         if shape.edges:
             misfit = (-frame.offset(frame.lead) & (shape.vector - 1)).astype(INT32)
             self.head = xp.minimum(misfit, self.length)
-        self.turns = (self.length + (shape.classes - 1)) // shape.classes
+        if shape.is_skewed:
+            start = (frame.offset(frame.lead) + self.head) & (LINE_VECTORS * shape.vector - 1)
+            self.skew = self.in_vectors(start.astype(INT32))
+        self.turns = (self.length + self.skew + (shape.classes - 1)) // shape.classes
 
     def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
         shape, first = self.shape, self.source.constant(0, INT32)
         if not shape.loops:
-            found = summarise(_Block(self, self._body(first)))
-            return merge(summarise(_Block(self, [self._edges()])), found) if shape.edges else found
+            found = summarise(Block(self, self._body(first)))
+            return merge(summarise(Block(self, [self._edges()])), found) if shape.edges else found
 
         def add_block(turn: Value, state: State) -> State:
             points = self._body(turn, "evict_last" if self.fills else "evict_first")
-            return merge(state, summarise(_Block(self, points)))
+            return merge(state, summarise(Block(self, points)))
 
-        start = summarise(_Block(self, [self._edges() if shape.edges else _Nowhere(self)]))
+        start = summarise(Block(self, [self._edges() if shape.edges else _Nowhere(self)]))
         turns = xp.where(self.read, self.turns, 0) if shape.rows == 1 else self.turns
         state = self._merge_strips(self.source.loop(turns, start, add_block), merge)
         if shape.strips == 1:
@@ -110,11 +128,6 @@ class ClassTile(RowTile):
             name: call("tl.sum(tl.sum({}, 1), 0)", xp.where(self.frame.strip == 0, value, 0))
             for name, value in state.items()
         }
-
-    def class_index(self, index: Value) -> Value:
-        """Counted from the start of this part, or -1 if it lies outside."""
-        index = index - self.frame.first_class
-        return xp.where((index >= 0) & (index < self.frame.length), index, -1).astype(INT32)
 
     def pick(self, operand: Operand, index: Value) -> Value:
         if operand.kind is Kind.PER_CLASS:
@@ -155,38 +168,51 @@ class ClassTile(RowTile):
         vector = self.shape.vector
         return count if vector == 1 else count // vector * vector
 
-    def _lanes(self, width: int) -> Value:
-        return self.source.value(f"tl.arange(0, {width})[None, :]", INT32, per_class=True)
-
     def _body(self, turn: Value, eviction: str = "") -> list["_Point"]:
         shape = self.shape
-        own = self.frame.strip * shape.width + self._lanes(shape.width)
-        first = turn * shape.classes + own
+        start = turn * shape.classes - self.skew + self.frame.strip * shape.width
         eviction = eviction if shape.vector > 1 else ""
         step, end = shape.strips * shape.width, self.length - self.head
-        return [_Point(self, first + k * step, end, True, eviction) for k in range(shape.points)]
+        first = start + self.lanes(shape.width)
+        return [
+            _Point(self, first + k * step, start + k * step, end, True, eviction, k == 0)
+            for k in range(shape.points)
+        ]
 
     def _edges(self) -> "_Point":
         """Half a warp of the first strip takes the head, and the other half the tail."""
-        lanes, half = self._lanes(WARP), WARP // 2
+        lanes, half = self.lanes(WARP), WARP // 2
         tail = self.frame.column(self.head + self.in_vectors(self.length - self.head), INT32)
         end = xp.where(self.frame.strip == 0, xp.where(lanes < half, self.head, self.length), 0)
         # In this form Triton sees runs of adjacent classes, and keeps them within a warp.
-        return _Point(self, lanes + lanes // half * (tail - half), end, False, "")
+        return _Point(self, lanes + lanes // half * (tail - half), tail, end, False, "", False)
 
 
 class _Point(NamedTuple):
     tile: ClassTile
     position: Value
+    start: Value
+    """The position at which each strip begins."""
     end: Value
     in_body: bool
     """Whether `position` counts from the start of the body, and not of the row."""
     eviction: str
+    is_first: bool
+    """Whether it may begin before the body does."""
 
     def __getitem__(self, operand: Any) -> Any:
         tile, slot = self.tile, Slot(operand)
         eviction = self.eviction if slot.has_rows else ""
-        return tile.frame.load(slot, self.address(slot), self.inside(tile.read), eviction)
+        found = tile.frame.load(slot, self.address(slot), self.inside(tile.read), eviction)
+        is_packed = operand is LOGITS and _BLOCK_PEAKS in tile.frame.arguments
+        return found + self._block_peak() if is_packed else found
+
+    def _block_peak(self) -> Value:
+        """Packed rows start at a cache line, so no strip spans two blocks."""
+        tile, frame = self.tile, self.tile.frame
+        block = (frame.first_class + self.start) // BLOCK
+        address = frame.address(_BLOCK_PEAKS, frame.offset(_BLOCK_PEAKS), block)
+        return frame.load(_BLOCK_PEAKS, address, tile.read & (self.start < tile.length))
 
     @property
     def indices(self) -> Value:
@@ -208,7 +234,8 @@ class _Point(NamedTuple):
     def inside(self, rows: Value) -> Value:
         end = xp.where(rows, self.end, 0)
         inside: Value = self.position < (self.tile.in_vectors(end) if self.in_body else end)
-        return inside
+        shape = self.tile.shape
+        return inside & (self.position >= 0) if self.is_first and shape.is_skewed else inside
 
 
 class _Nowhere(NamedTuple):
@@ -227,31 +254,34 @@ class _Nowhere(NamedTuple):
         return self.tile.frame.column(0, BOOL)
 
 
-class _Block(NamedTuple):
-    tile: ClassTile
+class Block(NamedTuple):
+    tile: RowTile
     points: list[Any]
 
     def max(self, operand: Operand) -> Value:
-        return self._across("max", pairwise([at[operand] for at in self.points], xp.maximum))
+        return across("max", pairwise([at[operand] for at in self.points], xp.maximum))
 
     def first(self, test: Callable[[Point], Value]) -> Value:
         found = [xp.where(test(at), at.indices, 2**31 - 1) for at in self.points]
-        return self._across("min", pairwise(found, xp.minimum))
+        return across("min", pairwise(found, xp.minimum))
 
     def sum(self, terms: Callable[[Point], Sequence[Value]]) -> list[Value]:
         sums = []
         for term in zip(*map(terms, self.points), strict=True):
             # Counts are exact in float32, whose adder has twice the rate of the integers'.
-            total = pairwise([value.astype(FLOAT32) for value in term], operator.add)
-            total = total if term[0].dtype == BOOL else total.astype(self.tile.wide)
-            sums.append(self._across("sum", total).astype(self.tile.wide))
+            counts = term[0].dtype == BOOL
+            total = pairwise([v.astype(FLOAT32) if counts else v for v in term], operator.add)
+            total = total if counts else total.astype(self.tile.wide)
+            sums.append(across("sum", total).astype(self.tile.wide))
         return sums
 
-    def _across(self, function: str, value: Value) -> Value:
-        if not value.per_class:
-            return value
-        text = f"tl.{function}({{}}, 1, keep_dims=True)"
-        return value.source.value(text, value.dtype, value, per_class=False)
+
+def across(function: str, value: Value) -> Value:
+    """A reduction over each strip's classes."""
+    if not value.per_class:
+        return value
+    text = f"tl.{function}({{}}, 1, keep_dims=True)"
+    return value.source.value(text, value.dtype, value, per_class=False)
 
 
 class PartsTile(RowTile):
@@ -278,17 +308,18 @@ class PartsTile(RowTile):
 
 
 class TotalsTile(RowTile):
-    """All rows, of which only the totals are left."""
+    """All rows or one part of them, of which only the totals are left."""
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        rows, slots = frame.integer("size0"), [s for s in frame.arguments if s.role is Role.PARTS]
+        slots = [slot for slot in frame.arguments if slot.role is Role.PARTS]
 
         def add(turn: Value, sums: State) -> State:
             row = frame.place + turn * frame.height
-            return {s: sums[s] + frame.load(s, frame.address(s, row), row < rows) for s in sums}
+            at, inside = frame.first_class + row, row < frame.length
+            return {s: sums[s] + frame.load(s, frame.address(s, at), inside) for s in sums}
 
-        turns = ((rows + (frame.height - 1)) // frame.height).astype(INT32)
+        turns = ((frame.length + (frame.height - 1)) // frame.height).astype(INT32)
         zeros = dict.fromkeys(slots, frame.column(0.0, FLOAT64))
         for slot, sums in self.source.loop(turns, zeros, add).items() if slots else ():
             self.given[slot.operand] = call("tl.sum(tl.sum({}, 1), 0)", sums)

@@ -2,24 +2,36 @@
 
 import math
 
-from crossent.formulas.layers import LAYER, layers_in
+from crossent.arrays import leaders
+from crossent.formulas.layers import BLOCK, LAYER, PACKED, layers_in
 from crossent.formulas.operands import Kind, Operand, Values
 from crossent.formulas.picks import IDS
 from crossent.kernels.linear.device import Device
+from crossent.kernels.linear.packing import can_fuse
 from crossent.kernels.linear.tiling import (
     Costs,
     LinearSettings,
     Tiling,
     plan_tiles,
+    plan_whole_columns,
     plan_whole_rows,
 )
 
 _ROW_OVERHEAD = 256  # Bytes of statistics and their temporaries.
+_FEWEST_COLUMNS = 2048
+_SHARE_BESIDE_KEPT = 8
+"""Logits that were kept may fill the workspace. A tile of their gradient gets an eighth more."""
 
 
 class Budget:
     def __init__(
-        self, device: Device, inputs: Values, by: tuple[Operand, ...], settings: LinearSettings
+        self,
+        device: Device,
+        inputs: Values,
+        by: tuple[Operand, ...],
+        settings: LinearSettings,
+        *,
+        may_fuse: bool = True,
     ) -> None:
         """`by` are the parts of the layers whose gradients are wanted."""
         self.device, self.layers = device, layers_in(inputs)
@@ -56,33 +68,49 @@ class Budget:
         )
         self._sums_whole_weights = roomy or not self.costs.tile_class
 
+        self.fuses = may_fuse and not self.converts
+        self.fuses = self.fuses and can_fuse(device, inputs, settings, self.factor_type)
+        if self.fuses:  # A tile is its gradient, or else only the statistics of its blocks.
+            self.costs = self.costs._replace(logit=factor_size if by else 1, row=_ROW_OVERHEAD)
+            self.workspace //= _SHARE_BESIDE_KEPT if PACKED in inputs else 1
+
     def whole_rows(self, rows: int) -> Tiling | None:
-        fewest = self.device.fewest_rows
-        tiling = plan_whole_rows(rows, self.classes, self.costs, self.workspace, fewest)
+        fewest, costs = self.device.fewest_rows, self.costs
+        if self.fuses:  # Up to eight float32 statistics a block.
+            costs = costs._replace(row=costs.row + 32 * self.classes // BLOCK)
+        tiling = plan_whole_rows(rows, self.classes, costs, self.workspace, fewest)
         return self._aligned(tiling) if tiling and self._sums_whole_weights else None
 
     def tiles(self, rows: int) -> Tiling:
-        return self._aligned(plan_tiles(rows, self.classes, self.costs, self.workspace))
+        sizes = rows, self.classes, self.costs, self.workspace
+        columns = plan_whole_columns(*sizes, _FEWEST_COLUMNS) if self.fuses else None
+        return self._aligned(columns or plan_tiles(*sizes))
 
     def aligned(self, classes: int) -> int:
         """Rounded down to the device's alignment, unless nothing would be left."""
         return classes - classes % self.device.alignment or classes
 
     def _aligned(self, tiling: Tiling) -> Tiling:
+        if self.fuses:
+            width = tiling.classes + -tiling.classes % BLOCK
+            return Tiling(tiling.rows, width, width)
         return Tiling(tiling.rows, self.aligned(tiling.classes), self.aligned(tiling.block))
 
 
 def is_small(device: Device, inputs: Values, settings: LinearSettings) -> bool:
     """Whether to multiply a layer whole, as it is."""
-    parts = [value for operand, value in inputs.items() if operand.kind is Kind.LAYER]
-    hidden, dtype = inputs[LAYER.hidden], parts[0].dtype
+    hidden, xp = inputs[LAYER.hidden], device.arrays.xp
     logits = math.prod(hidden.shape[:-1]) * settings.shard.all_classes
+    if settings.shard.group or IDS in inputs or not logits * hidden.shape[-1] > 0:
+        return False
+    factor_type, sum_type = device.types(leaders(inputs), settings.product_type)
+    parts = [value for operand, value in inputs.items() if operand.kind is Kind.LAYER]
+    is_plain = factor_type == sum_type and all(part.dtype == sum_type for part in parts)
     return (
-        0 < logits * hidden.shape[-1] <= device.small_work
-        and 4 * logits * dtype.itemsize <= (settings.workspace or device.default_workspace)
-        and all(part.dtype == dtype for part in parts)
-        and device.types(parts, settings.product_type) == (dtype, dtype)
-        and IDS not in inputs
+        logits * max(hidden.shape[-1], device.small_depth) <= device.small_work
+        and 4 * logits * sum_type.itemsize <= (settings.workspace or device.default_workspace)
+        # The gradient of float16 factors needs scaling.
+        and (is_plain or (not device.rounds and factor_type not in (sum_type, xp.float16)))
     )
 
 

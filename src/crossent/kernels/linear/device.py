@@ -9,13 +9,19 @@ from crossent.kernels.stages import Results
 
 class Device(Protocol):
     arrays: Arrays
+    is_at_hand: bool
+    """Whether its values can be read without waiting."""
     default_workspace: int
     fewest_rows: int
     """With fewer whole rows in a tile, three matrix products take longer than four."""
     small_work: int
     """The most rows x hidden x classes for which cutting tiles does not pay."""
+    small_depth: int
+    """Up to this hidden size, a logit costs more in passes than in products."""
     rounds: bool
     """Whether a product of 16-bit factors is rounded to their type."""
+    fuses: bool
+    """Whether `run` can take a bfloat16 layer in place of logits."""
     alignment: int
     """Matrix products are fastest on a multiple of so many classes."""
     temporaries: int
@@ -32,6 +38,9 @@ class Device(Protocol):
 
     def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """An array that takes no memory, and whose values are never read."""
+
+    def positions(self, flags: Array, count: int) -> Array:
+        """Where the `count` flags of a vector are set."""
 
     def is_operand(self, array: Array, dtype: Any) -> bool:
         """Whether `multiply` can take the array as it is."""

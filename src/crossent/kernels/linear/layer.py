@@ -4,6 +4,9 @@ Where the workspace holds enough whole rows, a tile gives its statistics and its
 three matrix products. Otherwise, or when the upstream gradients arrive later, a first sweep
 gathers statistics and a second recomputes the logits: four. That sweep has classes as its outer
 loop, so each block of the weight gradient is summed in float32 and rounded once.
+
+On a device that fuses, a tile is a layer, whose kernels make its logits. They pack them for their
+gradient, which comes from the same tile or, if the forward pass keeps them, in the backward pass.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,17 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from crossent.arrays import is_number
-from crossent.formulas.layers import LAYER, Layer, as_logits
+from crossent.arrays import is_number, leaders
+from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, LAYER, PACKED, ROW_COUNT, Layer, as_logits
 from crossent.formulas.operands import (
     CLASS_WEIGHTS,
     FIRST_CLASS,
     LABELS,
+    LOGITS,
     Array,
     Gradient,
     Kind,
     Operand,
     Values,
+    total,
 )
 from crossent.formulas.picks import IDS
 from crossent.formulas.program import Program
@@ -31,6 +36,7 @@ from crossent.kernels import portable
 from crossent.kernels.linear import whole
 from crossent.kernels.linear.budget import Budget, is_small
 from crossent.kernels.linear.device import Device, Peers
+from crossent.kernels.linear.packing import in_vectors, kept_shape
 from crossent.kernels.linear.picked import Picked
 from crossent.kernels.linear.products import Products
 from crossent.kernels.linear.rows import Rows
@@ -47,14 +53,15 @@ def run(
     peers: Peers | None = None,
 ) -> Results:
     """A gradient by the class weights comes back summed over the rows."""
-    if peers is None and is_small(device, inputs, settings):
+    if is_small(device, inputs, settings):
+        factor_type = device.types(leaders(inputs), settings.product_type)[0]
         with np.errstate(all="ignore"):
-            return whole.run_small(device.arrays, device.run, wanted, inputs)
+            return whole.run_small(device, device.run, wanted, inputs, factor_type)
     by = tuple(one.by for one in wanted if isinstance(one, Gradient) and one.kind is Kind.LAYER)
-    budget = Budget(device, inputs, by, settings)
+    budget = Budget(device, inputs, by, settings, may_fuse=CLASS_WEIGHTS.gradient not in wanted)
     shape = (*inputs[LAYER.hidden].shape[:-1], settings.shard.all_classes)
     given = {layer.side.logits: device.stand_in(shape, budget.sum_type) for layer in budget.layers}
-    given |= {operand: v for operand, v in inputs.items() if operand.kind is not Kind.LAYER}
+    given |= {o: v for o, v in inputs.items() if o.kind not in (Kind.LAYER, Kind.KEPT)}
 
     def run_rows(program: Program, known: Values) -> Results:
         if not program.visits_classes:
@@ -79,19 +86,29 @@ class _Job:
         self.budget, self.device, self.inputs = budget, budget.device, inputs
         self.settings, self.peers = settings, peers
         self.classes = len(inputs[LAYER.weight])
-        # A tile cannot tell these, as it sees only some of the classes.
-        facts = [COUNTED, *[OUT_OF_RANGE] * (LABELS in known)]
-        facts += [LABEL_WEIGHT] * (LABELS in known and CLASS_WEIGHTS in known)
-        self.known = complete(self.device.run, facts, known)
-        self.rows = Rows(self.device, tuple(inputs[LAYER.hidden].shape[:-1]), self.known[COUNTED])
-
         self.parts: dict[Operand, Array] = {}
-        for hidden, weight, bias, _ in budget.layers:
-            self.parts[hidden] = self.rows.flat(inputs[hidden])
+        for _, weight, bias, _ in budget.layers:
             narrow = budget.factor_type if budget.narrows_weights else inputs[weight].dtype
             self.parts[weight] = self._as_type(inputs[weight], narrow)
             if bias in inputs:
                 self.parts[bias] = self._as_type(inputs[bias], budget.sum_type)
+
+        # A tile cannot tell these, as it sees only some of the classes.
+        facts: list[Operand] = [COUNTED, *[OUT_OF_RANGE] * (LABELS in known)]
+        facts += [LABEL_WEIGHT] * (LABELS in known and CLASS_WEIGHTS in known)
+        facts += [total(COUNTED)] * (ROW_COUNT not in inputs)
+        self.known = complete(self.device.run, facts, known)
+        # A GPU is idle from this wait until the first product.
+        count = int(self.known.pop(total(COUNTED), inputs.get(ROW_COUNT)))
+        shape = tuple(inputs[LAYER.hidden].shape[:-1])
+        self.rows = Rows(self.device, shape, self.known[COUNTED], count)
+
+        # Fused tiles are narrow, and so their rows are gathered once for all of them.
+        states = self.rows.kept if budget.fuses else self.rows.flat
+        self.index = (lambda rows: rows) if budget.fuses else self.rows.index
+        self.parts |= {layer.hidden: states(inputs[layer.hidden]) for layer in budget.layers}
+        for factor in LAYER.parts[:2] if budget.fuses else ():
+            self.parts[factor] = in_vectors(self.device, self.parts[factor], budget.factor_type)
 
     def run(
         self, program: Program, wanted: tuple[Operand, ...], by: tuple[Operand, ...]
@@ -107,7 +124,8 @@ class _Job:
             if operand.kind is Kind.SCALAR or is_number(value):
                 self.uniform[operand] = value
             elif operand.kind is Kind.PER_ROW:
-                value = self.device.arrays.xp.broadcast_to(value, self.rows.shape)
+                if value.shape != self.rows.shape:
+                    value = self.device.arrays.xp.broadcast_to(value, self.rows.shape)
                 self.per_row[operand] = self.rows.kept(value)
         self.program, count = program, self.rows.count
         self.statistics: Results = {
@@ -120,11 +138,14 @@ class _Job:
         # With whole rows, one product serves all the sweeps and the gradient.
         revisits = len(program.sweeps) + bool(program.per_class) > 1
         tiling = self.budget.whole_rows(count) if revisits else None
-        if program.sweeps and not (tiling and program.per_class):
+        self.is_packed = self.budget.fuses and PACKED in self.inputs and not program.sweeps
+        found: Results = {ROW_COUNT: count}
+        if self.budget.fuses and PACKED in wanted:
+            found |= self._keep()
+        elif program.sweeps and not (tiling and program.per_class):
             self._forward(tiling)
-        found: Results = {}
         if program.per_class:
-            found = self._backward(tiling or self.budget.tiles(count), by, factor)
+            found |= self._backward(tiling or self.budget.tiles(count), by, factor)
         found |= self.picked.results(self.peers) if self.picked else {}
         return found | self._finish(factor)
 
@@ -139,7 +160,9 @@ class _Job:
         }
 
     def _forward(self, whole_rows: Tiling | None) -> None:
-        budget = Budget(self.device, self.inputs, (), self.settings)
+        budget = self.budget
+        if self.program.per_class:
+            budget = Budget(self.device, self.inputs, (), self.settings, may_fuse=budget.fuses)
         tiling = whole_rows or budget.tiles(self.rows.count)
         products = Products(budget, tiling, self.parts)
         blocks = spans(self.classes, tiling.classes)
@@ -149,6 +172,26 @@ class _Job:
             hidden = self._hidden(rows)
             self._gather(rows, partial(map, tile, range(len(blocks))))
         self.per_row |= self.statistics
+
+    def _keep(self) -> Results:
+        """The forward pass as one tile, whose packed logits are results."""
+        device, rows, classes = self.device, slice(0, self.rows.count), slice(0, self.classes)
+        packed = device.empty(kept_shape(PACKED, self.inputs), device.arrays.xp.float16)
+        if rows.stop:
+            tile = self._tile(None, self._hidden(rows), rows, classes)
+            peaks = self._pack(rows, tile, packed[rows, classes])[BLOCK_PEAKS]
+            if rows.stop == self.rows.total:
+                return {PACKED: packed, BLOCK_PEAKS: peaks}
+        padded = device.empty(kept_shape(BLOCK_PEAKS, self.inputs), self.budget.sum_type)
+        padded[rows] = peaks if rows.stop else 0.0
+        return {PACKED: packed, BLOCK_PEAKS: padded}
+
+    def _pack(self, rows: slice, tile: Values, room: Array) -> Results:
+        """The tile with its statistics, and with packed logits in place of its layer."""
+        found = self.device.run((*self.statistics, PACKED, BLOCK_PEAKS), tile, room)
+        self._store(rows, found)
+        options = {o: value for o, value in tile.items() if o.kind is not Kind.LAYER}
+        return options | {LOGITS: found.pop(PACKED)} | found
 
     def _gather(self, rows: slice, tiles: Callable[[], Iterable[Values]]) -> Results:
         """The statistics of some rows, from all their tiles. They are also stored."""
@@ -167,7 +210,10 @@ class _Job:
 
     def _store(self, rows: slice, found: Values) -> None:
         for statistic, values in self.statistics.items():
-            values[rows] = found[statistic]
+            if len(found[statistic]) == len(values):
+                self.statistics[statistic] = found[statistic]
+            else:
+                values[rows] = found[statistic]
 
     def _backward(self, tiling: Tiling, by: tuple[Operand, ...], factor: Array) -> Results:
         device, sum_type = self.device, self.budget.sum_type
@@ -175,24 +221,30 @@ class _Job:
         types = {p: sum_type if self.settings.unrounded else self.inputs[p].dtype for p in by}
         weights = [layer.weight for layer in self.budget.layers if layer.weight in by]
         is_whole = tiling.classes >= self.classes
+        # Where one product gives a block of a weight's gradient, that product rounds it.
+        at_once = tiling.rows >= self.rows.count and factor is None and not device.rounds
+        added = {
+            w: types[w] if at_once and types[w] == self.budget.factor_type else sum_type
+            for w in weights
+        }
         # With whole rows a weight's sum is full-size, and is rounded after the tiles are freed.
+        stored = added if is_whole else {weight: types[weight] for weight in weights}
         sums = {
             part: (device.empty if part in weights and self.rows.count else device.zeros)(
-                self.parts[part].shape,
-                types[part] if part in weights and not is_whole else sum_type,
+                self.parts[part].shape, stored.get(part, sum_type)
             )
             for part in by
         }
         if CLASS_WEIGHTS.gradient in self.program.per_class:
             sums[CLASS_WEIGHTS] = device.zeros((self.settings.shard.all_classes,), sum_type)
         for classes in spans(self.classes, tiling.classes):
-            blocks = {weight: self._as_type(sums[weight][classes], sum_type) for weight in weights}
+            blocks = {w: self._as_type(sums[w][classes], added[w]) for w in weights}
             for rows in spans(self.rows.count, tiling.rows):
                 self._add_gradients(products, rows, classes, sums | blocks)
             for weight in weights:
                 if factor is not None:
                     blocks[weight] /= factor
-                if sums[weight].dtype != sum_type:
+                if sums[weight].dtype != added[weight]:
                     device.convert(blocks.pop(weight), sums[weight][classes])
         del products
         for part in sums.keys() - weights if factor is not None else ():
@@ -200,12 +252,10 @@ class _Job:
         for part in (*(layer.hidden for layer in self.budget.layers), CLASS_WEIGHTS):
             if part in sums and self.peers is not None:
                 self.peers.add_up(sums[part])
-        return {
-            part.gradient: self._as_type(sums.pop(part), types.get(part, sum_type)).reshape(
-                self.inputs[part].shape
-            )
-            for part in list(sums)
-        }
+        found = {p: self._as_type(sums.pop(p), types.get(p, sum_type)) for p in list(sums)}
+        if self.budget.fuses and LAYER.hidden in found:
+            found[LAYER.hidden] = self.rows.restore(found[LAYER.hidden])
+        return {part.gradient: one.reshape(self.inputs[part].shape) for part, one in found.items()}
 
     def _add_gradients(
         self, products: Products, rows: slice, classes: slice, sums: Results
@@ -213,7 +263,10 @@ class _Job:
         hidden = self._hidden(rows)
         tile = self._tile(products, hidden, rows, classes)
         missing: tuple[Operand, ...] = tuple(s for s in self.statistics if s not in tile)
-        if missing and (self.peers is not None or len(self.program.per_class) > 1):
+        if missing and self.budget.fuses:  # The gradient then overwrites the packed logits.
+            room = products.room_for_gradient(tile[LOGITS]).view(self.device.arrays.xp.float16)
+            tile, missing = self._pack(rows, tile, room), ()
+        elif missing and (self.peers is not None or len(self.program.per_class) > 1):
             tile, missing = {**tile, **self._gather(rows, lambda: [tile])}, ()
         for result in self.program.per_class:
             is_logits = result.kind is Kind.FULL
@@ -240,7 +293,7 @@ class _Job:
         sums: Results,
     ) -> None:
         """Add what a tile's gradient makes of its layer's."""
-        xp, index = self.device.arrays.xp, self.rows.index(rows)
+        xp, index = self.device.arrays.xp, self.index(rows)
         if layer.bias in sums:
             sums[layer.bias][classes] += xp.sum(gradient, axis=0, dtype=self.budget.sum_type)
         if self.budget.rounds_products and LABELS in self.per_row:
@@ -256,7 +309,7 @@ class _Job:
             )
 
     def _hidden(self, rows: slice) -> Results:
-        index, dtype = self.rows.index(rows), self.budget.factor_type
+        index, dtype = self.index(rows), self.budget.factor_type
         found = {layer.hidden: self.parts[layer.hidden][index] for layer in self.budget.layers}
         return {
             part: values
@@ -265,12 +318,24 @@ class _Job:
             for part, values in found.items()
         }
 
-    def _tile(self, products: Products, hidden: Values, rows: slice, classes: slice) -> Results:
+    def _tile(
+        self, products: Products | None, hidden: Values, rows: slice, classes: slice
+    ) -> Results:
         """A kernel's inputs."""
-        tile = {
-            layer.side.logits: products.logits(layer, hidden[layer.hidden], classes)
-            for layer in self.budget.layers
-        }
+        tile: Results
+        if self.is_packed:
+            blocks = slice(classes.start // BLOCK, None)
+            tile = {LOGITS: self.inputs[PACKED][rows, classes]}
+            tile[BLOCK_PEAKS] = self.inputs[BLOCK_PEAKS][rows, blocks]
+        elif products is None or self.budget.fuses:
+            shape = rows.stop - rows.start, classes.stop - classes.start
+            tile = {LOGITS: self.device.stand_in(shape, self.budget.sum_type), **hidden}
+            tile |= {p: self.parts[p][classes] for p in LAYER.parts[1:] if p in self.parts}
+        else:
+            tile = {
+                layer.side.logits: products.logits(layer, hidden[layer.hidden], classes)
+                for layer in self.budget.layers
+            }
         tile |= self.uniform | {operand: values[rows] for operand, values in self.per_row.items()}
         tile[FIRST_CLASS] = self._among_all(classes).start
         if self.picked:

@@ -17,10 +17,11 @@ class Products:
         self.budget, self.device, self.tiling, self.parts = budget, budget.device, tiling, parts
 
         def flat(size: int, needed: bool, dtype: object) -> Array:
-            return self.device.empty((size if needed else 0,), dtype)
+            return self.device.empty((size,), dtype) if needed else None
 
         tile, widest = tiling.rows * tiling.classes, budget.widest
-        self._logits = {layer: flat(tile, True, budget.sum_type) for layer in budget.layers}
+        made = [] if budget.fuses else budget.layers
+        self._logits = {layer: flat(tile, True, budget.sum_type) for layer in made}
         self._gradient = flat(tile, budget.separate_gradient, budget.factor_type)
         self._weights = flat(tiling.block * widest, budget.converts, budget.factor_type)
 

@@ -10,11 +10,10 @@ from crossent.kernels.linear.device import Device
 class Rows:
     """Slices count the rows that are kept."""
 
-    def __init__(self, device: Device, shape: tuple[int, ...], counted: Array) -> None:
-        self.device, self.shape, self.total = device, shape, math.prod(shape)
-        (positions,) = device.arrays.xp.nonzero(counted.reshape(-1))
-        self.count = len(positions)
-        self._positions = None if self.count == self.total else positions
+    def __init__(self, device: Device, shape: tuple[int, ...], counted: Array, count: int) -> None:
+        self.device, self.shape, self.total, self.count = device, shape, math.prod(shape), count
+        is_all = count == self.total
+        self._positions = None if is_all else device.positions(counted.reshape(-1), count)
 
     def flat(self, array: Array) -> Array:
         """With one row axis."""
@@ -25,7 +24,7 @@ class Rows:
         return rows if self._positions is None else self._positions[rows]
 
     def kept(self, array: Array) -> Array:
-        return self.flat(array)[self.index(slice(None))]
+        return self.flat(array) if self._positions is None else self.flat(array)[self._positions]
 
     def restore(self, kept: Array) -> Array:
         """Per-row values in their places, among zeros."""

@@ -65,6 +65,19 @@ def plan_whole_rows(
     return Tiling(_even(rows, fit), classes, block) if fit >= max(min(rows, fewest), 1) else None
 
 
+def plan_whole_columns(
+    rows: int, classes: int, costs: Costs, workspace: int, fewest: int
+) -> Tiling | None:
+    """Tiles of all rows, each of which finishes its block of the weight gradient.
+
+    None if they would have under `fewest` classes: each reads the hidden states and their gradient.
+    """
+    fit = (workspace - rows * costs.row) // max(rows * costs.logit, 1)
+    if fit < min(classes, fewest):
+        return None
+    return Tiling(max(rows, 1), width := _even(classes, fit), width)
+
+
 def plan_tiles(rows: int, classes: int, costs: Costs, workspace: int) -> Tiling:
     """Tiles about as tall as they are wide, for which matrix products read the least."""
     least = costs.logit + costs.row + costs.block_class + costs.tile_class

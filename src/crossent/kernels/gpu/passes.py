@@ -1,0 +1,135 @@
+"""The launches that some results take. It sees only descriptions of tensors."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from crossent.arrays import leaders
+from crossent.formulas.layers import BLOCK_PEAKS, LAYER, PACKED
+from crossent.formulas.operands import LOGITS, Array, Holds, Kind, Operand, Total, Values
+from crossent.formulas.program import Program, program_for
+from crossent.formulas.schedule import schedule_for
+from crossent.formulas.sides import P
+from crossent.kernels.gpu import layout
+from crossent.kernels.gpu.buffers import Arguments, Buffer
+from crossent.kernels.gpu.frame import Role, Slot, Totals
+from crossent.kernels.gpu.layout import Launch
+from crossent.kernels.stages import Results, run_in_stages
+
+_TYPES = {Holds.WIDE: torch.float64, Holds.INDEX: torch.int64, Holds.FLAG: torch.bool}
+_MOST_TERMS = 1 << 14
+"""For one program to add up. More are first added up in parts."""
+
+
+class Passes:
+    """Logits are given, or are made from a `LAYER` in each kernel that needs them.
+
+    The sweep over a layer's logits can also write them `PACKED` to `out`. Given `BLOCK_PEAKS`,
+    the logits are taken to be such.
+    """
+
+    def __init__(self, out: Buffer | None, processors: int) -> None:
+        self.out, self.processors = out, processors
+        self.launches: list[Launch] = []
+
+    def plan(self, wanted: tuple[Operand, ...], inputs: Values) -> Results:
+        self.packs = PACKED in wanted
+        measures = tuple(result for result in wanted if result.kind is not Kind.KEPT)
+        return run_in_stages(self._plan_rows, self._plan_totals, measures, inputs)
+
+    def _plan_rows(self, program: Program, inputs: Values) -> Results:
+        lead = leaders(inputs)[0]
+        per_row = _allocate(program.per_row, lead.shape[:-1])
+        per_class: Results = {}
+        for result in program.per_class:
+            dtype = inputs[result.like].dtype if result.like in inputs else torch.float32  # type: ignore[index]
+            per_class[result] = self.out or Buffer.dense(dtype, lead.shape, lead.steps)
+        results = per_row | per_class
+        if not math.prod(lead.shape):
+            return results
+
+        launch = self._fit(program, inputs, results)
+        if not program.sweeps or (launch.parts == 1 and LAYER.hidden not in inputs):
+            self.launches.append(launch)
+            return results
+        known = dict(inputs)
+        for sweep in program.sweeps:
+            last = per_row if sweep is program.sweeps[-1] else {}
+            found = _allocate(sweep, lead.shape[:-1]) | last
+            parts = self._gather_in_parts(sweep, known, found)
+            known |= {statistic: found[statistic] for statistic in sweep}
+        results |= {statistic: known[statistic] for statistic in program.statistics}
+        if self.packs:
+            results |= {PACKED: self.out, BLOCK_PEAKS: parts[P.peak]}
+        if per_class:
+            self.launches.append(self._fit(program_for(per_class, known), known, per_class))
+        return results
+
+    def _gather_in_parts(
+        self, sweep: tuple[Operand, ...], inputs: Values, results: Values
+    ) -> Results:
+        """One kernel gathers the statistics of each part, and a second merges them."""
+        *rows, classes = leaders(inputs)[0].shape
+        gathering = program_for(sweep, inputs.keys() - {s.so_far for s in sweep})  # type: ignore[attr-defined]
+        trial = self._fit(gathering, inputs, {})
+        parts = _allocate(sweep, (*rows, trial.parts))
+        packed = {LOGITS: self.out} if self.packs else {}
+        self.launches.append(self._fit(gathering, inputs, parts | packed))
+
+        merging = program_for(results, inputs)
+        arguments = _arguments(merging, inputs, results)
+        arguments = {s: v for s, v in arguments.items() if s.operand.kind is not Kind.FULL}
+        arguments |= {Slot(statistic, Role.PARTS): values for statistic, values in parts.items()}
+        self.launches.append(
+            layout.fit_merging(arguments, merging, tuple(rows), classes, trial.part_classes)
+        )
+        return parts
+
+    def _fit(self, program: Program, inputs: Values, results: Values) -> Launch:
+        first = next(operand for operand in inputs if operand.leads)
+        arguments = _arguments(program, inputs, results)
+        *rows, classes = inputs[first].shape
+        if not program.visits_classes:
+            return layout.fit_merging(arguments, program, tuple(rows), classes, classes)
+        if LAYER.hidden in inputs:
+            arguments.pop(Slot(LOGITS), None)
+            arguments |= {Slot(part): inputs[part] for part in LAYER.parts if part in inputs}
+            return layout.fit_product(arguments, program, self.processors)
+        if BLOCK_PEAKS in inputs:
+            arguments[Slot(P.peak, Role.PARTS)] = inputs[BLOCK_PEAKS]
+        # The first input sets the layout, even of a sweep that reads only the targets.
+        return layout.fit({Slot(first): inputs[first]} | arguments, program, self.processors)
+
+    def _plan_totals(
+        self, terms: Mapping[Total, Buffer], scalars: tuple[Operand, ...], inputs: Values
+    ) -> Results:
+        count = math.prod(next(iter(terms.values())).shape) if terms else 1
+        if count > _MOST_TERMS:
+            part = max(_MOST_TERMS // 4, -(-count // _MOST_TERMS))
+            sums = _allocate(tuple(terms), (-(-count // part),))
+            arguments = _slots(terms, Role.PARTS) | _slots(sums, Role.RESULT)
+            self.launches.append(
+                layout.fit_totals(arguments, Totals(frozenset(terms)), count, part)
+            )
+            return self._plan_totals(sums, scalars, inputs)  # type: ignore[arg-type]
+        results, given = _allocate((*terms, *scalars), ()), frozenset((*inputs, *terms))
+        reads = {*schedule_for(scalars, given).reads, *scalars} & inputs.keys()
+        arguments = _slots({operand: inputs[operand] for operand in sorted(reads)}, Role.INPUT)
+        arguments |= _slots(terms, Role.PARTS) | _slots(results, Role.RESULT)
+        self.launches.append(layout.fit_totals(arguments, Totals(given), count, max(count, 1)))
+        return results
+
+
+def _arguments(program: Program, inputs: Values, results: Values) -> Arguments:
+    given = {operand: inputs[operand] for operand in program.reads}
+    return _slots(given, Role.INPUT) | _slots(results, Role.RESULT)
+
+
+def _slots(values: Mapping[Any, Array], role: Role) -> Arguments:
+    return {Slot(operand, role): value for operand, value in values.items()}
+
+
+def _allocate(results: tuple[Operand, ...], shape: tuple[int, ...]) -> Results:
+    return {r: Buffer.dense(_TYPES.get(r.holds, torch.float32), shape) for r in results}

@@ -1,0 +1,133 @@
+"""A tile whose logits are a matrix product, and never leave the registers unless it packs them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from crossent.formulas.layers import LAYER
+from crossent.formulas.operands import LOGITS, SMOOTHING, Kind, Operand
+from crossent.formulas.rows import COUNTED
+from crossent.formulas.scopes import At, Row
+from crossent.formulas.sides import P
+from crossent.formulas.tile import Point, Summary
+from crossent.kernels.gpu import blocks
+from crossent.kernels.gpu import functions as xp
+from crossent.kernels.gpu.frame import Frame, Role, Slot, Variant
+from crossent.kernels.gpu.source import BOOL, FLOAT32, INT32, Source, State, Value
+from crossent.kernels.gpu.tiles import Block, Merge, RowTile, across
+
+_LOWEST_HALF = -65_504.0
+_FEWEST_TO_HALVE = 8
+"""A run of so many classes is spread over threads."""
+
+
+def block_of(variant: Variant, slot: Slot) -> tuple[int, int] | None:
+    """What the copy engine moves at a time, if it is what moves this argument."""
+    shape = variant.shape
+    if not variant.multiplies:
+        return None
+    if slot.is_full:  # In halves, which leaves shared memory for one more step of the product.
+        return shape.rows, shape.width // 2
+    factors = {LAYER.hidden: shape.rows, LAYER.weight: shape.width}
+    return (factors[slot.operand], blocks.DEPTH) if slot.operand in factors else None
+
+
+def for_each_block(source: Source, variant: Variant, record: Callable[[Frame], None]) -> None:
+    """Programs stay on their processors, and load for the next block while they finish one."""
+    shape = variant.shape
+    rows = _count(source, "size0", shape.rows)
+    parts = _count(source, "classes", shape.width)
+    first, step = (source.value(f"tl.{name}(0)", INT32) for name in ("program_id", "num_programs"))
+
+    def visit(turn: Value, _: State) -> State:
+        # Down a band of rows first, so that the blocks under way share their factors in the cache.
+        index, in_band = first + turn * step, parts * blocks.BAND
+        top, index = index // in_band * blocks.BAND, index % in_band
+        height = xp.minimum(rows - top, blocks.BAND)
+        record(Frame(source, variant, top + index % height, index // height))
+        return {}
+
+    source.loop((rows * parts - first + step - 1) // step, {}, visit, flatten=True)
+
+
+def _count(source: Source, size: str, step: int) -> Value:
+    return source.value(f"tl.cast(({size} + {step - 1}) // {step}, tl.int32)", INT32)
+
+
+class ProductTile(RowTile):
+    """One block of rows and classes. It is its own one point."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self.given[COUNTED] = self.source.constant(1, BOOL)  # The layer has dropped the others.
+        self.indices = self.lanes(self.shape.width)
+        self.corner = frame.first_row.astype(INT32), frame.first_class.astype(INT32)
+        self.inside = self.indices < frame.length.astype(INT32)
+        self.logits = self._multiply()
+        has_bias = Slot(LAYER.bias) in frame.arguments
+        bias: Any = self[LAYER.bias] if has_bias else 0.0
+        if self.shape.edges:  # Past the last class, the copy engine gives weights of 0.
+            self.logits = self.logits + xp.where(self.inside, bias, LOGITS.masked)
+        elif has_bias:
+            self.logits = self.logits + bias
+
+    def _multiply(self) -> Value:
+        source, shape = self.source, self.shape
+        hidden, weight = Slot(LAYER.hidden).name, Slot(LAYER.weight).name
+
+        def add(turn: Value, state: State) -> State:
+            left, right = (
+                source.value(f"{name}.load([{{}}, {{}}])", FLOAT32, start, turn * blocks.DEPTH)
+                for name, start in zip((hidden, weight), self.corner, strict=True)
+            )
+            return {0: source.value("tl.dot({}, {}.T, {})", FLOAT32, left, right, state[0])}
+
+        turns = _count(source, f"{hidden}.shape[1]", blocks.DEPTH)
+        zeros = source.value(f"tl.full(({shape.rows}, {shape.width}), 0, tl.float32)", FLOAT32)
+        return source.value("{}", FLOAT32, source.loop(turns, {0: zeros}, add)[0], per_class=True)
+
+    def __getitem__(self, operand: Operand) -> Value:
+        if operand is LOGITS:
+            return self.logits
+        frame, slot = self.frame, Slot(operand)
+        address = frame.address(slot, frame.along(slot, frame.first_class), self.indices)
+        return frame.load(slot, address, self.inside)
+
+    def is_class(self, index: Value) -> Value:
+        found: Value = self.indices == self.class_index(index)
+        return found
+
+    def pick(self, operand: Operand, index: Value) -> Value:
+        if operand.kind is Kind.PER_CLASS:
+            return super().pick(operand, index)
+        # Halving takes one instruction a class, where a masked sum takes three.
+        found, index, width = self[operand], self.class_index(index), self.shape.width
+        while width > _FEWEST_TO_HALVE:
+            width //= 2
+            found = xp.where(index & width != 0, *reversed(self._halves(found, width)))
+        found = xp.where(self.lanes(width) == index & (width - 1), found, 0.0)
+        return xp.where(index >= 0, across("sum", found), operand.masked)
+
+    def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
+        found = summarise(Block(self, [self]))
+        if (slot := Slot(LOGITS, Role.RESULT)) in self.frame.arguments:
+            gap = P.gap(At(Row(self, frozenset([LOGITS])).knowing(found), self))  # type: ignore[arg-type]
+            if SMOOTHING in self.frame.given:  # It tells a masked class from a far one.
+                gap = xp.where(gap == -math.inf, gap, xp.maximum(gap, _LOWEST_HALF))
+            self._store(slot, gap)
+        return found
+
+    def fill(self, formula: Callable[[Point], Summary]) -> None:
+        for result, value in formula(self).items():
+            self._store(Slot(result, Role.RESULT), value)
+
+    def _store(self, slot: Slot, value: Value) -> None:
+        (row, column), width = self.corner, self.shape.width // 2
+        stored = value.astype(self.frame.arguments[slot].stored)
+        for k, half in enumerate(self._halves(stored, width)):
+            self.source.do(f"{slot.name}.store([{{}}, {{}}], {{}})", row, column + k * width, half)
+
+    def _halves(self, block: Value, width: int) -> list[Value]:
+        text = f"tl.split({{}}.reshape({self.shape.rows}, 2, {width}).permute(0, 2, 1))"
+        both = self.source.value(text, block.dtype, block)
+        return [self.source.value(f"{{}}[{k}]", block.dtype, both) for k in range(2)]
