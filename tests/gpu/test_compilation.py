@@ -1,11 +1,14 @@
 """Every kind of kernel compiles for A100 and H100, to the machine code that it was written for."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 
 import crossent
+from crossent.frameworks.engine import Plan
+from crossent.frameworks.torch.arrays import ARRAYS
 
 pytest.importorskip("triton")
 from gpu_compiler import compile_kernel, loops_of, spilled_bytes
@@ -126,3 +129,36 @@ def test_a_new_row_count_compiles_nothing():
             labels[1] = -100
             crossent.softmax_cross_entropy_and_grad(logits[1:], labels[rows % 2 :][:rows])
     assert len({compiled.hash for _, compiled in kernels}) == len(kernels) // 6
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_fused_layer_fits_an_h100(everything):
+    layer = [torch.empty(size, 256, dtype=torch.bfloat16) for size in (512, 1001)]
+    labels, options = torch.zeros(512, dtype=torch.int64), {}
+    if everything:
+        options = {"label_smoothing": 0.1, "z_loss": 1e-4, "temperature": 0.7}
+        options |= {"bias": torch.empty(1001), "class_weights": torch.ones(1001)}
+    with (
+        compiling(90) as kernels,
+        mock.patch.object(type(ARRAYS), "product", lambda _, a, b, dtype: a @ b),
+    ):
+        differentiate(
+            lambda *a: crossent.linear_cross_entropy_and_stats(*a, **options)[0], *layer, labels
+        )
+        differentiate(crossent.linear_token_stats, *layer, labels, bias=options.get("bias"))
+    products = [compiled for variant, compiled in kernels if variant.multiplies]
+    assert len(products) == 3
+    for compiled in products:
+        assert "wgmma" in compiled.asm["ptx"]
+        assert compiled.metadata.shared <= 227 << 10
+        assert everything or spilled_bytes(compiled) <= 32
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_functions_of_probabilities_compile(capability):
+    p, q = torch.empty(2, ROWS, 1000)
+    with compiling(capability) as kernels, mock.patch.object(Plan, "_explain"):
+        differentiate(crossent.kl_divergence, p, q)
+        differentiate(crossent.information, p.bfloat16(), base=2)
+    assert sum(variant.lead is not None for variant, _ in kernels) == 4
+    assert not any(spilled_bytes(compiled) for _, compiled in kernels)

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 
 import crossent
 from backends.on_torch import choosing
+from crossent.formulas.losses import row_weight
+from crossent.formulas.operands import named
 from crossent.frameworks.torch import devices, modes, ops, triton_trial  # noqa: F401
 from crossent.frameworks.torch.products import TensorDevice
 from launches import Launches
@@ -74,6 +76,22 @@ def test_one_that_works_is_used_and_never_tried_in_a_capture(untried):
         launch.reset_mock()
         check_a_loss(4)
         assert launch.called
+
+
+def test_the_trial_declares_no_second_operand_of_a_name(untried):
+    """An operator finds its operands by name."""
+    logits, labels = torch.randn(4, 9, requires_grad=True), torch.arange(4)
+    check_a_loss(2)
+    assert row_weight() is row_weight(None) is named("weighted_one")
+    loss = torch.compile(crossent.softmax_cross_entropy, backend="aot_eager")(logits, labels)
+    torch.testing.assert_close(loss, F.cross_entropy(logits, labels))
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    logits = torch.randn(4, 9)
+    logits.untyped_storage().resize_(0)
+    with as_gpu(), pytest.raises(ValueError, match="no memory"):
+        crossent.softmax(logits)
 
 
 def test_the_layer_is_kept_out_of_cuda_graphs():

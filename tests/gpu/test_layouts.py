@@ -120,6 +120,17 @@ def test_more_parts_than_a_warp_merges_at_once(device):
     assert_relative(host(crossent.softmax_kl_divergence(p, q)), host(expected), 1e-6)
 
 
+def test_more_rows_than_one_program_adds_up(device):
+    from crossent.kernels.gpu import passes
+
+    logits = normal(device, 4 * 1100 + 3, 2)
+    labels = labels_for(logits)
+    with mock.patch.object(passes, "_MOST_TERMS", 4400):
+        loss = crossent.softmax_cross_entropy(logits, labels, ignore_index=0)
+    expected = reference.softmax_cross_entropy(logits.cpu().double(), labels.cpu(), ignore_index=0)
+    assert_relative(host(loss), host(expected), 1e-6)
+
+
 def test_a_label_beyond_the_last_part_is_nan(device):
     logits = normal(device, 2, 33_000, dtype=torch.bfloat16)
     labels = torch.tensor([33_000, 32_999], device=device)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import crossent
 import reference
 from crossent.formulas.divergence import DIVERGENCE
-from crossent.formulas.layers import LAYER, Q_LAYER, ROW_COUNT
+from crossent.formulas.layers import LAYER, PACKED, Q_LAYER, ROW_COUNT
 from crossent.formulas.losses import reduced, row_loss
 from crossent.formulas.measures import ENTROPY, LOGSUMEXP, SURPRISAL
 from crossent.formulas.operands import CLASS_WEIGHTS, LABELS, SMOOTHING, Z_LOSS
@@ -184,6 +184,11 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
     def multiply(self, left, right, out, add):
         products.append([(m.shape, m.stride(), m.storage_offset()) for m in (left, right, out)])
 
+    def product(left, right, out_dtype=None):
+        out = left.new_empty((len(left), right.shape[1]), dtype=out_dtype)
+        multiply(None, left, right, out, add=False)
+        return out
+
     addresses = itertools.count(1 << 40, 1 << 40)
     with (
         launching_with(lambda *_: counter.counts.update(["kernel"])),
@@ -191,14 +196,16 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
         mock.patch.multiple("crossent.kernels.gpu.calls", address_of=lambda _: next(addresses)),
         mock.patch.object(products_module, "is_hopper", return_value=fuses),
         mock.patch.object(CudaDevice, "multiply", multiply),
+        mock.patch.object(torch, "mm", product),
+        mock.patch.object(torch, "addmm", lambda _, a, b, out, **__: multiply(None, a, b, out, 1)),
         counter,
         PeakMemory() as memory,
     ):
         kept = devices.worth_keeping(inputs, settings, with_logits=True)
-        early = len(kept) == 1 and devices.has_room_for_rows(layer[LAYER.hidden], settings)
+        early = PACKED not in kept and devices.has_room_for_rows(layer[LAYER.hidden], settings)
         wanted = (loss, *(part.gradient for part in layer))
-        if len(kept) > 1:
-            saved = *worth_saving((loss,), (*inputs,), (*layer,)), *kept[:-1]
+        if PACKED in kept:
+            saved = *worth_saving((loss,), (*inputs,), (*layer,)), *kept[:2]
             inputs |= devices.run_linear(saved, inputs, settings)
             wanted = wanted[1:]
         found = devices.run_linear(wanted, inputs, settings._replace(unrounded=early))
@@ -217,7 +224,7 @@ def test_memory_is_an_accumulator_and_the_workspace(hidden, classes, fuses):
         products, extra = dry_run(rows, hidden, classes, None, fuses=fuses)
         assert extra <= 4 * classes * hidden + CudaDevice.default_workspace
         work = sum(left[0].numel() * out[0][1] for left, _, out in products)
-        assert work == (3 - fuses) * rows * hidden * classes
+        assert work == pytest.approx((3 - fuses) * rows * hidden * classes, abs=8 * rows * hidden)
 
 
 @pytest.mark.parametrize("product_type", [None, torch.bfloat16])

@@ -9,17 +9,20 @@ from torch.utils.checkpoint import checkpoint
 
 import crossent
 import reference
-from crossent.frameworks.torch import products
+from crossent.frameworks.torch import engine, products
 from crossent.frameworks.torch.engine import ENGINE
 from crossent.frameworks.torch.products import CudaDevice
 
 ROWS, HIDDEN, CLASSES = 132, 72, 600
 """Each is a little over a whole number of the product's blocks."""
+SMALL = CudaDevice.small_work
 ROUTES = {
-    "whole": {"small_work": CudaDevice.small_work},
-    "kept": {"default_workspace": 1 << 20},
+    "whole": {"small_work": SMALL},
+    "by count": {},
+    "kept": {"default_workspace": 400_000},
     "early": {"default_workspace": 200_000, "fewest_rows": 16},
     "recomputed": {"default_workspace": 100_000},
+    "unfused, whole": {"small_work": SMALL},
     "unfused": {},
 }
 ROUNDING = torch.finfo(torch.bfloat16).eps / 2 * 2**0.5
@@ -43,7 +46,7 @@ def taking(route, device):
 
     with (
         mock.patch.multiple(CudaDevice, **{"small_work": 0} | ROUTES[route]),
-        mock.patch.object(products, "is_hopper", return_value=route != "unfused"),
+        mock.patch.object(products, "is_hopper", return_value="unfused" not in route),
         mock.patch.object(blocks, "_WARPS", 4 if device == "cuda" else 32),  # For speed.
         mock.patch.object(ENGINE, "plans", {}),
         mock.patch.multiple(calls, launcher=note, _kernels={}),
@@ -101,15 +104,40 @@ def check(layer, function=loss_of, **options):
 
 
 @pytest.mark.parametrize(
-    ("route", "multiplies", "packs"),
-    [("whole", 0, 0), ("kept", 1, 1), ("early", 1, 1), ("recomputed", 1, 0), ("unfused", 0, 0)],
+    ("route", "ignored", "expected"),
+    [
+        ("whole", 20, {"given_hidden", "result_logits"}),
+        ("by count", 1, {"given_hidden", "result_logits"}),
+        ("by count", 20, {"given_hidden", "result_logits", "result_out_of_range"}),
+        ("kept", 1, {"given_hidden", "result_logits", "result_out_of_range"}),
+        ("early", 0, {"given_hidden", "result_logits", "result_out_of_range"}),
+        ("recomputed", 0, {"given_hidden", "result_out_of_range"}),
+        ("unfused, whole", 20, set()),
+        ("unfused", 0, {"result_out_of_range"}),
+    ],
 )
-def test_the_plain_loss_takes_its_route(device, route, multiplies, packs):
-    layer, labels = make_layer(device, classes=768)
+def test_the_plain_loss_takes_its_route(device, route, ignored, expected):
+    """These arguments show a kernel that multiplies, one that packs, and one before tiles."""
+    layer, labels = make_layer(device, classes=768 if ignored == 1 else 601)
+    labels[0, :ignored] = -100
     with taking(route, device) as planned:
         check(layer[:2], labels=labels)
-    assert any("given_hidden" in names for names in planned) == multiplies
-    assert any("result_logits" in names for names in planned) == packs
+    assert (
+        set().union(*planned) & {"given_hidden", "result_logits", "result_out_of_range"} == expected
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_loss_with_its_gradients_in_one_call(device, dtype):
+    """Float32 parts are multiplied in bfloat16, as under autocast."""
+    layer, labels = make_layer(device, classes=601)
+    hidden, weight, bias = (part.to(dtype) for part in layer)
+    _, exact = differentiate(exact_loss, map(on_host, layer), labels=labels.cpu())
+    narrow = mock.patch.object(engine, "_autocast_type", return_value=torch.bfloat16)
+    with taking("whole", device), narrow:
+        _, found = crossent.linear_cross_entropy_and_grad(hidden, weight, labels, bias=bias)
+    assert {gradient.dtype for gradient in found} == {dtype}
+    assert relative_errors(found, [3 * gradient for gradient in exact]).max() <= ROUNDING
 
 
 def test_every_option_with_masked_and_far_classes(device, planned):
@@ -136,7 +164,7 @@ def test_packed_logits_give_gradients_as_good_as_float32_ones(device, offset):
     layer[2] += offset
     with taking("kept", device):
         packed = check(layer, labels=labels)
-    with taking("whole", device):
+    with taking("unfused, whole", device):
         assert (packed[:2] <= 1.05 * check(layer, labels=labels)[:2]).all()
 
 
@@ -184,7 +212,7 @@ def test_factors_off_the_alignment(device):
         check(moved, labels=labels)
 
 
-@pytest.mark.parametrize("route", ["whole", "kept"])
+@pytest.mark.parametrize("route", ["whole", "unfused, whole", "kept"])
 def test_kept_logits_outlive_a_backward_pass_and_are_made_again_by_a_checkpoint(device, route):
     layer, labels = make_layer(device)
     labels[0, :9] = -100
@@ -197,7 +225,7 @@ def test_kept_logits_outlive_a_backward_pass_and_are_made_again_by_a_checkpoint(
     torch.testing.assert_close([second, third], [first, first], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("route", ["whole", "kept", "early"])
+@pytest.mark.parametrize("route", ["whole", "unfused, whole", "kept", "early"])
 def test_under_torch_compile(device, route):
     layer, labels = make_layer(device)
     labels[0, :9] = -100
@@ -221,3 +249,18 @@ def test_derivatives_by_the_weights_of_rows_and_classes(device, route):
         _, found = differentiate(weighing(loss_of, labels), parts)
     _, exact = differentiate(weighing(exact_loss, labels.cpu()), map(on_host, parts))
     assert relative_errors(found, exact).max() <= ROUNDING
+
+
+def test_a_whole_layer_runs_in_a_cuda_graph():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    (layer, labels), graph = make_layer("cuda"), torch.cuda.CUDAGraph()
+    fresh = torch.where(labels % 3 == 0, -100, labels.flip(1))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        expected = differentiate(loss_of, layer, labels=fresh)
+    with torch.cuda.graph(graph):
+        found = differentiate(loss_of, layer, labels=labels)
+    labels.copy_(fresh)
+    graph.replay()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

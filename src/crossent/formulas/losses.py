@@ -29,6 +29,7 @@ from crossent.formulas.operands import (
     Kind,
     Measure,
     Operand,
+    declared_once,
     total,
 )
 from crossent.formulas.rows import LABEL_WEIGHT, weighs_labels
@@ -40,7 +41,7 @@ class Cost(Measure):
     """A row's loss before its weight."""
 
 
-@cache
+@declared_once
 def row_loss(
     surprisal: Measure | None, *, smoothed: bool = False, z_loss: bool = False, focal: bool = False
 ) -> Measure:
@@ -115,7 +116,7 @@ HAS_WEIGHT = Measure(
 """What a row adds to a denominator that counts rows."""
 
 
-@cache
+@declared_once
 def row_weight(of_target: Measure | None = None) -> Measure:
     """What a row adds to a mean's denominator. `of_target` is its target's class weight."""
     return _weighted(f"weighted_{(of_target or _ONE).name}", of_target or _ONE)
@@ -137,7 +138,7 @@ def _cancel(weight: Measure, row: Row) -> Array:
     return row.xp.abs(row[total(weight)]) < row[total(_size(weight))] * 2.0**-50
 
 
-@cache
+@declared_once
 def reduced(loss: Measure, by: Operand | None, *, may_cancel: bool = False) -> Measure:
     """The sum of a loss, divided by the sum of a per-row measure, by `NORMALIZER`, or by nothing.
 
@@ -185,7 +186,7 @@ class Fault(Measure):
     rows: Measure | None
 
 
-@cache
+@declared_once
 def fault(rows: Measure | None, weight: Measure | None = None) -> Fault:
     """That a flag is set for a counted row, or that the rows' weights cancel."""
     tests: list[Formula] = []

@@ -5,18 +5,20 @@ a backward pass is spared a sweep by giving it the statistics of the forward pas
 where its operand is given.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
-from functools import cache, cached_property
-from typing import Any, TypeAlias
+from functools import cache, cached_property, wraps
+from typing import Any, TypeAlias, TypeVar, cast
 
 Array: TypeAlias = Any
 """An array of any framework, or a symbolic value inside a kernel."""
 Formula: TypeAlias = Callable[[Any], Array]
 """A function of a `Row`, or of an `At` where it has one value a class."""
 Values: TypeAlias = "Mapping[Operand, Array]"
+Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 _declared: "dict[str, Operand]" = {}
 
@@ -97,6 +99,20 @@ class Measure(Operand):
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Total(Operand):
     of: Operand
+
+
+def declared_once(make: Maker) -> Maker:
+    """`cache`, however the arguments are spelled: an operand's name must stand for one object."""
+    parameters, made = inspect.signature(make), dict[Any, Operand]()
+
+    @wraps(make)
+    def remembered(*arguments: Any, **options: Any) -> Operand:
+        call = parameters.bind(*arguments, **options)
+        call.apply_defaults()
+        key = tuple(call.arguments.values())
+        return made.get(key) or made.setdefault(key, make(*arguments, **options))
+
+    return cast(Maker, cache(remembered))
 
 
 @cache

@@ -14,7 +14,7 @@ from crossent.frameworks.engine import Engine
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Layout, Memory
 from crossent.kernels.cpu.products import CpuDevice
-from crossent.kernels.linear import layer
+from crossent.kernels.linear import routes
 from crossent.kernels.stages import Kernel
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
@@ -119,7 +119,7 @@ class _NumPy(Engine):
         self, recipe: Recipe, wanted: tuple[Operand, ...], inputs: Values, out: Array
     ) -> Kernel:
         if (settings := recipe.linear) is not None:
-            return lambda inputs, out: layer.run(CPU, wanted, inputs, settings)
+            return routes.kernel_for(CPU, wanted, inputs, settings)
         return calls.kernel_for(ARRAYS, wanted, inputs, out)
 
 

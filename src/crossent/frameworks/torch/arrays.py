@@ -19,6 +19,8 @@ from crossent.kernels.cpu.memory import Layout, Memory
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CPU = torch.device("cpu")
+CUBLAS_ALIGNMENT = 64
+"""cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines."""
 _PARALLEL_SUM = 32_768  # From this size on, PyTorch's threads share a sum of all elements.
 
 
@@ -81,11 +83,12 @@ class _Arrays(Memory):
         return logits if bias is None else logits.add_(bias)
 
     def product(self, left: Array, right: Array, dtype: Any) -> Array:
-        if left.dtype == dtype:
+        if left.itemsize > 2:
             return left @ right
-        # For CUDA alone, and matrices alone.
-        found = torch.mm(left.reshape(-1, len(right)), right, out_dtype=torch.float32)
-        return found.view(*left.shape[:-1], -1).to(dtype)
+        found = _narrow_product(
+            left.reshape(-1, len(right)) if left.ndim != 2 else left, right, dtype
+        )
+        return found if left.ndim == 2 else found.view(*left.shape[:-1], -1)
 
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         dtype = self.widest_type(values)
@@ -127,6 +130,23 @@ class _Arrays(Memory):
 
     def copy(self, array: Array) -> Array:
         return array.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _narrow_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """For CUDA alone. A gradient whose rows are padded need not slow it by its odd class count."""
+    (height, depth), (row_step, step) = left.shape, left.stride()
+    if row_step == 1 and height % 8 and not step % CUBLAS_ALIGNMENT:
+        # The rows of the result that the padding makes are cut off.
+        padded = left.as_strided((height + -height % 8, depth), (1, step))
+        return _narrow_product(padded, right, dtype)[:height]
+    odd = depth % CUBLAS_ALIGNMENT
+    if step == 1 and depth % 8 and odd < depth and not row_step % CUBLAS_ALIGNMENT:
+        found = torch.mm(left[:, :-odd], right[:-odd], out_dtype=torch.float32)
+        torch.addmm(found, left[:, -odd:], right[-odd:], out_dtype=found.dtype, out=found)
+        return found.to(dtype)
+    if left.dtype == dtype:
+        return torch.mm(left, right)
+    return torch.mm(left, right, out_dtype=torch.float32).to(dtype)
 
 
 def _stacked(value: Any) -> Any:

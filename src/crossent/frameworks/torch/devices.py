@@ -5,10 +5,10 @@ import math
 import torch
 
 from crossent.arrays import leaders
-from crossent.formulas.layers import ROW_COUNT
+from crossent.formulas.layers import LAYER, PACKED, ROW_COUNT
 from crossent.formulas.operands import Array, Kind, Operand, Values
 from crossent.frameworks.numpy import CPU
-from crossent.frameworks.torch import keeping, modes
+from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.products import (
     CpuTensorDevice,
@@ -20,10 +20,10 @@ from crossent.frameworks.torch.triton_trial import has_gpu_kernels
 from crossent.frameworks.torch.views import as_array, as_tensor
 from crossent.kernels import portable
 from crossent.kernels.cpu import calls
-from crossent.kernels.linear import layer, whole
-from crossent.kernels.linear.budget import allows_accumulator, is_small
+from crossent.kernels.linear import routes
 from crossent.kernels.linear.device import Device
-from crossent.kernels.linear.tiling import LinearSettings
+from crossent.kernels.linear.packing import kept_shape
+from crossent.kernels.linear.tiling import LinearSettings, allows_accumulator
 from crossent.kernels.stages import Kernel, Results
 
 _WORTH_OPEN_BLAS = 1 << 27
@@ -74,46 +74,51 @@ def written_to(out: Array, results: Results) -> Results:
 def linear_kernel_for(
     wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
 ) -> Kernel:
-    if not is_small(device := _device_for(inputs, settings), inputs, settings):
-        return lambda inputs, out: run_linear(wanted, inputs, settings)
-    kernels: list[Kernel] = []
-    factor_type = device.types(leaders(inputs), settings.product_type)[0]
-
-    def run_planned(wanted: tuple[Operand, ...], inputs: Values) -> Results:
-        if not kernels:
-            kernels.append(kernel_for(wanted, inputs))
-        return kernels[0](inputs, None)
-
-    def run_small(inputs: Values, out: Array) -> Results:
-        with torch.no_grad(), modes.without_autocast():
-            return whole.run_small(device, run_planned, wanted, inputs, factor_type)
-
-    return run_small
-
-
-def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> Results:
     device, peers = _device_for(inputs, settings), None
     if settings.shard.group:
         from crossent.frameworks.torch.group import GroupPeers
 
         peers = GroupPeers(settings.shard.group, on_views=device is CPU)
-    if device is CPU:
+
+    def run_on_views(inputs: Values, out: Array) -> Results:
         views = {operand: as_array(value) for operand, value in inputs.items()}
-        results = layer.run(CPU, wanted, views, settings, peers)
+        results = routes.kernel_for(CPU, wanted, views, settings, peers)(views, None)
         return {result: as_tensor(results[result]) for result in wanted}
-    with torch.no_grad(), modes.without_autocast():
-        results = layer.run(device, wanted, inputs, settings, peers)
-    if ROW_COUNT in wanted and ROW_COUNT in results:
-        results[ROW_COUNT] = torch.tensor(results[ROW_COUNT], device="cpu")
-    # A tracer asks for what kernels would keep before it can know that they work.
-    return {r: results[r] if r in results else keeping.blank(r, inputs) for r in wanted}
+
+    if device is CPU:
+        return run_on_views
+    kernel = routes.kernel_for(device, wanted, inputs, settings, peers)
+
+    def run_on_tensors(inputs: Values, out: Array) -> Results:
+        with torch.no_grad(), modes.without_autocast():
+            results = kernel(inputs, None)
+        if ROW_COUNT in wanted and ROW_COUNT in results:
+            results[ROW_COUNT] = torch.tensor(results[ROW_COUNT], device="cpu")
+        # A tracer asks for what kernels would keep before it can know that they work.
+        return {r: results[r] if r in results else blank(r, inputs) for r in wanted}
+
+    return run_on_tensors
+
+
+def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> Results:
+    return linear_kernel_for(wanted, inputs, settings)(inputs, None)
+
+
+def blank(kept: Operand, inputs: Values) -> Array:
+    hidden = inputs[LAYER.hidden]
+    if kept is ROW_COUNT:
+        return hidden.new_empty((), dtype=torch.int64, device="cpu")
+    dtype = torch.float16 if kept is PACKED else torch.float32
+    return hidden.new_empty(kept_shape(kept, inputs), dtype=dtype)
 
 
 def _device_for(inputs: Values, settings: LinearSettings) -> Device:
     factors = leaders(inputs)
     if not has_cpu_kernels(factors[0]):
-        return (CudaDevice if _suits_gpu_kernels(inputs) else TensorDevice)(factors[0].device, run)
-    device = CpuTensorDevice(factors[0].device, run)
+        return (CudaDevice if _suits_gpu_kernels(inputs) else TensorDevice)(
+            factors[0].device, kernel_for
+        )
+    device = CpuTensorDevice(factors[0].device, kernel_for)
     factor_type, sum_type = device.types(factors, settings.product_type)
     is_large = factors[0].numel() * settings.shard.largest > _WORTH_OPEN_BLAS
     return CPU if is_large and factor_type == sum_type and prefers_open_blas() else device
@@ -125,8 +130,7 @@ def worth_keeping(
     if has_cpu_kernels(leaders(inputs)[0]) or not _suits_gpu_kernels(inputs):
         return ()
     device = _device_for(inputs, settings)
-    logits = keeping.logits_to_keep(device, inputs, settings) if with_logits else ()
-    return logits if is_small(device, inputs, settings) else (*logits, ROW_COUNT)
+    return routes.worth_keeping(device, inputs, settings, with_logits=with_logits)
 
 
 def has_room_for_rows(hidden: Array, settings: LinearSettings) -> bool:

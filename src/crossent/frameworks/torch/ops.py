@@ -13,7 +13,7 @@ from crossent.arrays import leaders
 from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values, named
 from crossent.formulas.picks import IDS
 from crossent.formulas.scopes import BY_CLASS
-from crossent.frameworks.torch import devices, keeping
+from crossent.frameworks.torch import devices
 from crossent.frameworks.torch.arrays import ARRAYS, allocate_like
 from crossent.kernels.linear.tiling import LinearSettings, Shard
 from crossent.kernels.stages import Results
@@ -84,7 +84,7 @@ def _shapes(*call: Any) -> list[Tensor]:
 
     def empty(result: Operand) -> Array:
         if result.kind is Kind.KEPT:
-            return keeping.blank(result, inputs)
+            return devices.blank(result, inputs)
         dtype = ARRAYS.result_type(result, inputs)
         if (
             is_linear

@@ -8,11 +8,11 @@ import torch
 
 from crossent.arrays import Arrays, is_number
 from crossent.formulas.operands import FIRST_CLASS, LOGITS, Array, Kind, Operand, Values
-from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.frameworks.torch.arrays import ARRAYS, CUBLAS_ALIGNMENT
 from crossent.kernels.cpu.memory import dense_steps
 from crossent.kernels.cpu.products import CpuDevice
 from crossent.kernels.linear.tiling import blocks_of, spans
-from crossent.kernels.stages import Results
+from crossent.kernels.stages import Kernel, Results
 
 _PARTS = 8
 
@@ -34,8 +34,14 @@ class TensorDevice:
     product_elements = 1 << 25
     """The most of a 16-bit result that is held before it is widened."""
 
-    def __init__(self, device: torch.device, run: Callable[..., Results]) -> None:
-        self._device, self._run = device, run
+    def __init__(self, device: torch.device, kernel_for: Callable[..., Kernel]) -> None:
+        self._device, self._kernel_for = device, kernel_for
+
+    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values) -> Kernel:
+        return self._kernel_for(wanted, inputs)
+
+    def _run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Results:
+        return self._kernel_for(wanted, inputs, out)(inputs, out)
 
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
         """The portable formulas hold some 16 arrays of their input's size: so, in parts."""
@@ -130,14 +136,13 @@ def prefers_open_blas() -> bool:
 class CudaDevice(TensorDevice):
     """The Triton kernels between cuBLAS products, whose 16-bit factors give float32 results."""
 
-    # cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines.
-    alignment = 64
+    alignment = CUBLAS_ALIGNMENT
     rounds = False
     temporaries = 0
     small_work, small_depth = 1 << 36, 1024
 
-    def __init__(self, device: torch.device, run: Callable[..., Results]) -> None:
-        super().__init__(device, run)
+    def __init__(self, device: torch.device, kernel_for: Callable[..., Kernel]) -> None:
+        super().__init__(device, kernel_for)
         self.fuses = is_hopper(device)
 
     def positions(self, flags: Array, count: int) -> Array:

@@ -9,7 +9,7 @@ from crossent.formulas.operands import LOGITS, Array, Kind, Measure, Operand, Va
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Memory
 from crossent.kernels.linear.tiling import blocks_of
-from crossent.kernels.stages import Results
+from crossent.kernels.stages import Kernel, Results
 
 _PIECE_ELEMENTS = 1 << 20
 _COPY = Measure("copy", Kind.FULL, value=lambda at: at[LOGITS])
@@ -30,6 +30,9 @@ class CpuDevice:
 
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
         return calls.run(self._memory, wanted, inputs, out)
+
+    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values) -> Kernel:
+        return calls.kernel_for(self._memory, wanted, inputs, None)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
         # 16-bit products are slower than float32 ones on most processors.

@@ -9,7 +9,7 @@ LINE_VECTORS = 8
 """In a line of the cache."""
 WARP = 32
 
-DEPTH, STAGES = 64, 4
+DEPTH, STAGES = 64, 3
 """Of the hidden axis, how much a step of a product takes; and how many steps are being loaded."""
 BAND = 16
 """The blocks of rows whose products with one block of classes are made in a run."""
@@ -96,12 +96,12 @@ def for_adjacent_classes(
 
     # A row's bytes for each warp, and the most warps: the fastest on an H100.
     if not fills:  # Enough work to pay for merging the warps' statistics.
-        share, most = 16 << 10, 8
+        share, most = 14 << 10, 8
     elif gathers:  # The rows under way should fit the L2 cache, from which they are read again.
-        share, most = 4 << 10, 16
+        share, most = 2048 * itemsize, 16
         points *= 2 if light and itemsize == 2 and classes > 100_000 else 1
     else:  # With 32 warps a thread has 64 registers, which only the lightest kernels can do with.
-        share, most = 2 << 10, 32 if light and itemsize == 2 else 16
+        share, most = 2 << 10, 8 if itemsize == 4 else 32 if light else 16
     strips = min(_power_below(classes * itemsize // share), most)
     warps = strips if strips > 1 else _WARPS
     rows = warps * WARP // (lanes * strips)

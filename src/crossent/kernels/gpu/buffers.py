@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -17,6 +18,8 @@ class Buffer:
     steps: tuple[int, ...]
     is_aligned: bool = True
     """Whether it starts at a whole vector."""
+    base: "Buffer | None" = None
+    """The one whose memory it has."""
 
     @classmethod
     def of(cls, tensor: Tensor, is_aligned: bool) -> Self:
@@ -27,7 +30,10 @@ class Buffer:
         """With its axes in the order of the steps `like`."""
         return cls(dtype, shape, tuple(dense_steps(shape, like)))
 
-    @property
+    def view(self, dtype: torch.dtype, shape: tuple[int, ...]) -> "Buffer":
+        return Buffer(dtype, shape, self.steps, self.is_aligned, self.base or self)
+
+    @cached_property
     def span(self) -> int:
         """The bytes from its first element to the end of its last."""
         steps = zip(self.shape, self.steps, strict=True)
@@ -37,6 +43,8 @@ class Buffer:
 
 class Number:
     """Stands for an option's value."""
+
+    base = None
 
 
 Described = Buffer | Number

@@ -93,16 +93,18 @@ class _Script:
         self.to_out = [result for result in call.wanted if found[result] is target]
         fresh = {result: found[result] for result in call.wanted if result not in self.to_out}
         self.allocators = [(result, _allocator(one, device)) for result, one in fresh.items()]
-        order = [*self.given, *numbers, *fresh.values()]
+        order = [*self.given, *numbers, *(one.base or one for one in fresh.values())]
         self.offsets, size = list[int](), 0
-        for buffer in (value for launch in passes.launches for value in launch.values):
+        for buffer in (
+            value.base or value for launch in passes.launches for value in launch.values
+        ):
             if isinstance(buffer, Buffer) and buffer not in order:
                 order.append(buffer)
                 self.offsets.append(size)
                 size += buffer.span + -buffer.span % _SCRATCH_ALIGNMENT
         self.allocate_scratch = _allocator(Buffer.dense(torch.uint8, (size,)), device)
         self.launches = [
-            (launcher(launch, device), [*map(order.index, launch.values)])
+            (launcher(launch, device), [order.index(v.base or v) for v in launch.values])
             for launch in passes.launches
         ]
 
@@ -134,6 +136,9 @@ class _Script:
 
 def _allocator(buffer: Buffer, device: torch.device) -> Callable[[], Tensor]:
     layout = buffer.shape, buffer.steps
+    if buffer.base is not None:
+        allocate = _allocator(buffer.base, device)
+        return lambda: allocate().as_strided(*layout)
     return partial(torch.empty_strided, *layout, dtype=buffer.dtype, device=device)
 
 

@@ -13,19 +13,22 @@ from crossent.formulas.rows import counted
 from crossent.formulas.scopes import Row
 from crossent.formulas.statistics import PeakIndex, learn, merge
 from crossent.kernels.gpu.frame import NUMBER, TYPES, Frame, Role, Slot, Totals, Variant
-from crossent.kernels.gpu.product import ProductTile, for_each_block
+from crossent.kernels.gpu.product import for_each_block
 from crossent.kernels.gpu.source import INT32, INT64, Source
 from crossent.kernels.gpu.tiles import ClassTile, PartsTile, RowTile, TotalsTile
 
 
 def kernel_source(variant: Variant) -> str:
-    source = Source()
-    record: Any = _record_totals if isinstance(variant.job, Totals) else _record_program
-    if variant.multiplies:
-        for_each_block(source, variant, partial(record, variant.job))
+    source, job = Source(), variant.job
+    ids = [source.value(f"tl.program_id({axis})", INT32) for axis in (0, 1)]
+    if isinstance(job, Totals):
+        _record_totals(job, Frame(source, variant, *ids))
+    elif variant.multiplies:
+        for_each_block(source, variant, partial(_record_program, job))
+    elif variant.lead is not None:
+        _record_program(job, ClassTile(Frame(source, variant, *ids), fills=bool(job.per_class)))
     else:
-        ids = (source.value(f"tl.program_id({axis})", INT32) for axis in (0, 1))
-        record(variant.job, Frame(source, variant, *ids))
+        _record_program(job, (PartsTile if job.sweeps else RowTile)(Frame(source, variant, *ids)))
     parameters = [
         slot.name + f": tl.{TYPES[slot.operand.holds]}" * (stored == NUMBER)
         for slot, stored, *_ in variant.arguments
@@ -34,15 +37,8 @@ def kernel_source(variant: Variant) -> str:
     return f"def crossent_rows({', '.join(parameters)}):\n{source.text()}"
 
 
-def _record_program(program: Program, frame: Frame) -> None:
-    tile: Any
-    if frame.lead is None:
-        tile = PartsTile(frame) if program.sweeps else RowTile(frame)
-    elif frame.lead.is_full:
-        tile = ClassTile(frame, fills=bool(program.per_class))
-    else:
-        tile = ProductTile(frame)
-    row = Row(tile, program.given)
+def _record_program(program: Program, tile: Any) -> None:
+    frame, row = tile.frame, Row(tile, program.given)
     if (counts := counted(row)) is not None:
         tile.read = tile.read & counts
     if isinstance(tile, PartsTile):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from crossent.arrays import leaders
-from crossent.formulas.layers import BLOCK_PEAKS, LAYER, PACKED
+from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, LAYER, PACKED
 from crossent.formulas.operands import LOGITS, Array, Holds, Kind, Operand, Total, Values
 from crossent.formulas.program import Program, program_for
 from crossent.formulas.schedule import schedule_for
@@ -24,10 +24,9 @@ _MOST_TERMS = 1 << 14
 
 
 class Passes:
-    """Logits are given, or are made from a `LAYER` in each kernel that needs them.
+    """Logits are given, or else `PACKED`, or are made from a `LAYER` by the kernel that needs them.
 
-    The sweep over a layer's logits can also write them `PACKED` to `out`. Given `BLOCK_PEAKS`,
-    the logits are taken to be such.
+    One that sweeps a layer's logits packs them, if they are wanted so or a result is filled next.
     """
 
     def __init__(self, out: Buffer | None, processors: int) -> None:
@@ -35,17 +34,17 @@ class Passes:
         self.launches: list[Launch] = []
 
     def plan(self, wanted: tuple[Operand, ...], inputs: Values) -> Results:
-        self.packs = PACKED in wanted
+        self.keeps = PACKED in wanted
+        if LAYER.hidden in inputs:
+            shape = *inputs[LAYER.hidden].shape[:-1], inputs[LAYER.weight].shape[0]
+            inputs = {LOGITS: Buffer(torch.bfloat16, shape, (0,) * len(shape)), **inputs}
         measures = tuple(result for result in wanted if result.kind is not Kind.KEPT)
         return run_in_stages(self._plan_rows, self._plan_totals, measures, inputs)
 
     def _plan_rows(self, program: Program, inputs: Values) -> Results:
         lead = leaders(inputs)[0]
         per_row = _allocate(program.per_row, lead.shape[:-1])
-        per_class: Results = {}
-        for result in program.per_class:
-            dtype = inputs[result.like].dtype if result.like in inputs else torch.float32  # type: ignore[index]
-            per_class[result] = self.out or Buffer.dense(dtype, lead.shape, lead.steps)
+        per_class = {result: self.out or _full(result, inputs) for result in program.per_class}
         results = per_row | per_class
         if not math.prod(lead.shape):
             return results
@@ -54,28 +53,30 @@ class Passes:
         if not program.sweeps or (launch.parts == 1 and LAYER.hidden not in inputs):
             self.launches.append(launch)
             return results
-        known = dict(inputs)
+        known, packed = dict(inputs), Results()
+        if self.keeps:
+            results[PACKED] = self.out or _padded(torch.float16, lead.shape)
+        if LAYER.hidden in inputs and (room := results.get(PACKED, results.get(LOGITS.gradient))):
+            packed[LOGITS] = known[PACKED] = room.view(torch.float16, lead.shape)
         for sweep in program.sweeps:
             last = per_row if sweep is program.sweeps[-1] else {}
             found = _allocate(sweep, lead.shape[:-1]) | last
-            parts = self._gather_in_parts(sweep, known, found)
+            parts = self._gather_in_parts(sweep, known, found, packed)
             known |= {statistic: found[statistic] for statistic in sweep}
-        results |= {statistic: known[statistic] for statistic in program.statistics}
-        if self.packs:
-            results |= {PACKED: self.out, BLOCK_PEAKS: parts[P.peak]}
+            if packed:
+                results[BLOCK_PEAKS] = known[BLOCK_PEAKS] = parts[P.peak]
         if per_class:
             self.launches.append(self._fit(program_for(per_class, known), known, per_class))
-        return results
+        return results | {statistic: known[statistic] for statistic in program.statistics}
 
     def _gather_in_parts(
-        self, sweep: tuple[Operand, ...], inputs: Values, results: Values
+        self, sweep: tuple[Operand, ...], inputs: Values, results: Values, packed: Results
     ) -> Results:
         """One kernel gathers the statistics of each part, and a second merges them."""
         *rows, classes = leaders(inputs)[0].shape
         gathering = program_for(sweep, inputs.keys() - {s.so_far for s in sweep})  # type: ignore[attr-defined]
         trial = self._fit(gathering, inputs, {})
         parts = _allocate(sweep, (*rows, trial.parts))
-        packed = {LOGITS: self.out} if self.packs else {}
         self.launches.append(self._fit(gathering, inputs, parts | packed))
 
         merging = program_for(results, inputs)
@@ -93,12 +94,13 @@ class Passes:
         *rows, classes = inputs[first].shape
         if not program.visits_classes:
             return layout.fit_merging(arguments, program, tuple(rows), classes, classes)
-        if LAYER.hidden in inputs:
+        if PACKED in inputs and not program.sweeps:
+            arguments[Slot(LOGITS)] = inputs[PACKED].view(torch.float16, inputs[LOGITS].shape)
+            arguments[Slot(P.peak, Role.PARTS)] = inputs[BLOCK_PEAKS]
+        elif LAYER.hidden in inputs:
             arguments.pop(Slot(LOGITS), None)
             arguments |= {Slot(part): inputs[part] for part in LAYER.parts if part in inputs}
             return layout.fit_product(arguments, program, self.processors)
-        if BLOCK_PEAKS in inputs:
-            arguments[Slot(P.peak, Role.PARTS)] = inputs[BLOCK_PEAKS]
         # The first input sets the layout, even of a sweep that reads only the targets.
         return layout.fit({Slot(first): inputs[first]} | arguments, program, self.processors)
 
@@ -120,6 +122,18 @@ class Passes:
         arguments |= _slots(terms, Role.PARTS) | _slots(results, Role.RESULT)
         self.launches.append(layout.fit_totals(arguments, Totals(given), count, max(count, 1)))
         return results
+
+
+def _full(result: Operand, inputs: Values) -> Buffer:
+    lead: Buffer = leaders(inputs)[0]
+    if LAYER.hidden in inputs:
+        return _padded(lead.dtype, lead.shape).view(lead.dtype, lead.shape)
+    dtype = inputs[result.like].dtype if result.like and result.like in inputs else torch.float32
+    return Buffer.dense(dtype, lead.shape, lead.steps)
+
+
+def _padded(dtype: torch.dtype, shape: tuple[int, ...]) -> Buffer:
+    return Buffer.dense(dtype, (shape[0], shape[1] + -shape[1] % BLOCK))
 
 
 def _arguments(program: Program, inputs: Values, results: Values) -> Arguments:

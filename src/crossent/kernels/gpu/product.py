@@ -6,14 +6,14 @@ from typing import Any
 
 from crossent.formulas.layers import LAYER
 from crossent.formulas.operands import LOGITS, SMOOTHING, Kind, Operand
-from crossent.formulas.rows import COUNTED
 from crossent.formulas.scopes import At, Row
 from crossent.formulas.sides import P
 from crossent.formulas.tile import Point, Summary
 from crossent.kernels.gpu import blocks
 from crossent.kernels.gpu import functions as xp
+from crossent.kernels.gpu.blocks import Shape
 from crossent.kernels.gpu.frame import Frame, Role, Slot, Variant
-from crossent.kernels.gpu.source import BOOL, FLOAT32, INT32, Source, State, Value
+from crossent.kernels.gpu.source import FLOAT32, INT32, Source, State, Value
 from crossent.kernels.gpu.tiles import Block, Merge, RowTile, across
 
 _LOWEST_HALF = -65_504.0
@@ -32,22 +32,46 @@ def block_of(variant: Variant, slot: Slot) -> tuple[int, int] | None:
     return (factors[slot.operand], blocks.DEPTH) if slot.operand in factors else None
 
 
-def for_each_block(source: Source, variant: Variant, record: Callable[[Frame], None]) -> None:
+def for_each_block(
+    source: Source, variant: Variant, record: Callable[["ProductTile"], None]
+) -> None:
     """Programs stay on their processors, and load for the next block while they finish one."""
     shape = variant.shape
-    rows = _count(source, "size0", shape.rows)
-    parts = _count(source, "classes", shape.width)
+    rows, parts = _count(source, "size0", shape.rows), _count(source, "classes", shape.width)
     first, step = (source.value(f"tl.{name}(0)", INT32) for name in ("program_id", "num_programs"))
 
-    def visit(turn: Value, _: State) -> State:
-        # Down a band of rows first, so that the blocks under way share their factors in the cache.
-        index, in_band = first + turn * step, parts * blocks.BAND
+    def place(index: Value) -> tuple[Value, Value]:
+        """Down a band of rows first, so that the blocks under way share factors in the cache."""
+        in_band = parts * blocks.BAND
         top, index = index // in_band * blocks.BAND, index % in_band
         height = xp.minimum(rows - top, blocks.BAND)
-        record(Frame(source, variant, top + index % height, index // height))
-        return {}
+        return top + index % height, index // height
 
-    source.loop((rows * parts - first + step - 1) // step, {}, visit, flatten=True)
+    def visit(turn: Value, state: State) -> State:
+        logits = _multiply(source, shape, *place(first + turn * step))
+        # Counted apart, or Triton would carry all that follows from it through the product's loop.
+        index = state["last"] + step
+        record(ProductTile(Frame(source, variant, *place(index)), logits))
+        return {"last": index}
+
+    turns = (rows * parts - first + step - 1) // step
+    source.loop(turns, {"last": first - step}, visit, flatten=True)
+
+
+def _multiply(source: Source, shape: Shape, rows: Value, part: Value) -> Value:
+    hidden, weight = Slot(LAYER.hidden).name, Slot(LAYER.weight).name
+    starts = {hidden: rows * shape.rows, weight: part * shape.width}
+
+    def add(turn: Value, state: State) -> State:
+        left, right = (
+            source.value(f"{name}.load([{{}}, {{}}])", FLOAT32, start, turn * blocks.DEPTH)
+            for name, start in starts.items()
+        )
+        return {"sum": source.value("tl.dot({}, {}.T, {})", FLOAT32, left, right, state["sum"])}
+
+    zeros = source.value(f"tl.full(({shape.rows}, {shape.width}), 0, tl.float32)", FLOAT32)
+    state = source.loop(_count(source, f"{hidden}.shape[1]", blocks.DEPTH), {"sum": zeros}, add)
+    return source.value("{}", FLOAT32, state["sum"], per_class=True)
 
 
 def _count(source: Source, size: str, step: int) -> Value:
@@ -57,34 +81,18 @@ def _count(source: Source, size: str, step: int) -> Value:
 class ProductTile(RowTile):
     """One block of rows and classes. It is its own one point."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Frame, product: Value) -> None:
         super().__init__(frame)
-        self.given[COUNTED] = self.source.constant(1, BOOL)  # The layer has dropped the others.
         self.indices = self.lanes(self.shape.width)
         self.corner = frame.first_row.astype(INT32), frame.first_class.astype(INT32)
         self.inside = self.indices < frame.length.astype(INT32)
-        self.logits = self._multiply()
+        self.logits = product
         has_bias = Slot(LAYER.bias) in frame.arguments
         bias: Any = self[LAYER.bias] if has_bias else 0.0
         if self.shape.edges:  # Past the last class, the copy engine gives weights of 0.
             self.logits = self.logits + xp.where(self.inside, bias, LOGITS.masked)
         elif has_bias:
             self.logits = self.logits + bias
-
-    def _multiply(self) -> Value:
-        source, shape = self.source, self.shape
-        hidden, weight = Slot(LAYER.hidden).name, Slot(LAYER.weight).name
-
-        def add(turn: Value, state: State) -> State:
-            left, right = (
-                source.value(f"{name}.load([{{}}, {{}}])", FLOAT32, start, turn * blocks.DEPTH)
-                for name, start in zip((hidden, weight), self.corner, strict=True)
-            )
-            return {0: source.value("tl.dot({}, {}.T, {})", FLOAT32, left, right, state[0])}
-
-        turns = _count(source, f"{hidden}.shape[1]", blocks.DEPTH)
-        zeros = source.value(f"tl.full(({shape.rows}, {shape.width}), 0, tl.float32)", FLOAT32)
-        return source.value("{}", FLOAT32, source.loop(turns, {0: zeros}, add)[0], per_class=True)
 
     def __getitem__(self, operand: Operand) -> Value:
         if operand is LOGITS:

@@ -1,17 +1,13 @@
 """The types of one call of a linear function, and the tiles that fit its workspace."""
 
-import math
-
-from crossent.arrays import leaders
-from crossent.formulas.layers import BLOCK, LAYER, PACKED, layers_in
-from crossent.formulas.operands import Kind, Operand, Values
-from crossent.formulas.picks import IDS
+from crossent.formulas.layers import BLOCK, PACKED, layers_in
+from crossent.formulas.operands import Operand, Values
 from crossent.kernels.linear.device import Device
-from crossent.kernels.linear.packing import can_fuse
 from crossent.kernels.linear.tiling import (
     Costs,
     LinearSettings,
     Tiling,
+    allows_accumulator,
     plan_tiles,
     plan_whole_columns,
     plan_whole_rows,
@@ -31,10 +27,10 @@ class Budget:
         by: tuple[Operand, ...],
         settings: LinearSettings,
         *,
-        may_fuse: bool = True,
+        fuses: bool = False,
     ) -> None:
         """`by` are the parts of the layers whose gradients are wanted."""
-        self.device, self.layers = device, layers_in(inputs)
+        self.device, self.layers, self.fuses = device, layers_in(inputs), fuses
         self.classes = -(-settings.shard.largest // device.alignment) * device.alignment
         self.workspace = settings.workspace or device.default_workspace
         weights = [inputs[layer.weight] for layer in self.layers]
@@ -51,7 +47,7 @@ class Budget:
         )
         # Under autocast, one narrow copy of a weight spares converting it for every product.
         self.narrows_weights = roomy and factor_size < min(w.itemsize for w in weights)
-        self.converts = not self.narrows_weights and not all(
+        self.converts = not (self.narrows_weights or fuses) and not all(
             device.is_operand(weight, self.factor_type) for weight in weights
         )
         rounded = [inputs[layer.weight] for layer in self.layers if layer.weight in by]
@@ -67,10 +63,7 @@ class Budget:
             tile_class=sum(w.shape[1] * sum_size for w in rounded if w.dtype != self.sum_type),
         )
         self._sums_whole_weights = roomy or not self.costs.tile_class
-
-        self.fuses = may_fuse and not self.converts
-        self.fuses = self.fuses and can_fuse(device, inputs, settings, self.factor_type)
-        if self.fuses:  # A tile is its gradient, or else only the statistics of its blocks.
+        if fuses:  # A tile is its gradient, or else only the statistics of its blocks.
             self.costs = self.costs._replace(logit=factor_size if by else 1, row=_ROW_OVERHEAD)
             self.workspace //= _SHARE_BESIDE_KEPT if PACKED in inputs else 1
 
@@ -95,26 +88,3 @@ class Budget:
             width = tiling.classes + -tiling.classes % BLOCK
             return Tiling(tiling.rows, width, width)
         return Tiling(tiling.rows, self.aligned(tiling.classes), self.aligned(tiling.block))
-
-
-def is_small(device: Device, inputs: Values, settings: LinearSettings) -> bool:
-    """Whether to multiply a layer whole, as it is."""
-    hidden, xp = inputs[LAYER.hidden], device.arrays.xp
-    logits = math.prod(hidden.shape[:-1]) * settings.shard.all_classes
-    if settings.shard.group or IDS in inputs or not logits * hidden.shape[-1] > 0:
-        return False
-    factor_type, sum_type = device.types(leaders(inputs), settings.product_type)
-    parts = [value for operand, value in inputs.items() if operand.kind is Kind.LAYER]
-    is_plain = factor_type == sum_type and all(part.dtype == sum_type for part in parts)
-    return (
-        logits * max(hidden.shape[-1], device.small_depth) <= device.small_work
-        and 4 * logits * sum_type.itemsize <= (settings.workspace or device.default_workspace)
-        # The gradient of float16 factors needs scaling.
-        and (is_plain or (not device.rounds and factor_type not in (sum_type, xp.float16)))
-    )
-
-
-def allows_accumulator(settings: LinearSettings, hidden_size: int) -> bool:
-    """Whether a weight may have a full-size float32 twin. A small workspace asks for none."""
-    size = 4 * settings.shard.largest * hidden_size
-    return settings.workspace is None or size <= settings.workspace

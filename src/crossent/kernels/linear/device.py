@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from crossent.arrays import Arrays
 from crossent.formulas.operands import Array, Operand, Values
-from crossent.kernels.stages import Results
+from crossent.kernels.stages import Kernel, Results
 
 
 class Device(Protocol):
@@ -28,6 +28,9 @@ class Device(Protocol):
     """How many arrays of a tile's size `run` may hold, for each of its inputs."""
 
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results: ...
+
+    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values) -> Kernel:
+        """`run`, for any inputs that have the layouts of these."""
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
         """The type of the factors of matrix products, and that of their results."""

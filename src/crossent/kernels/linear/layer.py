@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from crossent.arrays import is_number, leaders
+from crossent.arrays import is_number
 from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, LAYER, PACKED, ROW_COUNT, Layer, as_logits
 from crossent.formulas.operands import (
     CLASS_WEIGHTS,
@@ -33,8 +33,7 @@ from crossent.formulas.picks import IDS
 from crossent.formulas.program import Program
 from crossent.formulas.rows import COUNTED, LABEL_WEIGHT, OUT_OF_RANGE
 from crossent.kernels import portable
-from crossent.kernels.linear import whole
-from crossent.kernels.linear.budget import Budget, is_small
+from crossent.kernels.linear.budget import Budget
 from crossent.kernels.linear.device import Device, Peers
 from crossent.kernels.linear.packing import in_vectors, kept_shape
 from crossent.kernels.linear.picked import Picked
@@ -50,15 +49,12 @@ def run(
     wanted: tuple[Operand, ...],
     inputs: Values,
     settings: LinearSettings,
-    peers: Peers | None = None,
+    peers: Peers | None,
+    *,
+    fuses: bool,
 ) -> Results:
-    """A gradient by the class weights comes back summed over the rows."""
-    if is_small(device, inputs, settings):
-        factor_type = device.types(leaders(inputs), settings.product_type)[0]
-        with np.errstate(all="ignore"):
-            return whole.run_small(device, device.run, wanted, inputs, factor_type)
     by = tuple(one.by for one in wanted if isinstance(one, Gradient) and one.kind is Kind.LAYER)
-    budget = Budget(device, inputs, by, settings, may_fuse=CLASS_WEIGHTS.gradient not in wanted)
+    budget = Budget(device, inputs, by, settings, fuses=fuses)
     shape = (*inputs[LAYER.hidden].shape[:-1], settings.shard.all_classes)
     given = {layer.side.logits: device.stand_in(shape, budget.sum_type) for layer in budget.layers}
     given |= {o: v for o, v in inputs.items() if o.kind not in (Kind.LAYER, Kind.KEPT)}
@@ -124,9 +120,7 @@ class _Job:
             if operand.kind is Kind.SCALAR or is_number(value):
                 self.uniform[operand] = value
             elif operand.kind is Kind.PER_ROW:
-                if value.shape != self.rows.shape:
-                    value = self.device.arrays.xp.broadcast_to(value, self.rows.shape)
-                self.per_row[operand] = self.rows.kept(value)
+                self.per_row[operand] = self.rows.of(operand, value)
         self.program, count = program, self.rows.count
         self.statistics: Results = {
             s: self.device.empty((count,), self.device.arrays.result_type(s, self.known))
@@ -138,7 +132,6 @@ class _Job:
         # With whole rows, one product serves all the sweeps and the gradient.
         revisits = len(program.sweeps) + bool(program.per_class) > 1
         tiling = self.budget.whole_rows(count) if revisits else None
-        self.is_packed = self.budget.fuses and PACKED in self.inputs and not program.sweeps
         found: Results = {ROW_COUNT: count}
         if self.budget.fuses and PACKED in wanted:
             found |= self._keep()
@@ -162,7 +155,7 @@ class _Job:
     def _forward(self, whole_rows: Tiling | None) -> None:
         budget = self.budget
         if self.program.per_class:
-            budget = Budget(self.device, self.inputs, (), self.settings, may_fuse=budget.fuses)
+            budget = Budget(self.device, self.inputs, (), self.settings, fuses=budget.fuses)
         tiling = whole_rows or budget.tiles(self.rows.count)
         products = Products(budget, tiling, self.parts)
         blocks = spans(self.classes, tiling.classes)
@@ -177,21 +170,15 @@ class _Job:
         """The forward pass as one tile, whose packed logits are results."""
         device, rows, classes = self.device, slice(0, self.rows.count), slice(0, self.classes)
         packed = device.empty(kept_shape(PACKED, self.inputs), device.arrays.xp.float16)
+        peaks = device.empty(kept_shape(BLOCK_PEAKS, self.inputs), self.budget.sum_type)
         if rows.stop:
-            tile = self._tile(None, self._hidden(rows), rows, classes)
-            peaks = self._pack(rows, tile, packed[rows, classes])[BLOCK_PEAKS]
-            if rows.stop == self.rows.total:
-                return {PACKED: packed, BLOCK_PEAKS: peaks}
-        padded = device.empty(kept_shape(BLOCK_PEAKS, self.inputs), self.budget.sum_type)
-        padded[rows] = peaks if rows.stop else 0.0
-        return {PACKED: packed, BLOCK_PEAKS: padded}
-
-    def _pack(self, rows: slice, tile: Values, room: Array) -> Results:
-        """The tile with its statistics, and with packed logits in place of its layer."""
-        found = self.device.run((*self.statistics, PACKED, BLOCK_PEAKS), tile, room)
-        self._store(rows, found)
-        options = {o: value for o, value in tile.items() if o.kind is not Kind.LAYER}
-        return options | {LOGITS: found.pop(PACKED)} | found
+            tile = self._fused_tile(self._hidden(rows), rows, classes) | self._options(
+                rows, classes
+            )
+            found = device.run((*self.statistics, PACKED, BLOCK_PEAKS), tile, packed[rows])
+            self._store(rows, found)
+            peaks[rows] = found[BLOCK_PEAKS]
+        return {PACKED: packed, BLOCK_PEAKS: peaks}
 
     def _gather(self, rows: slice, tiles: Callable[[], Iterable[Values]]) -> Results:
         """The statistics of some rows, from all their tiles. They are also stored."""
@@ -263,14 +250,11 @@ class _Job:
         hidden = self._hidden(rows)
         tile = self._tile(products, hidden, rows, classes)
         missing: tuple[Operand, ...] = tuple(s for s in self.statistics if s not in tile)
-        if missing and self.budget.fuses:  # The gradient then overwrites the packed logits.
-            room = products.room_for_gradient(tile[LOGITS]).view(self.device.arrays.xp.float16)
-            tile, missing = self._pack(rows, tile, room), ()
-        elif missing and (self.peers is not None or len(self.program.per_class) > 1):
+        if missing and (self.peers is not None or len(self.program.per_class) > 1):
             tile, missing = {**tile, **self._gather(rows, lambda: [tile])}, ()
         for result in self.program.per_class:
             is_logits = result.kind is Kind.FULL
-            room = products.room_for_gradient(tile[LAYER.side.logits]) if is_logits else None
+            room = products.room_for_gradient(rows, classes) if is_logits else None
             found = self.device.run((*missing, result), tile, room)
             if missing:
                 self._store(rows, found)
@@ -318,31 +302,31 @@ class _Job:
             for part, values in found.items()
         }
 
-    def _tile(
-        self, products: Products | None, hidden: Values, rows: slice, classes: slice
-    ) -> Results:
+    def _tile(self, products: Products, hidden: Values, rows: slice, classes: slice) -> Results:
         """A kernel's inputs."""
-        tile: Results
-        if self.is_packed:
-            blocks = slice(classes.start // BLOCK, None)
-            tile = {LOGITS: self.inputs[PACKED][rows, classes]}
-            tile[BLOCK_PEAKS] = self.inputs[BLOCK_PEAKS][rows, blocks]
-        elif products is None or self.budget.fuses:
-            shape = rows.stop - rows.start, classes.stop - classes.start
-            tile = {LOGITS: self.device.stand_in(shape, self.budget.sum_type), **hidden}
-            tile |= {p: self.parts[p][classes] for p in LAYER.parts[1:] if p in self.parts}
-        else:
-            tile = {
-                layer.side.logits: products.logits(layer, hidden[layer.hidden], classes)
-                for layer in self.budget.layers
-            }
-        tile |= self.uniform | {operand: values[rows] for operand, values in self.per_row.items()}
-        tile[FIRST_CLASS] = self._among_all(classes).start
+        if self.budget.fuses:
+            return self._fused_tile(hidden, rows, classes) | self._options(rows, classes)
+        tile = {
+            layer.side.logits: products.logits(layer, hidden[layer.hidden], classes)
+            for layer in self.budget.layers
+        }
         if self.picked:
-            self.picked.take(tile[LAYER.side.logits], rows, tile[FIRST_CLASS])
-        if CLASS_WEIGHTS in self.known:
-            tile[CLASS_WEIGHTS] = self.known[CLASS_WEIGHTS][self._among_all(classes)]
+            self.picked.take(tile[LOGITS], rows, self._among_all(classes).start)
+        return tile | self._options(rows, classes)
+
+    def _fused_tile(self, hidden: Values, rows: slice, classes: slice) -> Results:
+        tile = {**hidden, **{p: self.parts[p][classes] for p in LAYER.parts[1:] if p in self.parts}}
+        if PACKED in self.inputs:
+            tile[PACKED] = self.inputs[PACKED][rows, classes]
+            tile[BLOCK_PEAKS] = self.inputs[BLOCK_PEAKS][rows, classes.start // BLOCK :]
         return tile
+
+    def _options(self, rows: slice, classes: slice) -> Results:
+        options = self.uniform | {operand: values[rows] for operand, values in self.per_row.items()}
+        options[FIRST_CLASS] = self._among_all(classes).start
+        if CLASS_WEIGHTS in self.known:
+            options[CLASS_WEIGHTS] = self.known[CLASS_WEIGHTS][self._among_all(classes)]
+        return options
 
     def _among_all(self, classes: slice) -> slice:
         first = self.settings.shard.first_class

@@ -9,7 +9,7 @@ from crossent.formulas.operands import Array, Operand, Values
 from crossent.formulas.picks import IDS
 from crossent.formulas.sides import P
 from crossent.kernels.linear.device import Device
-from crossent.kernels.linear.tiling import LinearSettings
+from crossent.kernels.linear.tiling import LinearSettings, allows_accumulator
 
 # A cap would make a far class matter, and an array of temperatures has no known range.
 _UNFUSED = frozenset((Q_LAYER.hidden, IDS, P.squeeze, P.row_scale))
@@ -19,11 +19,13 @@ _SCALES = 2.0**-8, 2.0**8
 
 
 def can_fuse(device: Device, inputs: Values, settings: LinearSettings, factor_type: Any) -> bool:
-    scale = inputs.get(P.scale, 1.0)
+    weight, scale = inputs[LAYER.weight], inputs.get(P.scale, 1.0)
     return (
         device.fuses
         and factor_type == device.arrays.xp.bfloat16
-        and _has_vectors(inputs[LAYER.weight])
+        and weight.is_contiguous()
+        and weight.shape[1] % _VECTOR == 0 < weight.shape[1]
+        and (weight.dtype == factor_type or allows_accumulator(settings, weight.shape[1]))
         and not settings.shard.group
         and _UNFUSED.isdisjoint(inputs)
         and is_number(scale)
@@ -33,14 +35,10 @@ def can_fuse(device: Device, inputs: Values, settings: LinearSettings, factor_ty
 
 def in_vectors(device: Device, factor: Array, dtype: Any) -> Array:
     """As the copy engine needs it: itself, or a copy."""
-    if factor.dtype == dtype and _has_vectors(factor) and not factor.data_ptr() % (2 * _VECTOR):
+    is_dense = factor.dtype == dtype and factor.stride() == (factor.shape[1], 1)
+    if is_dense and not factor.data_ptr() % (2 * _VECTOR):
         return factor
     return device.convert(factor, device.empty(factor.shape, dtype))
-
-
-def _has_vectors(tensor: Array) -> bool:
-    width, (row_step, step) = tensor.shape[1], tensor.stride()
-    return bool(step == 1 and 0 < width <= row_step and width % _VECTOR == row_step % _VECTOR == 0)
 
 
 def kept_shape(kept: Operand, inputs: Values) -> tuple[int, ...]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from crossent.formulas.layers import Layer
+from crossent.formulas.layers import LAYER, Layer
 from crossent.formulas.operands import Array, Values
 from crossent.kernels import picks
 from crossent.kernels.linear.budget import Budget
-from crossent.kernels.linear.tiling import Tiling, spans
+from crossent.kernels.linear.tiling import Tiling, aligned_spans
 
 Sparse = tuple[Array, Array]
 """One class for each row, and a column of the gradient there."""
@@ -34,9 +34,9 @@ class Products:
             self.device.multiply(hidden, weights.T, logits[:, block], add=has_bias)
         return logits
 
-    def room_for_gradient(self, logits: Array) -> Array:
-        separate = self.budget.separate_gradient
-        return self._tile(self._gradient, *logits.shape) if separate else logits
+    def room_for_gradient(self, rows: slice, classes: slice) -> Array:
+        flat = self._gradient if self.budget.separate_gradient else self._logits[LAYER]
+        return self._tile(flat, rows.stop - rows.start, classes.stop - classes.start)
 
     def split_off(self, gradient: Array, labels: Array) -> Sparse:
         """Take the labels' entries out. As the largest, their terms must not be rounded."""
@@ -79,14 +79,8 @@ class Products:
         return _matrix(flat, rows, padded)[:, :classes]
 
     def _blocks(self, tile: Array) -> list[slice]:
-        """Blocks bound the weights that are converted at a time.
-
-        Classes past the last aligned one, such as 17 of 50,257, get a product of their own.
-        """
-        classes = tile.shape[1]
-        aligned = self.budget.aligned(classes)
-        rest = [slice(aligned, classes)] if aligned < classes else []
-        return spans(aligned, self.tiling.block) + rest
+        """Blocks bound the weights that are converted at a time."""
+        return aligned_spans(tile.shape[1], self.tiling.block, self.device.alignment)
 
     def _weight_block(self, layer: Layer, classes: slice, block: slice) -> Array:
         weight = self.parts[layer.weight]

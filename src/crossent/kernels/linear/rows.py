@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from crossent.formulas.operands import Array
+from crossent.arrays import is_number
+from crossent.formulas.operands import Array, Kind, Operand
 from crossent.kernels.linear.device import Device
 
 
@@ -17,7 +18,8 @@ class Rows:
 
     def flat(self, array: Array) -> Array:
         """With one row axis."""
-        return array.reshape(self.total, *array.shape[len(self.shape) :])
+        axes = len(self.shape)
+        return array if axes == 1 else array.reshape(self.total, *array.shape[axes:])
 
     def index(self, rows: slice) -> Any:
         """Where some kept rows are in a flat array."""
@@ -26,10 +28,17 @@ class Rows:
     def kept(self, array: Array) -> Array:
         return self.flat(array) if self._positions is None else self.flat(array)[self._positions]
 
+    def of(self, operand: Operand, value: Any) -> Any:
+        """An input, for the rows that are kept."""
+        if operand.kind is not Kind.PER_ROW or is_number(value):
+            return value
+        xp = self.device.arrays.xp
+        return self.kept(value if value.shape == self.shape else xp.broadcast_to(value, self.shape))
+
     def restore(self, kept: Array) -> Array:
         """Per-row values in their places, among zeros."""
-        if self._positions is None:
-            return kept.reshape((*self.shape, *kept.shape[1:]))
-        spread = self.device.zeros((self.total, *kept.shape[1:]), kept.dtype)
-        spread[self._positions] = kept
-        return spread.reshape((*self.shape, *kept.shape[1:]))
+        spread = kept
+        if self._positions is not None:
+            spread = self.device.zeros((self.total, *kept.shape[1:]), kept.dtype)
+            spread[self._positions] = kept
+        return spread if len(self.shape) == 1 else spread.reshape((*self.shape, *kept.shape[1:]))

@@ -33,6 +33,12 @@ class LinearSettings(NamedTuple):
     """Whether to leave gradients in the type of their sums."""
 
 
+def allows_accumulator(settings: LinearSettings, hidden_size: int) -> bool:
+    """Whether a weight may have a full-size float32 twin. A small workspace asks for none."""
+    size = 4 * settings.shard.largest * hidden_size
+    return settings.workspace is None or size <= settings.workspace
+
+
 class Costs(NamedTuple):
     """Bytes of workspace."""
 
@@ -108,6 +114,12 @@ def _even(total: int, most: int) -> int:
 
 def spans(total: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+
+
+def aligned_spans(total: int, step: int, alignment: int) -> list[slice]:
+    """What is left after the last aligned place, such as 17 of 50,257, is a span of its own."""
+    aligned = total - total % alignment or total
+    return spans(aligned, step) + [slice(aligned, total)] * (aligned < total)
 
 
 def blocks_of(matrix: Any, elements: int) -> Iterator[tuple[slice, slice]]:

@@ -1,16 +1,21 @@
 """For layers whose rows are all multiplied, whether they count or not."""
 
+import math
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from crossent.arrays import Arrays, leaders
-from crossent.formulas.layers import LAYER, Q_LAYER, WHOLE, as_logits, layers_in
-from crossent.formulas.operands import MASK, Array, Kind, Operand, Values, total
+from crossent.formulas.layers import LAYER, Q_LAYER, ROW_COUNT, WHOLE, as_logits, layers_in
+from crossent.formulas.operands import LOGITS, MASK, Array, Kind, Operand, Values, total
 from crossent.formulas.picks import IDS
 from crossent.formulas.rows import COUNTED
 from crossent.kernels import picks, portable
 from crossent.kernels.linear.device import Device
-from crossent.kernels.stages import Results, Run, complete
+from crossent.kernels.linear.packing import in_vectors
+from crossent.kernels.linear.rows import Rows
+from crossent.kernels.stages import Kernel, Results, Run, complete
 
 _of_logits = cache(as_logits)
 _NO_OPTIONS = Kind.LAYER, Kind.PICKS, Kind.KEPT
@@ -33,30 +38,69 @@ def run(
             arrays, wanted, logits[LAYER.side.logits], inputs[IDS]
         )
     found |= complete(run, _of_logits(wanted), {**logits, **given})
-    found[WHOLE] = logits[LAYER.side.logits]
-    for hidden, weight, bias, side in layers:
+    found[WHOLE] = logits[LOGITS]
+    return _with_gradients(arrays, wanted, inputs, factors, found)
+
+
+class Planned:
+    """A `Kernel`, for where cutting tiles and leaving out rows would take longer than it saves."""
+
+    def __init__(
+        self, device: Device, wanted: tuple[Operand, ...], factor_type: Any, *, fuses: bool
+    ) -> None:
+        self.device, self.factor_type, self.fuses = device, factor_type, fuses
+        self.wanted = self.asked = tuple(result for result in wanted if result is not ROW_COUNT)
+        if LAYER.weight.gradient in wanted or Q_LAYER.weight.gradient in wanted:
+            self.asked += (COUNTED, total(COUNTED)) if device.is_at_hand else (COUNTED,)
+        self.kernel: Kernel | None = None
+
+    def __call__(self, inputs: Values, out: Array) -> Results:
+        if self.fuses:
+            return self._run_fused(inputs)
+        with np.errstate(all="ignore"):
+            found = run(self.device.arrays, self._run_kernel, self.asked, inputs, self.factor_type)
+        return {result: found[result] for result in self.wanted}
+
+    def _run_kernel(self, wanted: tuple[Operand, ...], inputs: Values) -> Results:
+        self.kernel = self.kernel or self.device.kernel_for(wanted, inputs)
+        return self.kernel(inputs, None)
+
+    def _run_fused(self, inputs: Values) -> Results:
+        device, hidden = self.device, inputs[LAYER.hidden]
+        rows = Rows(device, hidden.shape[:-1], None, math.prod(hidden.shape[:-1]))
+        factors = {
+            LAYER.hidden: in_vectors(device, rows.flat(hidden), self.factor_type),
+            LAYER.weight: in_vectors(device, inputs[LAYER.weight], self.factor_type),
+        }
+        given = {o: rows.of(o, value) for o, value in inputs.items() if o is not ROW_COUNT}
+        kept = [result for result in self.wanted if result.kind is Kind.KEPT]
+        found = complete(self._run_kernel, (*_of_logits(self.asked), *kept), given | factors)
+        found = _with_gradients(device.arrays, self.wanted, inputs, factors, found)
+        return {
+            r: rows.restore(found[r])
+            if r.kind is Kind.PER_ROW or r is LAYER.hidden.gradient
+            else found[r]
+            for r in self.wanted
+        }
+
+
+def _with_gradients(
+    arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values, factors: Values, found: Results
+) -> Results:
+    """Those by the parts of each layer, from that by its logits."""
+    for hidden, weight, bias, side in layers_in(inputs):
         if (gradient := found.get(side.logits.gradient)) is None:
             continue
         if bias.gradient in wanted:
-            found[bias.gradient] = _as_type(arrays, _flat(gradient).sum(0), inputs[bias].dtype)
-        gradient = _as_type(arrays, gradient, factor_type)
+            sums = _flat(gradient).sum(0, dtype=arrays.working_type(gradient))
+            found[bias.gradient] = _as_type(arrays, sums, inputs[bias].dtype)
+        gradient = _as_type(arrays, gradient, factors[weight].dtype)
         if hidden.gradient in wanted:
             found[hidden.gradient] = arrays.product(gradient, factors[weight], inputs[hidden].dtype)
         if weight.gradient in wanted:
             states = _flat(_counted(arrays, found, factors[hidden]))
             found[weight.gradient] = arrays.product(_flat(gradient).T, states, inputs[weight].dtype)
     return found
-
-
-def run_small(
-    device: Device, kernels: Run, wanted: tuple[Operand, ...], inputs: Values, factor_type: Any
-) -> Results:
-    """Where cutting tiles and leaving out rows would take longer than the products."""
-    facts: tuple[Operand, ...] = ()
-    if LAYER.weight.gradient in wanted or Q_LAYER.weight.gradient in wanted:
-        facts = (COUNTED, total(COUNTED)) if device.is_at_hand else (COUNTED,)
-    found = run(device.arrays, kernels, (*wanted, *facts), inputs, factor_type)
-    return {result: found[result] for result in wanted}
 
 
 def _counted(arrays: Arrays, found: Values, hidden: Array) -> Array:
