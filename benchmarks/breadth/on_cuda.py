@@ -9,7 +9,7 @@ from benchmarks.breadth import on_layer, on_torch
 from benchmarks.breadth.cases import Case, draw_shapes
 from benchmarks.breadth.on_torch import Tensors
 
-ELEMENTS = 48_000_000, 96_000_000
+ELEMENTS = 32_000_000, 64_000_000
 LAYERS = (256, 256, 1000), (1024, 768, 8000), (2048, 1024, 32_000), (4096, 2048, 100_000)
 
 

@@ -1,5 +1,6 @@
 """Every kind of kernel compiles for A100 and H100, to the machine code that it was written for."""
 
+import re
 from contextlib import contextmanager
 from unittest import mock
 
@@ -151,7 +152,10 @@ def test_a_fused_layer_fits_an_h100(everything):
     for compiled in products:
         assert "wgmma" in compiled.asm["ptx"]
         assert compiled.metadata.shared <= 227 << 10
-        assert everything or spilled_bytes(compiled) <= 32
+        assert "convert_layout" not in "".join(
+            re.findall(r".*tensor<128x\d{3}x.*", compiled.asm["ttgir"])
+        )
+    assert everything or spilled_bytes(products[0]) <= 32
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -29,13 +29,7 @@ class _Torch(Engine):
         if not modes.is_ordinary() or not isinstance(first, Tensor):
             return None
         device = first.device
-        found: list[Any] = [
-            device,
-            torch.is_grad_enabled(),
-            None
-            if first.is_cpu and not torch.is_autocast_enabled("cpu")
-            else _autocast_type(first),
-        ]
+        found: list[Any] = [device, torch.is_grad_enabled(), _autocast_type(first)]
         for value in values:
             if value is None:
                 found.append(None)
@@ -85,9 +79,10 @@ class _Torch(Engine):
 
 
 def _autocast_type(like: Tensor) -> torch.dtype | None:
-    device = like.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_on else None
+    device = "cpu" if like.is_cpu else "cuda" if like.is_cuda else None  # These are quicker.
+    if device is None and not torch.amp.is_autocast_available(device := like.device.type):
+        return None
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _detached(kernel: Kernel) -> Kernel:

@@ -79,20 +79,62 @@ def _count(source: Source, size: str, step: int) -> Value:
 
 
 class ProductTile(RowTile):
-    """One block of rows and classes. It is its own one point."""
+    """One block of rows and classes.
+
+    Its points are its halves. For a vector as wide as the block, such as a bias, Triton would
+    move the whole product through shared memory.
+    """
 
     def __init__(self, frame: Frame, product: Value) -> None:
         super().__init__(frame)
-        self.indices = self.lanes(self.shape.width)
-        self.corner = frame.first_row.astype(INT32), frame.first_class.astype(INT32)
-        self.inside = self.indices < frame.length.astype(INT32)
-        self.logits = product
-        has_bias = Slot(LAYER.bias) in frame.arguments
+        width = self.shape.width // 2
+        halves = enumerate(self._halves(product, width))
+        self.points = [_Half(self, k * width, half) for k, half in halves]
+
+    def pick(self, operand: Operand, index: Value) -> Value:
+        if operand.kind is Kind.PER_CLASS:
+            return super().pick(operand, index)
+        # Halving takes one instruction a class, where a masked sum takes three.
+        index, width = self.class_index(index), self.shape.width // 2
+        low, high = (at[operand] for at in self.points)
+        while width > _FEWEST_TO_HALVE:
+            low, high = self._halves(xp.where(index & width != 0, high, low), width := width // 2)
+        found = xp.where(index & width != 0, high, low)
+        found = xp.where(self.lanes(width) == index & (width - 1), found, 0.0)
+        return xp.where(index >= 0, across("sum", found), operand.masked)
+
+    def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
+        found = summarise(Block(self, self.points))
+        if (slot := Slot(LOGITS, Role.RESULT)) in self.frame.arguments:
+            unscaled = Row(self, frozenset([LOGITS])).knowing(found)  # type: ignore[arg-type]
+            for at in self.points:
+                gap = P.gap(At(unscaled, at))
+                if SMOOTHING in self.frame.given:  # It tells a masked class from a far one.
+                    gap = xp.where(gap == -math.inf, gap, xp.maximum(gap, _LOWEST_HALF))
+                at.store(slot, gap)
+        return found
+
+    def fill(self, formula: Callable[[Point], Summary]) -> None:
+        for at in self.points:
+            for result, value in formula(at).items():
+                at.store(Slot(result, Role.RESULT), value)
+
+    def _halves(self, block: Value, width: int) -> list[Value]:
+        text = f"tl.split({{}}.reshape({self.shape.rows}, 2, {width}).permute(0, 2, 1))"
+        both = self.source.value(text, block.dtype, block)
+        return [self.source.value(f"{{}}[{k}]", block.dtype, both) for k in range(2)]
+
+
+class _Half:
+    def __init__(self, tile: ProductTile, start: int, product: Value) -> None:
+        self.tile, self.frame, self.start = tile, tile.frame, start
+        self.indices = tile.lanes(tile.shape.width // 2) + start
+        self.inside = self.indices < self.frame.length.astype(INT32)
+        has_bias = Slot(LAYER.bias) in self.frame.arguments
         bias: Any = self[LAYER.bias] if has_bias else 0.0
-        if self.shape.edges:  # Past the last class, the copy engine gives weights of 0.
-            self.logits = self.logits + xp.where(self.inside, bias, LOGITS.masked)
-        elif has_bias:
-            self.logits = self.logits + bias
+        if tile.shape.edges:  # Past the last class, the copy engine gives weights of 0.
+            bias = xp.where(self.inside, bias, LOGITS.masked)
+        self.logits: Value = product + bias if has_bias or tile.shape.edges else product
 
     def __getitem__(self, operand: Operand) -> Value:
         if operand is LOGITS:
@@ -102,40 +144,11 @@ class ProductTile(RowTile):
         return frame.load(slot, address, self.inside)
 
     def is_class(self, index: Value) -> Value:
-        found: Value = self.indices == self.class_index(index)
+        found: Value = self.indices == self.tile.class_index(index)
         return found
 
-    def pick(self, operand: Operand, index: Value) -> Value:
-        if operand.kind is Kind.PER_CLASS:
-            return super().pick(operand, index)
-        # Halving takes one instruction a class, where a masked sum takes three.
-        found, index, width = self[operand], self.class_index(index), self.shape.width
-        while width > _FEWEST_TO_HALVE:
-            width //= 2
-            found = xp.where(index & width != 0, *reversed(self._halves(found, width)))
-        found = xp.where(self.lanes(width) == index & (width - 1), found, 0.0)
-        return xp.where(index >= 0, across("sum", found), operand.masked)
-
-    def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
-        found = summarise(Block(self, [self]))
-        if (slot := Slot(LOGITS, Role.RESULT)) in self.frame.arguments:
-            gap = P.gap(At(Row(self, frozenset([LOGITS])).knowing(found), self))  # type: ignore[arg-type]
-            if SMOOTHING in self.frame.given:  # It tells a masked class from a far one.
-                gap = xp.where(gap == -math.inf, gap, xp.maximum(gap, _LOWEST_HALF))
-            self._store(slot, gap)
-        return found
-
-    def fill(self, formula: Callable[[Point], Summary]) -> None:
-        for result, value in formula(self).items():
-            self._store(Slot(result, Role.RESULT), value)
-
-    def _store(self, slot: Slot, value: Value) -> None:
-        (row, column), width = self.corner, self.shape.width // 2
-        stored = value.astype(self.frame.arguments[slot].stored)
-        for k, half in enumerate(self._halves(stored, width)):
-            self.source.do(f"{slot.name}.store([{{}}, {{}}], {{}})", row, column + k * width, half)
-
-    def _halves(self, block: Value, width: int) -> list[Value]:
-        text = f"tl.split({{}}.reshape({self.shape.rows}, 2, {width}).permute(0, 2, 1))"
-        both = self.source.value(text, block.dtype, block)
-        return [self.source.value(f"{{}}[{k}]", block.dtype, both) for k in range(2)]
+    def store(self, slot: Slot, value: Value) -> None:
+        frame = self.frame
+        corner = frame.first_row.astype(INT32), frame.first_class.astype(INT32) + self.start
+        stored = value.astype(frame.arguments[slot].stored)
+        frame.source.do(f"{slot.name}.store([{{}}, {{}}], {{}})", *corner, stored)
