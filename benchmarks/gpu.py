@@ -10,7 +10,6 @@ import math
 import multiprocessing
 import statistics
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +19,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import crossent
-from benchmarks.timing import print_table
+from benchmarks.timing import print_table, race
 
 CLASSES = [32_000, 50_257, 128_256, 262_144]
 LAYERS = ["768x50257", "896x151936", "2304x256000", "4096x128256", "4096x4096x128256"]
@@ -36,7 +35,8 @@ HEADER = [
 ]
 CHECKED_ROWS = 256
 """Of the gradient by logits or hidden states. The weight's is checked whole."""
-SECONDS_A_TURN = 0.1
+HALF_TURN = {"loss": 0.02, "gradient": 0.02, "linear": 0.1}
+"""Seconds. A GPU takes that long to slow down to its power limit under matrix products."""
 SMALL_WORKSPACE = 256 << 20
 
 
@@ -155,19 +155,9 @@ def error(found: torch.Tensor, exact: torch.Tensor) -> float:
     return float((found[: len(exact)] - exact).norm() / exact.norm())
 
 
-def seconds_a_call(call: Callable[[], Any], device: str) -> float:
+def seconds_a_call(call: Callable[[], Any], device: str, seconds: float) -> float:
     """Calls are queued back to back, as in training, so the host's time shows if it is longer."""
-    wait = torch.get_device_module(device).synchronize
-    wait()
-    start = time.perf_counter()
-    call()
-    wait()
-    count = min(max(int(SECONDS_A_TURN / (time.perf_counter() - start)), 2), 100)
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    wait()
-    return (time.perf_counter() - start) / count
+    return race({"": call}, 1, torch.get_device_module(device).synchronize, seconds)[""]
 
 
 def examine(call: Callable[[], Any], exact: list[torch.Tensor], device: str) -> list[str]:
@@ -206,7 +196,7 @@ def run_case(case: Case, options: argparse.Namespace, crashed: list[str], runnin
                     restore(arrays, originals)
                     cells[name] = examine(calls[name], exact, device)
                 else:
-                    times[name].append(seconds_a_call(calls[name], device))
+                    times[name].append(seconds_a_call(calls[name], device, HALF_TURN[case.job]))
             except Exception as failure:
                 reason = " ".join(f"{type(failure).__name__}: {failure}".split())[:100]
                 missing = isinstance(failure, ModuleNotFoundError)

@@ -7,38 +7,46 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-_SHORTEST_TURN = 0.005
-
 Call = Callable[[], object]
 
 
-def race(contenders: dict[str, Call], rounds: int, wait: Call | None = None) -> dict[str, float]:
+def race(
+    contenders: dict[str, Call], rounds: int, wait: Call | None = None, half: float = 0.005
+) -> dict[str, float]:
     """Each contender's median seconds a call. They take turns, so all meet the same noise.
 
-    A turn has two halves, each of one call or of 5 ms, and the second is timed. The first compiles,
-    outlasts the previous contender's spinning threads, and leaves memory as a loop would find it.
-    Calls on a GPU are queued in ever longer runs, with a `wait` after each.
+    A turn has two halves, each of one call or `half` seconds, and the second is timed. The first
+    compiles, outlasts the previous contender's spinning threads, and leaves memory as a loop would
+    find it. Calls on a GPU are queued back to back, with a `wait` after each half.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
-            _half_turn(function, wait)
-            times[name].append(_half_turn(function, wait))
+            if wait is None:
+                _half_turn(function, half)
+                times[name].append(_half_turn(function, half))
+            else:
+                calls = max(round(half / _queued(function, wait, 1)), 2)
+                calls = max(round(half / _queued(function, wait, calls)), 2)
+                times[name].append(_queued(function, wait, calls))
     return {name: statistics.median(found) for name, found in times.items()}
 
 
-def _half_turn(function: Call, wait: Call | None) -> float:
+def _half_turn(function: Call, seconds: float) -> float:
     start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < _SHORTEST_TURN:
-        if wait is None:
-            function()
-            calls += 1
-        else:
-            for _ in range(run := calls + 4):
-                function()
-            wait()
-            calls += run
+    while (elapsed := time.perf_counter() - start) < seconds:
+        function()
+        calls += 1
     return elapsed / calls
+
+
+def _queued(function: Call, wait: Call, calls: int) -> float:
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    wait()
+    return (time.perf_counter() - start) / calls
 
 
 def processor() -> str:

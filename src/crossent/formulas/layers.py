@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from crossent.formulas.operands import Array, Holds, Kind, Measure, Operand
+from crossent.formulas.operands import Array, Holds, Kind, Measure, Operand, total
+from crossent.formulas.rows import COUNTED
 from crossent.formulas.scopes import Row, users
 from crossent.formulas.sides import P, Q, Side
 
@@ -38,6 +39,14 @@ WHOLE = Operand("whole", Kind.KEPT)
 """All the logits of a small layer."""
 ROW_COUNT = Operand("row_count", Kind.KEPT, Holds.INDEX)
 """Of the rows that count. It stays on the host, so that a backward pass need not wait for it."""
+FEWEST_ROWS = Operand("fewest_rows", Kind.SCALAR, Holds.WIDE)
+ENOUGH_ROWS = Measure(
+    "enough_rows",
+    Kind.SCALAR,
+    Holds.FLAG,
+    value=lambda row: row[total(COUNTED)] >= row[FEWEST_ROWS],
+)
+"""Given as False, a kernel that would multiply a layer does nothing."""
 
 _AS_LOGITS = {part: layer.side.logits for layer in (LAYER, Q_LAYER) for part in layer.parts}
 _AS_LOGITS |= {part.gradient: logits.gradient for part, logits in _AS_LOGITS.items()}

@@ -79,8 +79,8 @@ class _Torch(Engine):
 
 
 def _autocast_type(like: Tensor) -> torch.dtype | None:
-    device = "cpu" if like.is_cpu else "cuda" if like.is_cuda else None  # These are quicker.
-    if device is None and not torch.amp.is_autocast_available(device := like.device.type):
+    device = "cpu" if like.is_cpu else "cuda" if like.is_cuda else ""  # These are quicker.
+    if not device and not torch.amp.is_autocast_available(device := like.device.type):
         return None
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 

@@ -85,6 +85,17 @@ class TensorDevice:
     def positions(self, flags: Array, count: int) -> Array:
         return flags.nonzero()[:, 0]
 
+    def read_later(self, number: Array) -> Callable[[], float]:
+        module, copy = torch.get_device_module(self._device), number.to("cpu", non_blocking=True)
+        arrival = module.Event()
+        arrival.record(module.current_stream(self._device))
+
+        def read() -> float:
+            arrival.synchronize()
+            return float(copy)
+
+        return read
+
     def is_operand(self, array: Array, dtype: Any) -> bool:
         return bool(array.dtype == dtype and 1 in array.stride())
 

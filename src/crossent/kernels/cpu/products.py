@@ -1,5 +1,6 @@
 """Matrix products of NumPy arrays, for `kernels.linear`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,9 @@ class CpuDevice:
 
     def positions(self, flags: Array, count: int) -> Array:
         return np.flatnonzero(flags)
+
+    def read_later(self, number: Array) -> Callable[[], float]:
+        return lambda: float(number)
 
     def is_operand(self, array: Array, dtype: Any) -> bool:
         # NumPy would copy all of an unaligned array, such as a weight mapped from its file.

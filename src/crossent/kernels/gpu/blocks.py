@@ -9,11 +9,12 @@ LINE_VECTORS = 8
 """In a line of the cache."""
 WARP = 32
 
-DEPTH, STAGES = 64, 3
+DEPTH, STAGES = 64, 4
 """Of the hidden axis, how much a step of a product takes; and how many steps are being loaded."""
 BAND = 16
 """The blocks of rows whose products with one block of classes are made in a run."""
-PRODUCTS_A_PROCESSOR = 1
+SHARED_BYTES = 227 << 10
+"""The most shared memory that a program may have on an H100."""
 
 _WARPS = 4
 """Of a program that has several rows."""

@@ -42,7 +42,14 @@ def with_descriptors(launch: Launch, values: Sequence[Any]) -> list[Any]:
 
 
 def compiled(launch: Launch) -> Any:
-    """For the current device."""
+    """For the current device. How much shared memory a product's results take is up to Triton."""
+    for stages in range(blocks.STAGES if launch.variant.multiplies else 1, 0, -1):
+        if (kernel := _compiled(launch, stages)).metadata.shared <= blocks.SHARED_BYTES:
+            break
+    return kernel
+
+
+def _compiled(launch: Launch, stages: int) -> Any:
     variant = launch.variant
     samples = [Pointer(one.dtype, 0) if isinstance(one, Buffer) else 0 for one in launch.values]
     return kernel_of(variant).run(
@@ -51,7 +58,7 @@ def compiled(launch: Launch) -> Any:
         grid=launch.grid,
         warmup=True,
         num_warps=variant.shape.warps,
-        num_stages=blocks.STAGES if variant.multiplies else 1,
+        num_stages=stages,
         # Contraction would round `a * s - b * s` once on one side and twice on the other, and the
         # KL divergence of equal logits would not be 0.
         enable_fp_fusion=False,

@@ -128,7 +128,7 @@ def fit_product(values: Arguments, program: Program, processors: int) -> Launch:
     rows, classes = _Rows(values, hidden.shape[:1], lead), weight.shape[0]
     shape = blocks.for_product(classes)
     tiles = rows.count_programs(shape) * -(-classes // shape.width)
-    grid = min(tiles, processors * blocks.PRODUCTS_A_PROCESSOR), 1
+    grid = min(tiles, processors), 1
     return rows.launch(program, shape, grid, (classes, shape.width))
 
 

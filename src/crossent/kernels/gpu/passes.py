@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from crossent.arrays import leaders
-from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, LAYER, PACKED
+from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, ENOUGH_ROWS, LAYER, PACKED
 from crossent.formulas.operands import LOGITS, Array, Holds, Kind, Operand, Total, Values
 from crossent.formulas.program import Program, program_for
 from crossent.formulas.schedule import schedule_for
@@ -99,7 +99,7 @@ class Passes:
             arguments[Slot(P.peak, Role.PARTS)] = inputs[BLOCK_PEAKS]
         elif LAYER.hidden in inputs:
             arguments.pop(Slot(LOGITS), None)
-            arguments |= {Slot(part): inputs[part] for part in LAYER.parts if part in inputs}
+            arguments |= {Slot(o): inputs[o] for o in (*LAYER.parts, ENOUGH_ROWS) if o in inputs}
             return layout.fit_product(arguments, program, self.processors)
         # The first input sets the layout, even of a sweep that reads only the targets.
         return layout.fit({Slot(first): inputs[first]} | arguments, program, self.processors)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from crossent.formulas.layers import LAYER
+from crossent.formulas.layers import ENOUGH_ROWS, LAYER
 from crossent.formulas.operands import LOGITS, SMOOTHING, Kind, Operand
 from crossent.formulas.scopes import At, Row
 from crossent.formulas.sides import P
@@ -13,7 +13,7 @@ from crossent.kernels.gpu import blocks
 from crossent.kernels.gpu import functions as xp
 from crossent.kernels.gpu.blocks import Shape
 from crossent.kernels.gpu.frame import Frame, Role, Slot, Variant
-from crossent.kernels.gpu.source import FLOAT32, INT32, Source, State, Value
+from crossent.kernels.gpu.source import BOOL, FLOAT32, INT32, Source, State, Value
 from crossent.kernels.gpu.tiles import Block, Merge, RowTile, across
 
 _LOWEST_HALF = -65_504.0
@@ -55,6 +55,8 @@ def for_each_block(
         return {"last": index}
 
     turns = (rows * parts - first + step - 1) // step
+    if ENOUGH_ROWS in variant.job.given:
+        turns = xp.where(source.value(f"tl.load({Slot(ENOUGH_ROWS).name})", BOOL), turns, 0)
     source.loop(turns, {"last": first - step}, visit, flatten=True)
 
 

@@ -1,5 +1,6 @@
 """What the linear functions ask of a device, and of the other processes of a group."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from crossent.arrays import Arrays
@@ -44,6 +45,9 @@ class Device(Protocol):
 
     def positions(self, flags: Array, count: int) -> Array:
         """Where the `count` flags of a vector are set."""
+
+    def read_later(self, number: Array) -> Callable[[], float]:
+        """Gives a call that waits for this number, but not for what is queued in between."""
 
     def is_operand(self, array: Array, dtype: Any) -> bool:
         """Whether `multiply` can take the array as it is."""

@@ -6,8 +6,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from crossent.arrays import leaders
-from crossent.formulas.layers import BLOCK_PEAKS, LAYER, PACKED, Q_LAYER, ROW_COUNT, WHOLE
-from crossent.formulas.operands import CLASS_WEIGHTS, Array, Kind, Operand, Values, total
+from crossent.formulas.layers import (
+    BLOCK_PEAKS,
+    ENOUGH_ROWS,
+    FEWEST_ROWS,
+    LAYER,
+    PACKED,
+    Q_LAYER,
+    ROW_COUNT,
+    WHOLE,
+)
+from crossent.formulas.operands import CLASS_WEIGHTS, Array, Gradient, Kind, Operand, Values, total
 from crossent.formulas.picks import IDS
 from crossent.formulas.rows import COUNTED
 from crossent.kernels.linear import layer, whole
@@ -50,13 +59,21 @@ def kernel_for(
     if route is _Route.WHOLE:
         return at_once
 
+    fewest = _SHARE_COUNTED * math.prod(inputs[LAYER.hidden].shape[:-1])
+    has_gradients = any(isinstance(result, Gradient) for result in wanted)
+
     def by_count(inputs: Values, out: Array) -> Results:
-        if (count := inputs.get(ROW_COUNT)) is None:
-            count = device.run((total(COUNTED),), inputs)[total(COUNTED)]
-        known = {ROW_COUNT: int(count)}
-        if known[ROW_COUNT] < _SHARE_COUNTED * math.prod(inputs[LAYER.hidden].shape[:-1]):
-            return in_tiles({**inputs, **known})
-        return at_once(inputs, None) | known
+        found, count = Results(), inputs.get(ROW_COUNT)
+        if count is None:
+            facts = device.run((total(COUNTED), ENOUGH_ROWS), {**inputs, FEWEST_ROWS: fewest})
+            read = device.read_later(facts[total(COUNTED)])
+            if not has_gradients:  # Queued before the wait, so that the GPU is never idle.
+                found = at_once({**inputs, ENOUGH_ROWS: facts[ENOUGH_ROWS]}, None)
+            count = read()
+        if (count := int(count)) >= fewest:
+            return (found or at_once(inputs, None)) | {ROW_COUNT: count}
+        found.clear()
+        return in_tiles({**inputs, ROW_COUNT: count})
 
     return by_count
 
