@@ -197,6 +197,18 @@ def test_rows_that_do_not_count_may_hold_anything(device, planned):
     assert not any(values.any() for values in (loss, *gradients))
 
 
+@pytest.mark.parametrize("rows", [(0,), (), (1,)])
+def test_no_rows_or_one(device, rows):
+    (hidden, *layer), labels = make_layer(device, classes=601)
+    index = (0, slice(*rows) if rows else 0)
+    with taking("whole", device):
+        if rows == (0,):
+            loss, gradients = differentiate(loss_of, [hidden[index], *layer], labels=labels[index])
+            assert not any(values.any() for values in (loss, *gradients))
+        else:
+            check([hidden[index], *layer], labels=labels[index])
+
+
 def test_a_label_out_of_range_gives_nan(device, planned):
     layer, labels = make_layer(device)
     labels[0, 3] = CLASSES

@@ -79,8 +79,8 @@ class _Arrays(Memory):
     def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
         if hidden.itemsize > 2:
             return torch.nn.functional.linear(hidden, weight, bias)
-        logits = self.product(hidden, weight.T, torch.float32)
-        return logits if bias is None else logits.add_(bias)
+        logits = torch.mm(hidden.reshape(-1, weight.shape[1]), weight.T, out_dtype=torch.float32)
+        return (logits if bias is None else logits.add_(bias)).view(*hidden.shape[:-1], -1)
 
     def product(self, left: Array, right: Array, dtype: Any) -> Array:
         if left.itemsize > 2:

@@ -5,13 +5,11 @@ from typing import NamedTuple
 from crossent.formulas.layers import BLOCK
 
 VECTOR_BYTES = 16
-LINE_VECTORS = 8
-"""In a line of the cache."""
 WARP = 32
 
 DEPTH, STAGES = 64, 4
 """Of the hidden axis, how much a step of a product takes; and how many steps are being loaded."""
-BAND = 16
+BAND = 8
 """The blocks of rows whose products with one block of classes are made in a run."""
 SHARED_BYTES = 227 << 10
 """The most shared memory that a program may have on an H100."""
@@ -45,11 +43,6 @@ class Shape(NamedTuple):
     @property
     def classes(self) -> int:
         return self.strips * self.width * self.points
-
-    @property
-    def is_skewed(self) -> bool:
-        """Whether blocks start at a cache line, and so the first a little before its row does."""
-        return self.edges and self.rows == 1
 
 
 MERGING = Shape(rows=_WARPS, strips=WARP, width=1, points=1, warps=_WARPS)

@@ -15,7 +15,7 @@ from crossent.formulas.sides import P
 from crossent.formulas.statistics import Sum
 from crossent.formulas.tile import Point, Summary
 from crossent.kernels.gpu import functions as xp
-from crossent.kernels.gpu.blocks import LINE_VECTORS, WARP
+from crossent.kernels.gpu.blocks import WARP
 from crossent.kernels.gpu.frame import NUMBER, Frame, Role, Slot
 from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, State, Value, call
 
@@ -99,14 +99,11 @@ class ClassTile(RowTile):
         shape, self.fills = self.shape, fills
         assert frame.lead is not None
         self.length = frame.length.astype(INT32)
-        self.head = self.skew = self.source.constant(0, INT32)
+        self.head = self.source.constant(0, INT32)
         if shape.edges:
             misfit = (-frame.offset(frame.lead) & (shape.vector - 1)).astype(INT32)
             self.head = xp.minimum(misfit, self.length)
-        if shape.is_skewed:
-            start = (frame.offset(frame.lead) + self.head) & (LINE_VECTORS * shape.vector - 1)
-            self.skew = self.in_vectors(start.astype(INT32))
-        self.turns = (self.length + self.skew + (shape.classes - 1)) // shape.classes
+        self.turns = (self.length + (shape.classes - 1)) // shape.classes
 
     def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
         shape, first = self.shape, self.source.constant(0, INT32)
@@ -170,12 +167,12 @@ class ClassTile(RowTile):
 
     def _body(self, turn: Value, eviction: str = "") -> list["_Point"]:
         shape = self.shape
-        start = turn * shape.classes - self.skew + self.frame.strip * shape.width
+        start = turn * shape.classes + self.frame.strip * shape.width
         eviction = eviction if shape.vector > 1 else ""
         step, end = shape.strips * shape.width, self.length - self.head
         first = start + self.lanes(shape.width)
         return [
-            _Point(self, first + k * step, start + k * step, end, True, eviction, k == 0)
+            _Point(self, first + k * step, start + k * step, end, True, eviction)
             for k in range(shape.points)
         ]
 
@@ -185,7 +182,7 @@ class ClassTile(RowTile):
         tail = self.frame.column(self.head + self.in_vectors(self.length - self.head), INT32)
         end = xp.where(self.frame.strip == 0, xp.where(lanes < half, self.head, self.length), 0)
         # In this form Triton sees runs of adjacent classes, and keeps them within a warp.
-        return _Point(self, lanes + lanes // half * (tail - half), tail, end, False, "", False)
+        return _Point(self, lanes + lanes // half * (tail - half), tail, end, False, "")
 
 
 class _Point(NamedTuple):
@@ -197,8 +194,6 @@ class _Point(NamedTuple):
     in_body: bool
     """Whether `position` counts from the start of the body, and not of the row."""
     eviction: str
-    is_first: bool
-    """Whether it may begin before the body does."""
 
     def __getitem__(self, operand: Any) -> Any:
         tile, slot = self.tile, Slot(operand)
@@ -208,7 +203,7 @@ class _Point(NamedTuple):
         return found + self._block_peak() if is_packed else found
 
     def _block_peak(self) -> Value:
-        """Packed rows start at a cache line, so no strip spans two blocks."""
+        """Packed rows start at a whole vector, so no strip spans two blocks."""
         tile, frame = self.tile, self.tile.frame
         block = (frame.first_class + self.start) // BLOCK
         address = frame.address(_BLOCK_PEAKS, frame.offset(_BLOCK_PEAKS), block)
@@ -234,8 +229,7 @@ class _Point(NamedTuple):
     def inside(self, rows: Value) -> Value:
         end = xp.where(rows, self.end, 0)
         inside: Value = self.position < (self.tile.in_vectors(end) if self.in_body else end)
-        shape = self.tile.shape
-        return inside & (self.position >= 0) if self.is_first and shape.is_skewed else inside
+        return inside
 
 
 class _Nowhere(NamedTuple):

@@ -59,6 +59,12 @@ class Device(Protocol):
         """Store `left @ right` in `out`, or add it."""
 
 
+def as_type(device: Device, array: Array, dtype: Any) -> Array:
+    if array.dtype == dtype:
+        return array
+    return device.convert(array, device.empty(array.shape, dtype))
+
+
 class Peers(Protocol):
     """The processes that hold the other classes."""
 

@@ -11,35 +11,27 @@ gradient, which comes from the same tile or, if the forward pass keeps them, in 
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
-from crossent.arrays import is_number
-from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, LAYER, PACKED, ROW_COUNT, Layer, as_logits
+from crossent.formulas.layers import BLOCK_PEAKS, LAYER, PACKED, ROW_COUNT, Layer, as_logits
 from crossent.formulas.operands import (
     CLASS_WEIGHTS,
     FIRST_CLASS,
     LABELS,
-    LOGITS,
     Array,
     Gradient,
     Kind,
     Operand,
     Values,
-    total,
 )
-from crossent.formulas.picks import IDS
 from crossent.formulas.program import Program
-from crossent.formulas.rows import COUNTED, LABEL_WEIGHT, OUT_OF_RANGE
 from crossent.kernels import portable
 from crossent.kernels.linear.budget import Budget
-from crossent.kernels.linear.device import Device, Peers
-from crossent.kernels.linear.packing import in_vectors, kept_shape
-from crossent.kernels.linear.picked import Picked
+from crossent.kernels.linear.device import Device, Peers, as_type
+from crossent.kernels.linear.packing import kept_shape
 from crossent.kernels.linear.products import Products
-from crossent.kernels.linear.rows import Rows
-from crossent.kernels.linear.scaling import fit_to_float16
+from crossent.kernels.linear.tiles import Tiles
 from crossent.kernels.linear.tiling import LinearSettings, Tiling, spans
 from crossent.kernels.stages import Results, complete, reduce_with, run_in_stages
 
@@ -62,7 +54,9 @@ def run(
     def run_rows(program: Program, known: Values) -> Results:
         if not program.visits_classes:
             return complete(device.run, program.per_row, known)
-        return _Job(budget, inputs, known, settings, peers).run(program, wanted, by)
+        first, has_gradients = settings.shard.first_class, bool(by and program.per_class)
+        tiles = Tiles(budget, inputs, known, wanted, first_class=first, has_gradients=has_gradients)
+        return _Job(tiles, program, settings, peers).run(by, keeps=fuses and PACKED in wanted)
 
     with np.errstate(all="ignore"):
         return run_in_stages(run_rows, reduce_with(device.run), as_logits(wanted), given)
@@ -72,78 +66,36 @@ class _Job:
     """One pass over the logits of the rows that count."""
 
     def __init__(
-        self,
-        budget: Budget,
-        inputs: Values,
-        known: Values,
-        settings: LinearSettings,
-        peers: Peers | None,
+        self, tiles: Tiles, program: Program, settings: LinearSettings, peers: Peers | None
     ) -> None:
-        self.budget, self.device, self.inputs = budget, budget.device, inputs
-        self.settings, self.peers = settings, peers
-        self.classes = len(inputs[LAYER.weight])
-        self.parts: dict[Operand, Array] = {}
-        for _, weight, bias, _ in budget.layers:
-            narrow = budget.factor_type if budget.narrows_weights else inputs[weight].dtype
-            self.parts[weight] = self._as_type(inputs[weight], narrow)
-            if bias in inputs:
-                self.parts[bias] = self._as_type(inputs[bias], budget.sum_type)
-
-        # A tile cannot tell these, as it sees only some of the classes.
-        facts: list[Operand] = [COUNTED, *[OUT_OF_RANGE] * (LABELS in known)]
-        facts += [LABEL_WEIGHT] * (LABELS in known and CLASS_WEIGHTS in known)
-        facts += [total(COUNTED)] * (ROW_COUNT not in inputs)
-        self.known = complete(self.device.run, facts, known)
-        # A GPU is idle from this wait until the first product.
-        count = int(self.known.pop(total(COUNTED), inputs.get(ROW_COUNT)))
-        shape = tuple(inputs[LAYER.hidden].shape[:-1])
-        self.rows = Rows(self.device, shape, self.known[COUNTED], count)
-
-        # Fused tiles are narrow, and so their rows are gathered once for all of them.
-        states = self.rows.kept if budget.fuses else self.rows.flat
-        self.index = (lambda rows: rows) if budget.fuses else self.rows.index
-        self.parts |= {layer.hidden: states(inputs[layer.hidden]) for layer in budget.layers}
-        for factor in LAYER.parts[:2] if budget.fuses else ():
-            self.parts[factor] = in_vectors(self.device, self.parts[factor], budget.factor_type)
-
-    def run(
-        self, program: Program, wanted: tuple[Operand, ...], by: tuple[Operand, ...]
-    ) -> Results:
-        """The per-row results, any picks, and the gradients that per-class results stand for."""
-        factor = None
-        # A rounded product would overflow from that scale; it has a plain layer's range.
-        is_half = self.budget.factor_type == self.device.arrays.xp.float16
-        if by and program.per_class and is_half and not self.device.rounds:
-            self.known, factor = fit_to_float16(self.device, self.known)
-        self.uniform, self.per_row = dict[Operand, Array](), dict[Operand, Array]()
-        for operand, value in self.known.items():
-            if operand.kind is Kind.SCALAR or is_number(value):
-                self.uniform[operand] = value
-            elif operand.kind is Kind.PER_ROW:
-                self.per_row[operand] = self.rows.of(operand, value)
-        self.program, count = program, self.rows.count
+        self.tiles, self.program, self.settings, self.peers = tiles, program, settings, peers
+        self.budget, self.device, self.inputs = tiles.budget, tiles.device, tiles.inputs
+        self.rows, self.classes = tiles.rows, len(tiles.inputs[LAYER.weight])
+        types = {s: self.device.arrays.result_type(s, tiles.known) for s in program.statistics}
         self.statistics: Results = {
-            s: self.device.empty((count,), self.device.arrays.result_type(s, self.known))
-            for s in program.statistics
+            s: self.device.empty((self.rows.count,), dtype) for s, dtype in types.items()
         }
 
-        self.picked = Picked(self.rows, wanted, self.known) if IDS in self.known else None
-
+    def run(self, by: tuple[Operand, ...], *, keeps: bool) -> Results:
+        """The per-row results, any picks, and the gradients that per-class results stand for."""
+        program, count, factor = self.program, self.rows.count, self.tiles.factor
         # With whole rows, one product serves all the sweeps and the gradient.
         revisits = len(program.sweeps) + bool(program.per_class) > 1
         tiling = self.budget.whole_rows(count) if revisits else None
         found: Results = {ROW_COUNT: count}
-        if self.budget.fuses and PACKED in wanted:
+        if keeps:
             found |= self._keep()
         elif program.sweeps and not (tiling and program.per_class):
             self._forward(tiling)
         if program.per_class:
             found |= self._backward(tiling or self.budget.tiles(count), by, factor)
-        found |= self.picked.results(self.peers) if self.picked else {}
+        found |= self.tiles.picked.results(self.peers) if self.tiles.picked else {}
         return found | self._finish(factor)
 
     def _finish(self, factor: Array) -> Results:
-        known = self.known | {s: self.rows.restore(values) for s, values in self.statistics.items()}
+        known = self.tiles.known | {
+            s: self.rows.restore(values) for s, values in self.statistics.items()
+        }
         known = complete(self.device.run, self.program.per_row, known)
         return {
             result: known[result] / factor
@@ -157,14 +109,14 @@ class _Job:
         if self.program.per_class:
             budget = Budget(self.device, self.inputs, (), self.settings, fuses=budget.fuses)
         tiling = whole_rows or budget.tiles(self.rows.count)
-        products = Products(budget, tiling, self.parts)
+        products = Products(budget, tiling, self.tiles.parts)
         blocks = spans(self.classes, tiling.classes)
         for rows in spans(self.rows.count, tiling.rows):
             # The last tile is still in memory, for a next sweep.
-            tile = lru_cache(1)(lambda k: self._tile(products, hidden, rows, blocks[k]))  # noqa: B023
-            hidden = self._hidden(rows)
+            of_block = partial(self.tiles.inputs_of, products, self.tiles.hidden(rows), rows)
+            tile = lru_cache(1)(lambda k: of_block(blocks[k]))  # noqa: B023
             self._gather(rows, partial(map, tile, range(len(blocks))))
-        self.per_row |= self.statistics
+        self.tiles.per_row |= self.statistics
 
     def _keep(self) -> Results:
         """The forward pass as one tile, whose packed logits are results."""
@@ -172,9 +124,7 @@ class _Job:
         packed = device.empty(kept_shape(PACKED, self.inputs), device.arrays.xp.float16)
         peaks = device.empty(kept_shape(BLOCK_PEAKS, self.inputs), self.budget.sum_type)
         if rows.stop:
-            tile = self._fused_tile(self._hidden(rows), rows, classes) | self._options(
-                rows, classes
-            )
+            tile = self.tiles.fused(rows, classes)
             found = device.run((*self.statistics, PACKED, BLOCK_PEAKS), tile, packed[rows])
             self._store(rows, found)
             peaks[rows] = found[BLOCK_PEAKS]
@@ -204,7 +154,7 @@ class _Job:
 
     def _backward(self, tiling: Tiling, by: tuple[Operand, ...], factor: Array) -> Results:
         device, sum_type = self.device, self.budget.sum_type
-        products = Products(self.budget, tiling, self.parts)
+        products = Products(self.budget, tiling, self.tiles.parts)
         types = {p: sum_type if self.settings.unrounded else self.inputs[p].dtype for p in by}
         weights = [layer.weight for layer in self.budget.layers if layer.weight in by]
         is_whole = tiling.classes >= self.classes
@@ -218,14 +168,14 @@ class _Job:
         stored = added if is_whole else {weight: types[weight] for weight in weights}
         sums = {
             part: (device.empty if part in weights and self.rows.count else device.zeros)(
-                self.parts[part].shape, stored.get(part, sum_type)
+                self.tiles.parts[part].shape, stored.get(part, sum_type)
             )
             for part in by
         }
         if CLASS_WEIGHTS.gradient in self.program.per_class:
             sums[CLASS_WEIGHTS] = device.zeros((self.settings.shard.all_classes,), sum_type)
         for classes in spans(self.classes, tiling.classes):
-            blocks = {w: self._as_type(sums[w][classes], added[w]) for w in weights}
+            blocks = {w: as_type(device, sums[w][classes], added[w]) for w in weights}
             for rows in spans(self.rows.count, tiling.rows):
                 self._add_gradients(products, rows, classes, sums | blocks)
             for weight in weights:
@@ -239,7 +189,7 @@ class _Job:
         for part in (*(layer.hidden for layer in self.budget.layers), CLASS_WEIGHTS):
             if part in sums and self.peers is not None:
                 self.peers.add_up(sums[part])
-        found = {p: self._as_type(sums.pop(p), types.get(p, sum_type)) for p in list(sums)}
+        found = {p: as_type(device, sums.pop(p), types.get(p, sum_type)) for p in list(sums)}
         if self.budget.fuses and LAYER.hidden in found:
             found[LAYER.hidden] = self.rows.restore(found[LAYER.hidden])
         return {part.gradient: one.reshape(self.inputs[part].shape) for part, one in found.items()}
@@ -247,8 +197,8 @@ class _Job:
     def _add_gradients(
         self, products: Products, rows: slice, classes: slice, sums: Results
     ) -> None:
-        hidden = self._hidden(rows)
-        tile = self._tile(products, hidden, rows, classes)
+        hidden = self.tiles.hidden(rows)
+        tile = self.tiles.inputs_of(products, hidden, rows, classes)
         missing: tuple[Operand, ...] = tuple(s for s in self.statistics if s not in tile)
         if missing and (self.peers is not None or len(self.program.per_class) > 1):
             tile, missing = {**tile, **self._gather(rows, lambda: [tile])}, ()
@@ -259,9 +209,9 @@ class _Job:
             if missing:
                 self._store(rows, found)
             if not is_logits:
-                sums[CLASS_WEIGHTS][self._among_all(classes)] += found[result].sum(0)
-            elif self.picked:
-                self.picked.add_gradient(room, rows, tile[FIRST_CLASS])
+                sums[CLASS_WEIGHTS][self.tiles.among_all(classes)] += found[result].sum(0)
+            elif self.tiles.picked:
+                self.tiles.picked.add_gradient(room, rows, tile[FIRST_CLASS])
             for layer in self.budget.layers:
                 if result is layer.side.logits.gradient:
                     self._pull(products, layer, room, hidden[layer.hidden], rows, classes, sums)
@@ -277,11 +227,11 @@ class _Job:
         sums: Results,
     ) -> None:
         """Add what a tile's gradient makes of its layer's."""
-        xp, index = self.device.arrays.xp, self.index(rows)
+        xp, index = self.device.arrays.xp, self.tiles.index(rows)
         if layer.bias in sums:
             sums[layer.bias][classes] += xp.sum(gradient, axis=0, dtype=self.budget.sum_type)
-        if self.budget.rounds_products and LABELS in self.per_row:
-            labels = self.per_row[LABELS][rows] - self._among_all(classes).start
+        if self.budget.rounds_products and LABELS in self.tiles.per_row:
+            labels = self.tiles.per_row[LABELS][rows] - self.tiles.among_all(classes).start
             at_labels = products.split_off(gradient, labels)
         else:
             at_labels = None
@@ -291,48 +241,3 @@ class _Job:
             products.weight_gradient(
                 gradient, at_labels, hidden, sums[layer.weight], add=rows.start > 0
             )
-
-    def _hidden(self, rows: slice) -> Results:
-        index, dtype = self.index(rows), self.budget.factor_type
-        found = {layer.hidden: self.parts[layer.hidden][index] for layer in self.budget.layers}
-        return {
-            part: values
-            if self.device.is_operand(values, dtype)
-            else self.device.convert(values, self.device.empty(values.shape, dtype))
-            for part, values in found.items()
-        }
-
-    def _tile(self, products: Products, hidden: Values, rows: slice, classes: slice) -> Results:
-        """A kernel's inputs."""
-        if self.budget.fuses:
-            return self._fused_tile(hidden, rows, classes) | self._options(rows, classes)
-        tile = {
-            layer.side.logits: products.logits(layer, hidden[layer.hidden], classes)
-            for layer in self.budget.layers
-        }
-        if self.picked:
-            self.picked.take(tile[LOGITS], rows, self._among_all(classes).start)
-        return tile | self._options(rows, classes)
-
-    def _fused_tile(self, hidden: Values, rows: slice, classes: slice) -> Results:
-        tile = {**hidden, **{p: self.parts[p][classes] for p in LAYER.parts[1:] if p in self.parts}}
-        if PACKED in self.inputs:
-            tile[PACKED] = self.inputs[PACKED][rows, classes]
-            tile[BLOCK_PEAKS] = self.inputs[BLOCK_PEAKS][rows, classes.start // BLOCK :]
-        return tile
-
-    def _options(self, rows: slice, classes: slice) -> Results:
-        options = self.uniform | {operand: values[rows] for operand, values in self.per_row.items()}
-        options[FIRST_CLASS] = self._among_all(classes).start
-        if CLASS_WEIGHTS in self.known:
-            options[CLASS_WEIGHTS] = self.known[CLASS_WEIGHTS][self._among_all(classes)]
-        return options
-
-    def _among_all(self, classes: slice) -> slice:
-        first = self.settings.shard.first_class
-        return slice(first + classes.start, first + classes.stop)
-
-    def _as_type(self, array: Array, dtype: Any) -> Array:
-        if array.dtype == dtype:
-            return array
-        return self.device.convert(array, self.device.empty(array.shape, dtype))
