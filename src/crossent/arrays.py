@@ -73,6 +73,14 @@ class Arrays(ABC):
         """Along the last axis. An index may be repeated."""
         raise NotImplementedError
 
+    def extremes(self, indices: Array) -> tuple[int, int] | None:
+        """The lowest and the highest, if they can be read at once and nothing is being traced."""
+        return None
+
+    def put_at(self, array: Array, indices: Array, values: Array) -> None:
+        """Along the last axis of a new array, for indices that have `extremes`."""
+        raise NotImplementedError
+
     def largest(self, array: Array, count: int) -> Array:
         """Where the largest values along the last axis are, largest first."""
         raise NotImplementedError

@@ -34,8 +34,11 @@ def log_probs_at(
     [-2.  0. -2.] -1.0
     """
     array, number = split_temperature(temperature)
-    gaps = evaluate(read.gaps, (logits, ids, array), (number, axis, (logit_scale, softcap)))
-    found: LogProbs = evaluate(read.log_probs, (gaps, ids), (base,))
+    options = number, (logit_scale, softcap)
+    picked, masked, once, padding, label = evaluate(read.split, (logits, ids), (axis,))
+    others = evaluate(read.others, (masked, ids, label, array), options)
+    values = picked, once, padding, label, array, *others
+    found: LogProbs = evaluate(read.log_probs, values, (*options, base))
     return found
 
 
@@ -60,9 +63,12 @@ def linear_log_probs_at(
     """
     layer, shard = local_parts((hidden, weight, bias), group, (ids, temperature))
     array, number = split_temperature(temperature)
-    options = number, workspace, shard, (logit_scale, softcap)
-    gaps = evaluate(read.layer_gaps, (*layer, ids, array), options)
-    found: LogProbs = evaluate(read.log_probs, (gaps, ids), (base,))
+    options = number, (logit_scale, softcap)
+    classes, once, padding, label = evaluate(read.layer_ids, (*layer[:2], ids), (shard,))
+    given = *layer, classes, ids, label, array
+    picked, *others = evaluate(read.layer_others, given, (*options, workspace, shard))
+    values = picked, once, padding, label, array, *others
+    found: LogProbs = evaluate(read.log_probs, values, (*options, base))
     return found
 
 
@@ -87,6 +93,6 @@ def linear_top_k(
     """
     layer, shard = local_parts((hidden, weight, bias), group, (temperature,))
     array, number = split_temperature(temperature)
-    options = number, k, workspace, shard, (logit_scale, softcap), base
-    found: TopK = evaluate(read.top_k, (*layer, array), options)
-    return found
+    options = number, (logit_scale, softcap)
+    ids, *parts = evaluate(read.top_k, (*layer, array), (*options, k, workspace, shard))
+    return TopK(ids, evaluate(read.top_log_probs, (*parts, array), (*options, base)))

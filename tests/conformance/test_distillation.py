@@ -72,6 +72,40 @@ def test_log_probs_at_hard_rows(backend):
         assert_relative(found, [[tiny, -tiny, 0]] * 2)
 
 
+@pytest.mark.parametrize("count", [1, 20, 300, 2100])
+def test_many_repeats_and_no_padding(backend, count):
+    ids = np.random.default_rng(0).integers(400, size=(3, count), dtype=np.int32)
+    check(backend, crossent.log_probs_at, reference.log_probs_at, [normal(3, CLASSES)], ids)
+
+
+def test_repeats_among_millions_of_logits():
+    logits = normal(2, 35, 70_000)
+    ids = np.random.default_rng(0).integers(3, size=(2, 35, 4)) * 30_000
+    chosen = (ids[..., None] == np.arange(70_000)).any(-2)
+    masses = np.exp(logits, dtype=np.float64)
+    expected = np.log1p(-masses.sum(-1, where=chosen) / masses.sum(-1))
+    assert_relative(crossent.log_probs_at(logits, ids).log_rest, expected)
+
+
+def test_ids_along_another_axis(backend):
+    logits, ids = normal(*ROWS, CLASSES), make_ids()
+    expected, _ = reference.evaluate(reference.log_probs_at, [logits], ids)
+    found = backend.call(crossent.log_probs_at, np.moveaxis(logits, -1, 1).copy(), ids, axis=1)
+    for actual, value in zip(found, expected, strict=True):
+        assert_relative(actual, value)
+
+
+def test_gradients_at_a_repeated_certain_id_and_a_masked_one(backend):
+    if not backend.has_autograd:
+        pytest.skip("no autograd")
+    tiny, logits = np.exp(-40.0), np.float32([[40, 0, -np.inf], [0, 0, -np.inf]])
+    upstream = [np.float32([[1, 2], [1, 2]]), np.zeros(2, np.float32)]
+    _, (found,) = backend.gradients(
+        crossent.log_probs_at, [logits], np.array([[0, 0], [2, 2]]), upstream=upstream
+    )
+    assert_relative(found, [[3 * tiny, -3 * tiny, 0], [-1.5, -1.5, 0]])
+
+
 @pytest.mark.parametrize("bad", [3, -2])
 def test_an_id_out_of_range(backend, bad):
     arguments = np.zeros((2, 3)), np.array([[0, 1], [bad, 1]])

@@ -9,6 +9,7 @@ import crossent
 import reference
 
 LABELS = torch.tensor([[1, -100, 4], [0, 2, 3]])
+IDS = torch.tensor([[[1, 4, 1], [-1, -1, -1], [0, 2, 3]], [[2, -1, 2], [3, 3, 3], [-1, 0, 4]]])
 CAPPED = {"softcap": 3.0, "temperature": 0.7}
 
 
@@ -25,6 +26,10 @@ OF_LOGITS = {
     "entropy": lambda x, y: crossent.softmax_entropy(x),
     "kl": lambda x, y: crossent.softmax_kl_divergence(x, y, q_softcap=2.0),
     "token_stats": lambda x, y: crossent.token_stats(x, LABELS)[:3],
+    "log_probs_at": lambda x, y: crossent.log_probs_at(x, IDS.clamp(min=0), base=2),
+    "padded_ids": lambda x, y: crossent.log_probs_at(
+        x, IDS, softcap=3.0, temperature=y[..., 0].exp()
+    ),
     "labels": lambda x, y: crossent.softmax_cross_entropy(
         x, LABELS, label_smoothing=0.1, z_loss=0.1
     ),

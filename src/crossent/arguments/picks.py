@@ -1,9 +1,10 @@
-"""The readers of the functions that give log-probabilities at a few classes a row."""
+"""The readers of the functions that give log-probabilities at a few classes a row.
 
-import math
+A call has steps: the ids are read, the other classes are measured, and then the chosen ones.
+"""
+
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,88 +13,105 @@ from crossent.arguments.argument import Argument, same_shape
 from crossent.arguments.axes import Axes, Axis
 from crossent.arguments.faults import refuse_id
 from crossent.arguments.layers import hidden_axes, read_layer, read_settings
-from crossent.arguments.logits import read_logits
-from crossent.arguments.options import Transform, unit_of
+from crossent.arguments.options import Transform, read_base, read_transform
 from crossent.arguments.recipe import Check, Inputs, Recipe
 from crossent.arguments.temperature import tempered
-from crossent.arrays import Arrays, Host
+from crossent.arrays import Host
 from crossent.formulas.layers import LAYER
 from crossent.formulas.losses import fault
-from crossent.formulas.operands import IGNORE_INDEX, LABELS, LOGITS, Array
-from crossent.formulas.picks import IDS, LOG_SUM, PEAK, PICKED, TOP_IDS
+from crossent.formulas.operands import IGNORE_INDEX, LABELS, LOGITS, Array, Operand
+from crossent.formulas.picks import (
+    IDS,
+    LOG_PROBS,
+    LOG_REST,
+    LOG_SUM,
+    MOVING_PEAK,
+    OF_OTHERS,
+    ONCE,
+    OTHERS_LOG_SUM,
+    OTHERS_MOVING_PEAK,
+    OTHERS_PEAK,
+    PADDING,
+    PEAK,
+    PICKED,
+    TOP_IDS,
+    TOP_LOG_PROBS,
+)
 from crossent.formulas.rows import OUT_OF_RANGE
-from crossent.formulas.sides import P, squashed
-from crossent.formulas.softmax import LOG_SOFTMAX
+from crossent.formulas.sides import P
 from crossent.kernels import picks
-from crossent.results import LogProbs, TopK
+from crossent.results import LogProbs
 
 
-def gaps(
-    logits: Argument,
+def split(logits: Argument, ids: Argument, axis: Axis) -> Recipe:
+    """The chosen logits, the rows with those masked, and the rest of the `Ids`."""
+    axes, arrays = Axes.of(logits.real("logits"), "logits", axis), logits.arrays
+    source, ids = axes.last(axes.source), _checked(axes, ids)
+
+    def finish(values: Sequence[Array]) -> tuple[Array, ...]:
+        rows = source.get(values)
+        classes, *marks = picks.read_ids(arrays, ids.get(values), arrays.shape(rows)[-1])
+        return *picks.split(arrays, rows, classes), *marks
+
+    return Recipe({}, (), finish)
+
+
+def layer_ids(
+    hidden: Argument, weight: Argument, ids: Argument, shard: tuple[Any, ...] | None
+) -> Recipe:
+    read_layer(LAYER, hidden, weight, None, (None, None))
+    classes = read_settings(weight, None, shard).shard.all_classes
+    ids = _checked(hidden_axes(hidden), ids)
+    return Recipe({}, (), lambda values: picks.read_ids(ids.arrays, ids.get(values), classes))
+
+
+def others(
+    masked: Argument,
     ids: Argument,
+    label: Argument | None,
     temperatures: Argument | None,
     temperature: float | None,
-    axis: Axis,
     transform: Transform,
 ) -> Recipe:
-    """Each row as one of K + 1 logits: those at the ids, and one for all the other classes."""
-    axes, inputs = read_logits(logits, axis, transform)
-    inputs, rows, arrays = (
-        tempered(inputs, temperatures, temperature),
-        axes.last(axes.source),
-        logits.arrays,
-    )
-    ids, facts, check = _read_ids(axes, axes.class_count, ids)
-    chosen = rows.then(partial(picks.picked, arrays), ids)
-
-    def finish(values: Sequence[Array], peak: Array, log_sum: Array) -> Array:
-        return _gaps(arrays, inputs, values, chosen.get(values), peak, log_sum)
-
-    others = rows.then(partial(picks.masked, arrays), ids)
-    return Recipe({**inputs, LOGITS: others, **facts}, (PEAK, LOG_SUM), finish, check)
+    inputs = {**_transformed(masked, temperatures, temperature, transform), **_counting(label)}
+    check = label and _in_range(ids, masked.shape[-1])
+    return Recipe(inputs, _of_others(inputs), _results, check)
 
 
-def layer_gaps(
+def layer_others(
     hidden: Argument,
     weight: Argument,
     bias: Argument | None,
+    classes: Argument,
     ids: Argument,
+    label: Argument | None,
     temperatures: Argument | None,
     temperature: float | None,
+    transform: Transform,
     workspace: int | None,
     shard: tuple[Any, ...] | None,
-    transform: Transform,
 ) -> Recipe:
     inputs = tempered(read_layer(LAYER, hidden, weight, bias, transform), temperatures, temperature)
     settings = read_settings(weight, workspace, shard)
-    ids, facts, check = _read_ids(hidden_axes(hidden), settings.shard.all_classes, ids)
-    finish = partial(_gaps, hidden.arrays, inputs)
-    given = {**inputs, IDS: ids, **facts}
-    return Recipe(given, (PICKED, PEAK, LOG_SUM), finish, check, linear=settings)
+    given = {**inputs, IDS: classes, **_counting(label)}
+    check = label and _in_range(ids, settings.shard.all_classes)
+    return Recipe(given, (PICKED, *_of_others(inputs)), _results, check, linear=settings)
 
 
-def log_probs(gaps: Argument, ids: Argument, base: float) -> Recipe:
-    """From what `gaps` or `layer_gaps` gave."""
-    arrays, xp, unit = gaps.arrays, gaps.arrays.xp, unit_of(base)
-    ids = ids.then(arrays.labels)
-
-    def once_each(gaps: Array, ids: Array) -> Array:
-        order = xp.argsort(ids, axis=-1)
-        ordered = arrays.pick(ids, order)
-        before = xp.concat([xp.zeros_like(ids[..., :1]) - 1, ordered[..., :-1]], axis=-1)
-        is_new = arrays.pick(ordered > before, xp.argsort(order, axis=-1))
-        return xp.concat([xp.where(is_new, gaps[..., :-1], -math.inf), gaps[..., -1:]], axis=-1)
-
-    @np.errstate(invalid="ignore")
-    def finish(values: Sequence[Array], found: Array) -> LogProbs:
-        # A repeated id was masked. It is as far from the likeliest class as its logit is.
-        logits, top = gaps.get(values), xp.argmax(found, axis=-1, keepdims=True)
-        again = (logits - arrays.pick(logits, top)) + arrays.pick(found, top)
-        found = xp.where(found > -math.inf, found, again) * unit
-        is_padding = xp.abs(ids.get(values) + 1) < 1
-        return LogProbs(xp.where(is_padding, 0.0, found[..., :-1]), found[..., -1])
-
-    return Recipe({LOGITS: gaps.then(once_each, ids)}, (LOG_SOFTMAX,), finish)
+def log_probs(
+    picked: Argument,
+    once: Argument,
+    padding: Argument | None,
+    label: Argument | None,
+    temperatures: Argument | None,
+    *arguments: Any,
+) -> Recipe:
+    """The last arguments are the measures of the other classes, and then the options."""
+    *others, temperature, transform, base = arguments
+    inputs = {**_transformed(picked, temperatures, temperature, transform), **read_base(base)}
+    inputs |= zip((*OF_OTHERS, OTHERS_MOVING_PEAK), others, strict=False)
+    inputs |= {ONCE: once, **_counting(label), **({PADDING: padding} if padding else {})}
+    return Recipe(inputs, (LOG_PROBS, LOG_REST), lambda values, *found: LogProbs(*found))
 
 
 def top_k(
@@ -102,43 +120,40 @@ def top_k(
     bias: Argument | None,
     temperatures: Argument | None,
     temperature: float | None,
+    transform: Transform,
     k: int,
     workspace: int | None,
     shard: tuple[Any, ...] | None,
-    transform: Transform,
-    base: float,
 ) -> Recipe:
-    arrays, unit, settings = hidden.arrays, unit_of(base), read_settings(weight, workspace, shard)
+    arrays, settings = hidden.arrays, read_settings(weight, workspace, shard)
     if not 1 <= operator.index(k) <= settings.shard.all_classes:
         raise ValueError(f"k must be from 1 to the {settings.shard.all_classes} classes; got {k}")
-    given = tempered(read_layer(LAYER, hidden, weight, bias, transform), temperatures, temperature)
-    inputs = {
-        o: v.then(arrays.stop_gradient) if isinstance(v, Argument) else v for o, v in given.items()
-    }
+    inputs = tempered(read_layer(LAYER, hidden, weight, bias, transform), temperatures, temperature)
 
     def room(states: Array) -> Array:
         return arrays.xp.broadcast_to(
             arrays.xp.astype(arrays.number(0.0, states), arrays.xp.int32), (*states.shape[:-1], k)
         )
 
-    def finish(
-        values: Sequence[Array], ids: Array, top: Array, peak: Array, log_sum: Array
-    ) -> TopK:
-        found = _gaps(arrays, inputs, values, top, peak, log_sum)
-        # The peak is among the picks, so the last gap is that of the whole row.
-        return TopK(ids, (found[..., :-1] - found[..., -1:]) * unit)
-
-    wanted = TOP_IDS, PICKED, PEAK, LOG_SUM
-    return Recipe(
-        {**inputs, IDS: hidden.then(room)},
-        wanted,
-        np.errstate(invalid="ignore")(finish),
-        linear=settings,
-    )
+    given = {**_constant(inputs), IDS: hidden.then(room)}
+    return Recipe(given, (TOP_IDS, PICKED, PEAK, LOG_SUM), _results, linear=settings)
 
 
-def _read_ids(axes: Axes, classes: int | None, ids: Argument) -> tuple[Argument, Inputs, Check]:
-    """Kernels get one id a row as a label: one out of range if there is one, else the highest."""
+def top_log_probs(
+    picked: Argument,
+    peak: Argument,
+    log_sum: Argument,
+    temperatures: Argument | None,
+    temperature: float | None,
+    transform: Transform,
+    base: float,
+) -> Recipe:
+    constants = temperatures and temperatures.then(picked.arrays.stop_gradient)
+    inputs = {**_transformed(picked, constants, temperature, transform), **read_base(base)}
+    return Recipe({**inputs, OTHERS_PEAK: peak, OTHERS_LOG_SUM: log_sum}, (TOP_LOG_PROBS,))
+
+
+def _checked(axes: Axes, ids: Argument) -> Argument:
     if not ids.shape or not same_shape(ids.shape[:-1], axes.row_shape) or ids.shape[-1] == 0:
         raise ValueError(
             f"shape mismatch: ids has shape {ids.shape}, but {axes.name} of shape "
@@ -146,37 +161,38 @@ def _read_ids(axes: Axes, classes: int | None, ids: Argument) -> tuple[Argument,
         )
     if ids.kind != "i":
         raise ValueError(f"ids are class indices, so they must be integers; got {ids.dtype}")
-    arrays, xp, ids = ids.arrays, ids.arrays.xp, ids.then(ids.arrays.labels)
+    return ids if ids.dtype in ids.arrays.index_types[:1] else ids.then(ids.arrays.labels)
 
-    def worst_id(ids: Array) -> Array:
-        lowest, highest = (extreme(ids, axis=-1, keepdims=True) for extreme in (xp.min, xp.max))
-        return xp.where(lowest < -1, lowest, highest)[..., 0]
 
-    worst = axes.per_row("ids", ids.then(worst_id, shape=ids.shape[:-1]))
+def _transformed(
+    logits: Argument, temperatures: Argument | None, temperature: float | None, transform: Transform
+) -> Inputs:
+    return tempered({LOGITS: logits, **read_transform(P, transform)}, temperatures, temperature)
 
+
+def _of_others(inputs: Inputs) -> tuple[Operand, ...]:
+    return (PEAK, LOG_SUM, MOVING_PEAK) if P.row_scale in inputs else (PEAK, LOG_SUM)
+
+
+def _counting(label: Argument | None) -> Inputs:
+    """A row of padding alone does not count."""
+    return {LABELS: label, IGNORE_INDEX: -1} if label else {}
+
+
+def _in_range(ids: Argument, classes: int | None) -> Check:
     def explain(values: Sequence[Array], bad: Host) -> None:
-        refuse_id(arrays.host(worst.get(values)), bad, classes)
+        found = ids.arrays.host(ids.get(values))
+        refuse_id(np.where(found.min(-1) < -1, found.min(-1), found.max(-1)), bad, classes)
 
-    facts: Inputs = {LABELS: worst, IGNORE_INDEX: -1}
-    return ids, facts, Check(fault(OUT_OF_RANGE), explain)
+    return Check(fault(OUT_OF_RANGE), explain)
 
 
-@np.errstate(invalid="ignore", over="ignore")
-def _gaps(
-    arrays: Arrays,
-    inputs: Inputs,
-    values: Sequence[Array],
-    picked: Array,
-    peak: Array,
-    log_sum: Array,
-) -> Array:
-    """The transformed picks and the `logsumexp` of the rest, less the row's largest logit."""
-    xp, picked = arrays.xp, arrays.xp.astype(picked, log_sum.dtype)
-    logits = xp.concat([picked, peak[..., None]], axis=-1)
-    top = arrays.stop_gradient(xp.max(logits, axis=-1, keepdims=True))
-    is_masked, squeeze = logits <= -math.inf, inputs.get(P.squeeze)
-    gaps = squashed(xp, xp.where(is_masked, top, logits), squeeze) - squashed(xp, top, squeeze)
-    scale: Any = inputs.get(P.row_scale)
-    gaps = gaps * (inputs.get(P.scale, 1.0) if scale is None else scale.get(values)[..., None])
-    rest = xp.concat([xp.zeros_like(picked), log_sum[..., None]], axis=-1)
-    return xp.where(is_masked, -math.inf, gaps) + rest
+def _constant(inputs: Inputs) -> Inputs:
+    return {
+        o: v.then(v.arrays.stop_gradient) if isinstance(v, Argument) else v
+        for o, v in inputs.items()
+    }
+
+
+def _results(values: Sequence[Array], *results: Array) -> tuple[Array, ...]:
+    return results

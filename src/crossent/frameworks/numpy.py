@@ -36,11 +36,25 @@ class NumPyArrays(Memory):
         # NumPy does not know ml_dtypes' bfloat16.
         return (2.0**-7, 2.0**-126) if np.dtype(dtype).kind == "V" else super().precision(dtype)
 
+    def pick(self, array: Array, indices: Array) -> Array:
+        if not array.flags.c_contiguous:
+            return super().pick(array, indices)
+        return array.take(_flat_places(array, indices))
+
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
         array = array if in_place else self.copy(array)
         with np.errstate(invalid="ignore"):
-            np.add.at(array, (*np.indices(indices.shape, sparse=True)[:-1], indices), values)
+            if array.flags.c_contiguous:  # NumPy is several times as fast with one index.
+                np.add.at(array.ravel(), _flat_places(array, indices).ravel(), values.ravel())
+            else:
+                np.add.at(array, (*np.indices(indices.shape, sparse=True)[:-1], indices), values)
         return array
+
+    def extremes(self, indices: Array) -> tuple[int, int] | None:
+        return (indices.min(), indices.max()) if indices.size else None
+
+    def put_at(self, array: Array, indices: Array, values: Array) -> None:
+        array.ravel()[_flat_places(array, indices)] = values
 
     def largest(self, array: Array, count: int) -> Array:
         rows = array.reshape(-1, array.shape[-1])
@@ -89,6 +103,11 @@ class NumPyArrays(Memory):
 
     def copy(self, array: Array) -> Array:
         return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _flat_places(array: Array, indices: Array) -> Array:
+    """Of indices along the last axis."""
+    return indices + np.arange(0, array.size, array.shape[-1]).reshape(*array.shape[:-1], 1)
 
 
 ARRAYS = NumPyArrays()

@@ -1,50 +1,87 @@
 """Takes chosen classes out of some logits, in the framework's own operations."""
 
 import math
+from typing import Any, NamedTuple
 
 from crossent.arrays import Arrays
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.formulas.picks import PICKED, TOP_IDS
 from crossent.kernels.stages import Results
 
+_TABLE_ENTRIES = 1 << 22
+
+
+class Ids(NamedTuple):
+    """The last two are None where all the ids are known to be classes."""
+
+    classes: Array
+    """All in range: padding has become a repeat of its row's label."""
+    once: Array
+    """True for one of the copies of each id."""
+    padding: Array | None = None
+    label: Array | None = None
+    """For kernels to check: a row's highest id, or one too high if any is out of range."""
+
+
+def read_ids(arrays: Arrays, ids: Array, classes: Any) -> Ids:
+    xp, extremes = arrays.xp, arrays.extremes(ids)
+    if extremes and extremes[0] >= 0 and extremes[1] < classes:
+        return Ids(ids, _once_by_table(arrays, ids, classes))
+    padding, label = ids == -1, xp.max(xp.where(ids < -1, classes, ids), axis=-1, keepdims=True)
+    ids = xp.clip(xp.where(padding, label, ids), 0, classes - 1)
+    once = _once_by_table(arrays, ids, classes) if extremes else _once_by_sorting(arrays, ids)
+    return Ids(ids, once, padding, label[..., 0])
+
+
+def _once_by_table(arrays: Arrays, ids: Array, classes: int) -> Array:
+    """Each copy writes its place to the same entry, and one of them reads its own back."""
+    xp, (*rows, count), step = arrays.xp, ids.shape, max(_TABLE_ENTRIES // classes, 1)
+    if math.prod(rows) > step:
+        flat = ids.reshape(-1, count)
+        pieces = (flat[start : start + step] for start in range(0, len(flat), step))
+        return xp.concat([_once_by_table(arrays, p, classes) for p in pieces]).reshape(ids.shape)
+    places = xp.arange(count, dtype=xp.uint8 if count <= 256 else xp.int32, device="cpu")
+    table = xp.empty((*rows, classes), dtype=places.dtype, device="cpu")
+    arrays.put_at(table, ids, places)
+    return arrays.pick(table, ids) == places
+
+
+def _once_by_sorting(arrays: Arrays, ids: Array) -> Array:
+    """On an accelerator, the copy whose write lasts would differ from run to run."""
+    xp, order = arrays.xp, arrays.xp.argsort(ids, axis=-1)
+    ordered = arrays.pick(ids, order)
+    before = xp.concat([~ordered[..., :1], ordered[..., :-1]], axis=-1)
+    return arrays.pick(ordered > before, xp.argsort(order, axis=-1))
+
 
 def among(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
-    """Whether each id is one of the logits' classes; and the ids, with 0 for those that are not."""
-    inside = (ids >= 0) & (ids < arrays.shape(logits)[-1])
-    return inside, arrays.xp.where(inside, ids, 0)
+    """Whether each id is one of the logits' classes; and the nearest of those."""
+    index = arrays.xp.clip(ids, 0, logits.shape[-1] - 1)
+    return index == ids, index
 
 
-def picked(arrays: Arrays, logits: Array, ids: Array) -> Array:
-    inside, index = among(arrays, logits, ids)
-    return arrays.xp.where(inside, arrays.pick(logits, index), -math.inf)
+def split(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
+    """The logits at some of their classes, and a copy with those masked."""
+    picked = arrays.pick(logits, ids)
+    # Adding passes a gradient on without a copy, and leaves NaN where a row has NaN or +inf.
+    return picked, arrays.add_at(
+        logits, ids, arrays.xp.full_like(picked, -math.inf), in_place=False
+    )
 
 
-def added(arrays: Arrays, logits: Array, ids: Array, values: Array, *, in_place: bool) -> Array:
-    xp, (inside, index) = arrays.xp, among(arrays, logits, ids)
-    values = xp.astype(xp.where(inside, values, 0.0), logits.dtype)
-    return arrays.add_at(logits, index, values, in_place=in_place)
-
-
-def masked(arrays: Arrays, logits: Array, ids: Array, *, in_place: bool = False) -> Array:
-    nothing = arrays.xp.astype(ids, arrays.xp.float32) * 0.0 - math.inf
-    return added(arrays, logits, ids, nothing, in_place=in_place)
+def largest(arrays: Arrays, logits: Array, count: int) -> Results:
+    index = arrays.largest(logits, min(count, logits.shape[-1]))
+    return {PICKED: arrays.pick(logits, index), TOP_IDS: index}
 
 
 def take(
-    arrays: Arrays,
-    wanted: tuple[Operand, ...],
-    logits: Array,
-    ids: Array,
-    *,
-    first: int = 0,
-    in_place: bool = False,
+    arrays: Arrays, wanted: tuple[Operand, ...], logits: Array, ids: Array
 ) -> tuple[Results, Array]:
-    """The picks of some logits that start at class `first`, and the logits that are left."""
+    """The picks of whole rows, and the logits that are left."""
     if TOP_IDS in wanted:
-        index = arrays.largest(logits, min(ids.shape[-1], logits.shape[-1]))
-        return {PICKED: arrays.pick(logits, index), TOP_IDS: index + first}, logits
-    found = picked(arrays, logits, ids - first)
-    return {PICKED: found}, masked(arrays, logits, ids - first, in_place=in_place)
+        return largest(arrays, logits, ids.shape[-1]), logits
+    picked, masked = split(arrays, logits, ids)
+    return {PICKED: picked}, masked
 
 
 def merge(arrays: Arrays, early: Values, late: Values, count: int) -> Results:

@@ -23,6 +23,14 @@ def finfo(dtype: Any) -> Any:
     return ml_dtypes.finfo(dtype.as_numpy_dtype)  # type: ignore[no-untyped-call]
 
 
+def full_like(array: Array, value: float) -> Array:
+    return tf.zeros_like(array) + value
+
+
+def clip(array: Array, low: Array, high: Array) -> Array:
+    return tf.clip_by_value(array, low, high)
+
+
 def log2(array: Array) -> Array:
     return log(array) / log(tf.constant(2, array.dtype))
 

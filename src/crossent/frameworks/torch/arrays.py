@@ -69,7 +69,18 @@ class _Arrays(Memory):
         return array.gather(-1, indices)
 
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
+        if not in_place and _is_at_hand(array) and pages.are_worthwhile(array.nbytes):
+            array, in_place = _on_huge_pages(array.new_empty(array.shape)).copy_(array), True
         return (array.scatter_add_ if in_place else array.scatter_add)(-1, indices, values)
+
+    def extremes(self, indices: Array) -> tuple[int, int] | None:
+        if not _is_at_hand(indices) or not indices.numel():
+            return None
+        lowest, highest = indices.aminmax()
+        return lowest.item(), highest.item()
+
+    def put_at(self, array: Array, indices: Array, values: Array) -> None:
+        array.scatter_(-1, indices, values.expand_as(indices))
 
     def largest(self, array: Array, count: int) -> Array:
         return array.topk(count).indices
@@ -126,6 +137,10 @@ def _stacked(value: Any) -> Any:
     if not any(issubclass(kind, Tensor) for kind in leaf_types(value)):
         return value
     return torch.stack(ARRAYS.adopt(value))
+
+
+def _is_at_hand(tensor: Tensor) -> bool:
+    return tensor.is_cpu and modes.is_ordinary() and modes.has_memory(tensor)
 
 
 def _on_huge_pages(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from crossent.arguments.recipe import Recipe
 from crossent.arrays import leaders
 from crossent.formulas.operands import LOGITS, Array, Kind, Operand, Values
+from crossent.formulas.picks import OF_OTHERS
 from crossent.frameworks.torch import back_ends, devices, modes, standard
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels.derivatives import pull_back, worth_saving
@@ -41,7 +42,9 @@ class Differentiable:
         self.forward = back_ends.kernel_for(asked, {**inputs, **self.seed}, settings)
 
         self._given = [*self.saved, *(measure.gradient for measure in self.measures)]
-        self.is_one_kernel = all(one.kind is Kind.FULL and one.leads for one in tracked)
+        self.is_one_kernel = all(
+            (one.kind is Kind.FULL and one.leads) or one in OF_OTHERS for one in tracked
+        )
         self._kernels: dict[Any, Kernel] = {}
 
     def __call__(self, inputs: Values, out: Array) -> Results:

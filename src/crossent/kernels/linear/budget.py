@@ -4,7 +4,6 @@ import math
 
 from crossent.formulas.layers import LAYER, layers_in
 from crossent.formulas.operands import Kind, Operand, Values
-from crossent.formulas.picks import IDS
 from crossent.kernels.linear.device import Device
 from crossent.kernels.linear.tiling import (
     Costs,
@@ -82,7 +81,6 @@ def is_small(device: Device, inputs: Values, settings: LinearSettings) -> bool:
         and 4 * logits * dtype.itemsize <= (settings.workspace or device.default_workspace)
         and all(part.dtype == dtype for part in parts)
         and device.types(parts, settings.product_type) == (dtype, dtype)
-        and IDS not in inputs
     )
 
 

@@ -20,21 +20,27 @@ class Picked:
         self.count, self.found = known[IDS].shape[-1], dict[tuple[int, int], Results]()
 
     def take(self, logits: Array, rows: slice, first: int) -> None:
-        if not self.wanted:
-            picks.masked(self.arrays, logits, self.ids[rows] - first, in_place=True)
-            return
-        found, _ = picks.take(
-            self.arrays, self.wanted, logits, self.ids[rows], first=first, in_place=True
-        )
-        if earlier := self.found.get(key := (rows.start, rows.stop)):
-            found = picks.merge(self.arrays, earlier, found, self.count)
-        self.found[key] = found
+        """From a tile that starts at class `first`."""
+        arrays, xp = self.arrays, self.arrays.xp
+        if TOP_IDS in self.wanted:
+            found = picks.largest(arrays, logits, self.count)
+            found[TOP_IDS] += first
+        else:
+            inside, index = picks.among(arrays, logits, self.ids[rows] - first)
+            found = {PICKED: xp.where(inside, arrays.pick(logits, index), -math.inf)}
+            self._add(logits, inside, index, xp.full_like(found[PICKED], -math.inf))
+        if self.wanted:
+            earlier = self.found.get(key := (rows.start, rows.stop))
+            self.found[key] = picks.merge(arrays, earlier, found, self.count) if earlier else found
 
     def add_gradient(self, gradient: Array, rows: slice, first: int) -> None:
         if self.upstream is not None:
-            picks.added(
-                self.arrays, gradient, self.ids[rows] - first, self.upstream[rows], in_place=True
-            )
+            inside, index = picks.among(self.arrays, gradient, self.ids[rows] - first)
+            self._add(gradient, inside, index, self.upstream[rows])
+
+    def _add(self, tile: Array, inside: Array, index: Array, values: Array) -> None:
+        values = self.arrays.xp.astype(self.arrays.xp.where(inside, values, 0.0), tile.dtype)
+        self.arrays.add_at(tile, index, values, in_place=True)
 
     def results(self, peers: Peers | None) -> Results:
         whole: Results = {}

@@ -5,7 +5,7 @@ from functools import cache
 from crossent.arrays import Arrays, leaders
 from crossent.formulas.layers import LAYER, as_logits, layers_in
 from crossent.formulas.operands import MASK, Array, Kind, Operand, Values, total
-from crossent.formulas.picks import IDS
+from crossent.formulas.picks import IDS, PICKED
 from crossent.formulas.rows import COUNTED
 from crossent.kernels import picks, portable
 from crossent.kernels.stages import Results, Run, complete
@@ -28,6 +28,8 @@ def run(arrays: Arrays, run: Run, wanted: tuple[Operand, ...], inputs: Values) -
     for hidden, weight, bias, side in layers:
         if (gradient := found.get(side.logits.gradient)) is None:
             continue
+        if PICKED.gradient in inputs:
+            arrays.add_at(gradient, inputs[IDS], inputs[PICKED.gradient], in_place=True)
         if hidden.gradient in wanted:
             found[hidden.gradient] = gradient @ inputs[weight]
         if weight.gradient in wanted:
