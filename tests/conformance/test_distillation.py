@@ -222,6 +222,9 @@ def test_a_layers_temperatures(layered, extra):
     ours = tempered(fused(crossent.linear_cross_entropy))
     textbook = tempered(reference.of_linear(reference.softmax_cross_entropy))
     check(layered, ours, textbook, [hidden, temperatures, *head], labels, extra=extra)
+    ours = tempered(fused(crossent.linear_log_probs_at))
+    textbook = tempered(reference.of_linear(reference.log_probs_at))
+    check(layered, ours, textbook, [hidden, temperatures, *head], make_ids(), extra=extra)
 
 
 def test_a_temperature_that_is_none_gives_nan(backend):

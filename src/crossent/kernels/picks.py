@@ -28,7 +28,7 @@ def read_ids(arrays: Arrays, ids: Array, classes: Any) -> Ids:
     if extremes and extremes[0] >= 0 and extremes[1] < classes:
         return Ids(ids, _once_by_table(arrays, ids, classes))
     padding, label = ids == -1, xp.max(xp.where(ids < -1, classes, ids), axis=-1, keepdims=True)
-    ids = xp.clip(xp.where(padding, label, ids), 0, classes - 1)
+    ids = xp.where(padding, label, ids) % classes
     once = _once_by_table(arrays, ids, classes) if extremes else _once_by_sorting(arrays, ids)
     return Ids(ids, once, padding, label[..., 0])
 
@@ -55,8 +55,8 @@ def _once_by_sorting(arrays: Arrays, ids: Array) -> Array:
 
 
 def among(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
-    """Whether each id is one of the logits' classes; and the nearest of those."""
-    index = arrays.xp.clip(ids, 0, logits.shape[-1] - 1)
+    """Whether each id is one of the logits' classes; and the ids, with any class for the others."""
+    index = ids % logits.shape[-1]
     return index == ids, index
 
 

@@ -11,6 +11,7 @@ from jax.interpreters import ad, batching, mlir
 from crossent.arrays import leaders
 from crossent.formulas.operands import Array, Gradient, Holds, Kind, Measure, Operand, Values
 from crossent.formulas.schedule import schedule_for
+from crossent.formulas.scopes import reached
 from crossent.frameworks.jax import lowering
 from crossent.frameworks.jax.arrays import ARRAYS
 from crossent.frameworks.jax.linear_maps import (
@@ -84,6 +85,8 @@ def _differentiate(arrays: Sequence[Array], tangents: Sequence[Array], *, call: 
     inputs = call.inputs(arrays)
     moved = {o: t for o, t in call.inputs(tangents).items() if not isinstance(t, ad.Zero)}
     measures = tuple(r for r in call.wanted if isinstance(r, Measure) and r.holds is Holds.REAL)
+    # JAX cannot transpose a scan whose result is used, and yet gets no cotangent.
+    moved = {o: t for o, t in moved.items() if o in reached(measures)} or moved
     # A total depends on how rows are grouped, which `vmap` changes.
     saved = tuple(
         o for o in worth_saving(measures, call.given, (*moved,)) if o.kind is not Kind.SCALAR

@@ -27,10 +27,6 @@ def full_like(array: Array, value: float) -> Array:
     return tf.zeros_like(array) + value
 
 
-def clip(array: Array, low: Array, high: Array) -> Array:
-    return tf.clip_by_value(array, low, high)
-
-
 def log2(array: Array) -> Array:
     return log(array) / log(tf.constant(2, array.dtype))
 
