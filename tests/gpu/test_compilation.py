@@ -62,7 +62,7 @@ def run_every_task(logits, labels):
         logits,
         temperatures,
     )
-    differentiate(crossent.log_probs_at, logits, ids.clamp(min=0))
+    differentiate(crossent.log_probs_at, logits, ids.clamp(min=-1))
 
 
 LAYOUTS = {
