@@ -136,6 +136,16 @@ def test_linear_top_k(layered, k, extra):
     assert (np.diff(np.sort(ids)) > 0).all()
 
 
+@pytest.mark.parametrize("classes", [1024, 1500, 20_003])
+def test_the_top_k_wherever_they_lie(classes):
+    """The largest logits move along a row, and round its end."""
+    logits = normal(classes)
+    logits[[0, 1, 2, classes // 2]] = 9, 8, 7, 6
+    rows = np.stack([np.roll(logits, r) for r in range(-20, 20)])
+    ids, _ = crossent.linear_top_k(np.eye(40, dtype=np.float32), rows.T, 4)
+    np.testing.assert_array_equal(ids, np.argsort(-rows)[:, :4])
+
+
 @pytest.mark.parametrize("options", [{}, {"beta": 0.1, "q_softcap": 5.0, "temperature": 2.0}])
 def test_jensen_shannon(backend, options):
     p, q = 3 * normal(*ROWS, CLASSES), 3 * normal(*ROWS, CLASSES, seed=1)

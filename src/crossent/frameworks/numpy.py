@@ -18,6 +18,7 @@ from crossent.kernels.linear import layer
 from crossent.kernels.stages import Kernel
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
+_GROUP = 16
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -58,6 +59,15 @@ class NumPyArrays(Memory):
 
     def largest(self, array: Array, count: int) -> Array:
         rows = array.reshape(-1, array.shape[-1])
+        if (groups := rows.shape[1] // _GROUP) >= _GROUP * count:
+            # They lie in the groups with the largest peaks, or among the few that are left over.
+            whole = groups * _GROUP
+            peaks = rows[:, :whole].reshape(-1, _GROUP, groups).max(axis=1)
+            best = self.largest(peaks, count)
+            left = np.tile(np.arange(whole, rows.shape[1]), (len(rows), 1))
+            places = np.hstack([*(best + start for start in range(0, whole, groups)), left])
+            found = self.pick(places, self.largest(self.pick(rows, places), count))
+            return found.reshape(*array.shape[:-1], count)
         found, step = np.empty((len(rows), count), np.int64), 1 + 2**18 // rows.shape[1]
         for start in range(0, len(rows), step):  # A partition has an index for every element.
             found[start : start + step] = np.argpartition(rows[start : start + step], -count)[
