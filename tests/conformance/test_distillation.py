@@ -72,6 +72,40 @@ def test_log_probs_at_hard_rows(backend):
         assert_relative(found, [[tiny, -tiny, 0]] * 2)
 
 
+@pytest.mark.parametrize("count", [1, 20, 300, 2100])
+def test_many_repeats_and_no_padding(backend, count):
+    ids = np.random.default_rng(0).integers(400, size=(3, count), dtype=np.int32)
+    check(backend, crossent.log_probs_at, reference.log_probs_at, [normal(3, CLASSES)], ids)
+
+
+def test_repeats_among_millions_of_logits():
+    logits = normal(2, 35, 70_000)
+    ids = np.random.default_rng(0).integers(3, size=(2, 35, 4)) * 30_000
+    chosen = (ids[..., None] == np.arange(70_000)).any(-2)
+    masses = np.exp(logits, dtype=np.float64)
+    expected = np.log1p(-masses.sum(-1, where=chosen) / masses.sum(-1))
+    assert_relative(crossent.log_probs_at(logits, ids).log_rest, expected)
+
+
+def test_ids_along_another_axis(backend):
+    logits, ids = normal(*ROWS, CLASSES), make_ids()
+    expected, _ = reference.evaluate(reference.log_probs_at, [logits], ids)
+    found = backend.call(crossent.log_probs_at, np.moveaxis(logits, -1, 1).copy(), ids, axis=1)
+    for actual, value in zip(found, expected, strict=True):
+        assert_relative(actual, value)
+
+
+def test_gradients_at_a_repeated_certain_id_and_a_masked_one(backend):
+    if not backend.has_autograd:
+        pytest.skip("no autograd")
+    tiny, logits = np.exp(-40.0), np.float32([[40, 0, -np.inf], [0, 0, -np.inf]])
+    upstream = [np.float32([[1, 2], [1, 2]]), np.zeros(2, np.float32)]
+    _, (found,) = backend.gradients(
+        crossent.log_probs_at, [logits], np.array([[0, 0], [2, 2]]), upstream=upstream
+    )
+    assert_relative(found, [[3 * tiny, -3 * tiny, 0], [-1.5, -1.5, 0]])
+
+
 @pytest.mark.parametrize("bad", [3, -2])
 def test_an_id_out_of_range(backend, bad):
     arguments = np.zeros((2, 3)), np.array([[0, 1], [bad, 1]])
@@ -100,6 +134,16 @@ def test_linear_top_k(layered, k, extra):
     assert_relative(found, -np.sort(-log_p)[..., :k], atol=1e-5)
     assert_relative(found, np.take_along_axis(log_p, ids, -1), atol=1e-5)
     assert (np.diff(np.sort(ids)) > 0).all()
+
+
+@pytest.mark.parametrize("classes", [1024, 1500, 20_003])
+def test_the_top_k_wherever_they_lie(classes):
+    """The largest logits move along a row, and round its end."""
+    logits = normal(classes)
+    logits[[0, 1, 2, classes // 2]] = 9, 8, 7, 6
+    rows = np.stack([np.roll(logits, r) for r in range(-20, 20)])
+    ids, _ = crossent.linear_top_k(np.eye(40, dtype=np.float32), rows.T, 4)
+    np.testing.assert_array_equal(ids, np.argsort(-rows)[:, :4])
 
 
 @pytest.mark.parametrize("options", [{}, {"beta": 0.1, "q_softcap": 5.0, "temperature": 2.0}])
@@ -188,6 +232,9 @@ def test_a_layers_temperatures(layered, extra):
     ours = tempered(fused(crossent.linear_cross_entropy))
     textbook = tempered(reference.of_linear(reference.softmax_cross_entropy))
     check(layered, ours, textbook, [hidden, temperatures, *head], labels, extra=extra)
+    ours = tempered(fused(crossent.linear_log_probs_at))
+    textbook = tempered(reference.of_linear(reference.log_probs_at))
+    check(layered, ours, textbook, [hidden, temperatures, *head], make_ids(), extra=extra)
 
 
 def test_a_temperature_that_is_none_gives_nan(backend):

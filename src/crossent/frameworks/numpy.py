@@ -18,6 +18,7 @@ from crossent.kernels.linear import routes
 from crossent.kernels.stages import Kernel
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
+_GROUP = 16
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -36,14 +37,37 @@ class NumPyArrays(Memory):
         # NumPy does not know ml_dtypes' bfloat16.
         return (2.0**-7, 2.0**-126) if np.dtype(dtype).kind == "V" else super().precision(dtype)
 
+    def pick(self, array: Array, indices: Array) -> Array:
+        if not array.flags.c_contiguous:
+            return super().pick(array, indices)
+        return array.take(_flat_places(array, indices))
+
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
         array = array if in_place else self.copy(array)
         with np.errstate(invalid="ignore"):
-            np.add.at(array, (*np.indices(indices.shape, sparse=True)[:-1], indices), values)
+            if array.flags.c_contiguous:  # NumPy is several times as fast with one index.
+                np.add.at(array.ravel(), _flat_places(array, indices).ravel(), values.ravel())
+            else:
+                np.add.at(array, (*np.indices(indices.shape, sparse=True)[:-1], indices), values)
         return array
+
+    def extremes(self, indices: Array) -> tuple[int, int] | None:
+        return (indices.min(), indices.max()) if indices.size else None
+
+    def put_at(self, array: Array, indices: Array, values: Array) -> None:
+        array.ravel()[_flat_places(array, indices)] = values
 
     def largest(self, array: Array, count: int) -> Array:
         rows = array.reshape(-1, array.shape[-1])
+        if (groups := rows.shape[1] // _GROUP) >= _GROUP * count:
+            # They lie in the groups with the largest peaks, or among the few that are left over.
+            whole = groups * _GROUP
+            peaks = rows[:, :whole].reshape(-1, _GROUP, groups).max(axis=1)
+            best = self.largest(peaks, count)
+            left = np.tile(np.arange(whole, rows.shape[1]), (len(rows), 1))
+            places = np.hstack([*(best + start for start in range(0, whole, groups)), left])
+            found = self.pick(places, self.largest(self.pick(rows, places), count))
+            return found.reshape(*array.shape[:-1], count)
         found, step = np.empty((len(rows), count), np.int64), 1 + 2**18 // rows.shape[1]
         for start in range(0, len(rows), step):  # A partition has an index for every element.
             found[start : start + step] = np.argpartition(rows[start : start + step], -count)[
@@ -89,6 +113,11 @@ class NumPyArrays(Memory):
 
     def copy(self, array: Array) -> Array:
         return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _flat_places(array: Array, indices: Array) -> Array:
+    """Of indices along the last axis."""
+    return indices + np.arange(0, array.size, array.shape[-1]).reshape(*array.shape[:-1], 1)
 
 
 ARRAYS = NumPyArrays()

@@ -17,7 +17,6 @@ from crossent.formulas.layers import (
     WHOLE,
 )
 from crossent.formulas.operands import CLASS_WEIGHTS, Array, Gradient, Kind, Operand, Values, total
-from crossent.formulas.picks import IDS
 from crossent.formulas.rows import COUNTED
 from crossent.kernels.linear import layer, whole
 from crossent.kernels.linear.device import Device, Peers
@@ -100,7 +99,7 @@ def _choose(
     fuses = CLASS_WEIGHTS.gradient not in wanted and can_fuse(device, inputs, settings, factor_type)
     logits = math.prod(hidden.shape[:-1]) * settings.shard.all_classes
     work = logits * max(hidden.shape[-1], device.small_depth)
-    if settings.shard.group or IDS in inputs or not logits * hidden.shape[-1]:
+    if settings.shard.group or not logits * hidden.shape[-1]:
         route = _Route.TILES
     elif fuses:  # The packed logits, and their gradient.
         route = _Route.WHOLE if work <= _FUSED_WORK * device.small_work else _Route.BY_COUNT

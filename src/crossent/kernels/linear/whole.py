@@ -9,7 +9,7 @@ import numpy as np
 from crossent.arrays import Arrays, leaders
 from crossent.formulas.layers import LAYER, Q_LAYER, ROW_COUNT, WHOLE, as_logits, layers_in
 from crossent.formulas.operands import LOGITS, MASK, Array, Kind, Operand, Values, total
-from crossent.formulas.picks import IDS
+from crossent.formulas.picks import IDS, PICKED
 from crossent.formulas.rows import COUNTED
 from crossent.kernels import picks, portable
 from crossent.kernels.linear.device import Device
@@ -91,6 +91,8 @@ def _with_gradients(
     for hidden, weight, bias, side in layers_in(inputs):
         if (gradient := found.get(side.logits.gradient)) is None:
             continue
+        if PICKED.gradient in inputs:
+            arrays.add_at(gradient, inputs[IDS], inputs[PICKED.gradient], in_place=True)
         if bias.gradient in wanted:
             sums = _flat(gradient).sum(0, dtype=arrays.working_type(gradient))
             found[bias.gradient] = _as_type(arrays, sums, inputs[bias].dtype)
