@@ -88,6 +88,29 @@ def test_a_patched_model(autocast):
         assert error(gradients[name], gradient) <= max(2 * error(plain[1][name], gradient), 1e-5)
 
 
+def test_a_trainer(tmp_path):
+    pytest.importorskip("transformers")
+    import crossent.hf
+    from hf.tiny import tiny
+    from hf.training import assert_same_training
+
+    crossent.hf.patch(model := tiny())
+    assert_same_training(model, tiny(), tmp_path, use_cpu=False)
+    assert model.device.type == "cuda"
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_a_language_models_score(dtype, tolerance):
+    pytest.importorskip("transformers")
+    from crossent.evaluate import score_text
+    from lm.tiny import TEXT, byte_level_tokenizer, encode, language_model, rolling_surprisal
+
+    tokenizer, windows = byte_level_tokenizer(), {"context": 7, "stride": 3}
+    expected = rolling_surprisal(language_model(), encode(tokenizer, TEXT), **windows)
+    found = score_text(language_model().to("cuda", dtype), TEXT, tokenizer=tokenizer, **windows)
+    assert found.nats == pytest.approx(expected.sum(), rel=tolerance)
+
+
 def test_a_group_over_nccl(tmp_path):
     layer, labels = make_layer(300, 64, 5001)
     store = f"file://{tmp_path}/store"

@@ -28,9 +28,8 @@ def trainer_for(
         learning_rate=0.1,
         logging_steps=1,
         save_strategy="no",
-        use_cpu=True,
         disable_tqdm=True,
-        **options,
+        **{"use_cpu": True} | options,
     )
     return cls(model, arguments, train_dataset=examples, eval_dataset=examples)
 
