@@ -37,7 +37,7 @@ CHECKED_ROWS = 256
 """Of the gradient by logits or hidden states. The weight's is checked whole."""
 HALF_TURN = {"loss": 0.02, "gradient": 0.02, "linear": 0.1}
 """Seconds. A GPU takes that long to slow down to its power limit under matrix products."""
-SMALL_WORKSPACE = 256 << 20
+SMALL_WORKSPACE, LARGE_WORKSPACE = 256 << 20, 8 << 30
 
 
 class Case(NamedTuple):
@@ -80,6 +80,9 @@ def losses(job: str) -> dict[str, Callable[..., Any]]:
         "crossent": crossent.linear_cross_entropy,
         "crossent, small workspace": partial(
             crossent.linear_cross_entropy, workspace=SMALL_WORKSPACE
+        ),
+        "crossent, large workspace": partial(
+            crossent.linear_cross_entropy, workspace=LARGE_WORKSPACE
         ),
         "PyTorch": unfused_linear,
         "torch.compile": torch.compile(unfused_linear, dynamic=False),

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import crossent
 import reference
 from crossent.formulas.divergence import DIVERGENCE
-from crossent.formulas.layers import LAYER, PACKED, Q_LAYER, ROW_COUNT
+from crossent.formulas.layers import LAYER, PACKED, Q_LAYER, ROW_COUNT, USED_ONCE
 from crossent.formulas.losses import reduced, row_loss
 from crossent.formulas.measures import ENTROPY, LOGSUMEXP, SURPRISAL
 from crossent.formulas.operands import CLASS_WEIGHTS, LABELS, SMOOTHING, Z_LOSS
@@ -177,7 +177,7 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
     }
     labels = torch.empty(rows, dtype=torch.int64, device="meta")
     loss = reduced(row_loss(SURPRISAL), None)
-    inputs = layer | {LABELS: labels, loss.gradient: 1 / rows, ROW_COUNT: rows}
+    inputs = layer | {LABELS: labels, loss.gradient: 1 / rows, ROW_COUNT: rows, USED_ONCE: 1}
     settings = LinearSettings(Shard.whole(classes), workspace, product_type)
     products, counter = [], counter or Launches()
 

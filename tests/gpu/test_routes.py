@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import crossent
@@ -12,6 +13,7 @@ import reference
 from crossent.frameworks.torch import engine, products
 from crossent.frameworks.torch.engine import ENGINE
 from crossent.frameworks.torch.products import CudaDevice
+from crossent.kernels.linear import routes
 
 ROWS, HIDDEN, CLASSES = 132, 72, 600
 """Each is a little over a whole number of the product's blocks."""
@@ -19,7 +21,7 @@ SMALL = CudaDevice.small_work
 ROUTES = {
     "whole": {"small_work": SMALL},
     "by count": {},
-    "kept": {"default_workspace": 400_000},
+    "kept": {},
     "early": {"default_workspace": 200_000, "fewest_rows": 16},
     "recomputed": {"default_workspace": 100_000},
     "unfused, whole": {"small_work": SMALL},
@@ -48,6 +50,9 @@ def taking(route, device):
         mock.patch.multiple(CudaDevice, **{"small_work": 0} | ROUTES[route]),
         mock.patch.object(products, "is_hopper", return_value="unfused" not in route),
         mock.patch.object(blocks, "_WARPS", 4 if device == "cuda" else 32),  # For speed.
+        mock.patch.object(
+            routes, "_SHARE_COUNTED", 2 if route == "kept" else routes._SHARE_COUNTED
+        ),
         mock.patch.object(ENGINE, "plans", {}),
         mock.patch.multiple(calls, launcher=note, _kernels={}),
     ):
@@ -224,8 +229,8 @@ def test_factors_off_the_alignment(device):
         check(moved, labels=labels)
 
 
-@pytest.mark.parametrize("route", ["whole", "unfused, whole", "kept"])
-def test_kept_logits_outlive_a_backward_pass_and_are_made_again_by_a_checkpoint(device, route):
+@pytest.mark.parametrize("route", ["whole", "by count", "unfused, whole", "kept"])
+def test_a_second_backward_pass_and_a_checkpoint_give_the_same_bits(device, route):
     layer, labels = make_layer(device)
     labels[0, :9] = -100
     leaves = [part.requires_grad_() for part in layer]
@@ -235,6 +240,21 @@ def test_kept_logits_outlive_a_backward_pass_and_are_made_again_by_a_checkpoint(
         loss = checkpoint(loss_of, *leaves, labels=labels, use_reentrant=False)
         third = torch.autograd.grad(loss, leaves)
     torch.testing.assert_close([second, third], [first, first], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_gradient_overwrites_kept_logits_unless_the_call_was_traced(device, traced):
+    (layer, labels), saved = make_layer(device), []
+    leaves = [part.requires_grad_() for part in layer]
+    torch.compiler.reset()
+    function = torch.compile(loss_of, backend="aot_eager") if traced else loss_of
+    with taking("whole", device):
+        with saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
+            loss = function(*leaves, labels=labels)
+        (packed,) = (one.view(torch.int16) for one in saved if one.dtype == torch.float16)
+        before = packed.clone()
+        loss.backward()
+    assert torch.equal(packed, before) == traced
 
 
 @pytest.mark.parametrize("route", ["whole", "unfused, whole", "kept", "early"])

@@ -32,7 +32,7 @@ def unfused(hidden, weight, labels):
 
 
 @pytest.mark.parametrize("ignored", [0, 1500])
-@pytest.mark.parametrize("workspace", [None, 1 << 30, 700 << 20, 200 << 20])
+@pytest.mark.parametrize("workspace", [None, 700 << 20, 200 << 20])
 def test_a_large_layer_is_no_worse_than_an_unfused_one(workspace, ignored):
     """Each processor takes many blocks here, and the workspaces reach each route."""
     layer, labels = make_layer(4001, 1544, 100_003)

@@ -35,6 +35,8 @@ PACKED = Operand("packed", Kind.KEPT)
 So the likelier a class, the less it is rounded, and a common offset costs no digits.
 """
 BLOCK_PEAKS = Operand("block_peaks", Kind.KEPT)
+USED_ONCE = Operand("used_once", Kind.KEPT)
+"""Given to both passes, it lets the gradient overwrite the packed logits."""
 WHOLE = Operand("whole", Kind.KEPT)
 """All the logits of a small layer."""
 ROW_COUNT = Operand("row_count", Kind.KEPT, Holds.INDEX)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crossent.arguments.recipe import Recipe
 from crossent.arrays import leaders
-from crossent.formulas.layers import ROW_COUNT
+from crossent.formulas.layers import PACKED, ROW_COUNT, USED_ONCE
 from crossent.formulas.operands import LOGITS, Array, Kind, Operand, Values
 from crossent.formulas.picks import OF_OTHERS
 from crossent.frameworks.torch import back_ends, devices, modes, standard
@@ -35,7 +35,10 @@ class Differentiable:
         kept = _kept(recipe, inputs, tracked)
         has_logits = any(one is not ROW_COUNT for one in kept)
         self.is_early = not has_logits and _forms_gradients_early(recipe, inputs, tracked)
+        self.spends = PACKED in kept and not modes.is_traced()
         self.seed: Results = {wanted[0].gradient: 1.0} if self.is_early else {}
+        if self.spends:
+            self.seed[USED_ONCE] = self.numbers[USED_ONCE] = 1
         self.types = [inputs[operand].dtype for operand in tracked]
         extra: tuple[Operand, ...] = self.gradients
         if not self.is_early:
@@ -67,16 +70,15 @@ class Differentiable:
         )
         kernel = self._kernels.get(key)
         if kernel is None:
-            kernel = self._kernels[key] = back_ends.kernel_for(
-                self.gradients, inputs, self.settings
-            )
+            kernel = back_ends.kernel_for(self.gradients, inputs, self.settings)
+            self._kernels[key] = kernel
         return [*map(kernel(inputs, None).get, self.gradients)]
 
     def any_backward(
         self, tensors: Sequence[Tensor], gradients: Sequence[Any], again: bool
     ) -> list[Any]:
         """With `again`, it will be differentiated, which must pass through the statistics."""
-        saved = dict(zip(self.saved, tensors, strict=True))
+        saved = dict(zip(self.saved, tensors, strict=False))
         inputs = {operand: saved.pop(operand) for operand in self.tensors} | self.numbers
         upstream = {
             m: _dense(one)
@@ -100,6 +102,8 @@ def _kept(recipe: Recipe, inputs: Values, tracked: tuple[Operand, ...]) -> tuple
         return ()
     is_scalar = recipe.results[0].kind is Kind.SCALAR
     by_layer = any(operand.kind is Kind.LAYER for operand in tracked)
+    if not modes.is_traced():  # An operator that is recorded may not change its inputs.
+        inputs = {**inputs, USED_ONCE: 1}
     return devices.worth_keeping(inputs, recipe.linear, with_logits=is_scalar and by_layer)
 
 
@@ -124,7 +128,7 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, call: Differentiable, known: Results, *tracked: Tensor) -> Any:
         """The results are added to `known`."""
         known |= call.forward(known, None)
-        ctx.call = call
+        ctx.call, ctx.is_spent = call, False
         ctx.early = [*map(known.get, call.gradients)] if call.is_early else None
         ctx.save_for_backward(*map(known.get, call.saved))
         ctx.set_materialize_grads(False)
@@ -144,6 +148,9 @@ class _Function(torch.autograd.Function):
             early, ctx.early = ctx.early, None
             return None, None, *_scaled(early, call.types, _dense(given[0]), is_plain)
         saved = ctx.saved_tensors
+        if ctx.is_spent:  # The first backward pass overwrote what was kept, so all is found again.
+            return None, None, *call.any_backward(saved[: len(call.tensors)], upstream, again)
+        ctx.is_spent = call.spends
         if call.is_one_kernel and is_plain and not again and all(map(modes.has_memory, saved)):
             return None, None, *call.backward(saved, upstream)
         return None, None, *call.any_backward(saved, upstream, again)

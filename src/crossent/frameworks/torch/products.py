@@ -37,8 +37,8 @@ class TensorDevice:
     def __init__(self, device: torch.device, kernel_for: Callable[..., Kernel]) -> None:
         self._device, self._kernel_for = device, kernel_for
 
-    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values) -> Kernel:
-        return self._kernel_for(wanted, inputs)
+    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
+        return self._kernel_for(wanted, inputs, out)
 
     def _run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Results:
         return self._kernel_for(wanted, inputs, out)(inputs, out)

@@ -32,8 +32,8 @@ class CpuDevice:
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
         return calls.run(self._memory, wanted, inputs, out)
 
-    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values) -> Kernel:
-        return calls.kernel_for(self._memory, wanted, inputs, None)
+    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
+        return calls.kernel_for(self._memory, wanted, inputs, out)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
         # 16-bit products are slower than float32 ones on most processors.

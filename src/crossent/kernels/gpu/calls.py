@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from crossent.arrays import leaders
-from crossent.formulas.operands import Operand, Values
+from crossent.formulas.operands import Kind, Operand, Values
 from crossent.formulas.scopes import BY_CLASS
 from crossent.kernels.gpu.blocks import VECTOR_BYTES
 from crossent.kernels.gpu.buffers import Buffer, Described, Number
@@ -126,7 +126,7 @@ class _Script:
         out, start, copies = self.given[-1], addresses[-1], Results()
         for operand, buffer, address in zip(self.tensors, self.given, addresses, strict=False):
             if -buffer.span < address - start < out.span and not (
-                operand.kind in BY_CLASS
+                operand.kind in (*BY_CLASS, Kind.KEPT)
                 and (address, buffer.shape, buffer.steps) == (start, out.shape, out.steps)
                 and buffer.dtype.itemsize == out.dtype.itemsize
             ):

@@ -30,7 +30,7 @@ class Device(Protocol):
 
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results: ...
 
-    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values) -> Kernel:
+    def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
         """`run`, for any inputs that have the layouts of these."""
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:

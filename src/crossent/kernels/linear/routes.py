@@ -14,6 +14,7 @@ from crossent.formulas.layers import (
     PACKED,
     Q_LAYER,
     ROW_COUNT,
+    USED_ONCE,
     WHOLE,
 )
 from crossent.formulas.operands import CLASS_WEIGHTS, Array, Gradient, Kind, Operand, Values, total
@@ -81,7 +82,7 @@ def worth_keeping(
     device: Device, inputs: Values, settings: LinearSettings, *, with_logits: bool
 ) -> tuple[Operand, ...]:
     """From a forward pass. With logits, three products give gradients that need no scaling."""
-    route, fuses, _ = _choose(device, inputs, settings, ())
+    route, fuses, _ = _choose(device, inputs, settings, (PACKED,) * with_logits)
     count = () if route is _Route.WHOLE else (ROW_COUNT,)
     if not with_logits or Q_LAYER.hidden in inputs:
         return count
@@ -101,9 +102,11 @@ def _choose(
     work = logits * max(hidden.shape[-1], device.small_depth)
     if settings.shard.group or not logits * hidden.shape[-1]:
         route = _Route.TILES
-    elif fuses:  # The packed logits, and their gradient.
+    elif fuses:
+        is_kept = PACKED in wanted or PACKED in inputs
+        size = _packed_bytes(inputs) * (2 if is_kept and USED_ONCE not in inputs else 1)
         route = _Route.WHOLE if work <= _FUSED_WORK * device.small_work else _Route.BY_COUNT
-        route = route if 2 * _packed_bytes(inputs) <= workspace else _Route.TILES
+        route = route if size <= workspace else _Route.TILES
     else:
         parts = [value for operand, value in inputs.items() if operand.kind is Kind.LAYER]
         is_plain = factor_type == sum_type and all(part.dtype == sum_type for part in parts)

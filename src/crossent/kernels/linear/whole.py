@@ -1,13 +1,22 @@
 """For layers whose rows are all multiplied, whether they count or not."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from crossent.arrays import Arrays, leaders
-from crossent.formulas.layers import LAYER, Q_LAYER, ROW_COUNT, WHOLE, as_logits, layers_in
+from crossent.formulas.layers import (
+    LAYER,
+    PACKED,
+    Q_LAYER,
+    ROW_COUNT,
+    USED_ONCE,
+    WHOLE,
+    as_logits,
+    layers_in,
+)
 from crossent.formulas.operands import LOGITS, MASK, Array, Kind, Operand, Values, total
 from crossent.formulas.picks import IDS, PICKED
 from crossent.formulas.rows import COUNTED
@@ -61,9 +70,11 @@ class Planned:
             found = run(self.device.arrays, self._run_kernel, self.asked, inputs, self.factor_type)
         return {result: found[result] for result in self.wanted}
 
-    def _run_kernel(self, wanted: tuple[Operand, ...], inputs: Values) -> Results:
-        self.kernel = self.kernel or self.device.kernel_for(wanted, inputs)
-        return self.kernel(inputs, None)
+    def _run_kernel(
+        self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None
+    ) -> Results:
+        self.kernel = self.kernel or self.device.kernel_for(wanted, inputs, out)
+        return self.kernel(inputs, out)
 
     def _run_fused(self, inputs: Values) -> Results:
         device, hidden = self.device, inputs[LAYER.hidden]
@@ -74,7 +85,12 @@ class Planned:
         }
         given = {o: rows.of(o, value) for o, value in inputs.items() if o is not ROW_COUNT}
         kept = [result for result in self.wanted if result.kind is Kind.KEPT]
-        found = complete(self._run_kernel, (*_of_logits(self.asked), *kept), given | factors)
+        room = None
+        if PACKED in inputs and USED_ONCE in inputs:
+            given[PACKED] = inputs[PACKED][:, : len(factors[LAYER.weight])]
+            room = given[PACKED].view(self.factor_type)
+        kernel = partial(self._run_kernel, out=room)
+        found = complete(kernel, (*_of_logits(self.asked), *kept), given | factors)
         found = _with_gradients(device.arrays, self.wanted, inputs, factors, found)
         return {
             r: rows.restore(found[r])
