@@ -8,6 +8,7 @@ import argparse
 import importlib
 import math
 import multiprocessing
+import random
 import statistics
 import sys
 from collections import defaultdict
@@ -189,7 +190,8 @@ def run_case(case: Case, options: argparse.Namespace, crashed: list[str], runnin
     cells, times = {}, {name: [] for name in calls if name not in crashed}
 
     for turn in range(-1, options.rounds):
-        for name in [*times]:
+        # A GPU's clock follows its recent load, so none may always come after the same one.
+        for name in random.Random(turn).sample([*times], len(times)):
             running.value = name.encode()
             try:
                 if turn < 0:
