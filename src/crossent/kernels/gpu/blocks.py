@@ -92,7 +92,7 @@ def for_adjacent_classes(
     if not fills:  # Enough work to pay for merging the warps' statistics.
         share, most = 14 << 10, 8
     elif gathers:  # The rows under way should fit the L2 cache, from which they are read again.
-        share, most = 2048 * itemsize, 16
+        share, most = 2048 * itemsize, 16 if classes >= 1 << 16 else 8
         points *= 2 if light and itemsize == 2 and classes > 100_000 else 1
     else:  # With 32 warps a thread has 64 registers, which only the lightest kernels can do with.
         share, most = 2 << 10, 8 if itemsize == 4 else 32 if light else 16
