@@ -22,7 +22,7 @@ from crossent.formulas.operands import (
 from crossent.formulas.rows import unless_out_of_range
 from crossent.formulas.scopes import At, Row, once, users
 from crossent.formulas.statistics import Part, Peak, Sum
-from crossent.formulas.tile import Namespace
+from crossent.formulas.tile import Namespace, Selectless
 
 _UNDERFLOWN = -1e4  # Every exponential is 0 here, yet this times a gradient does not overflow.
 
@@ -143,8 +143,11 @@ class Side:
         return total * row.xp.astype(1.0 / self.lift(row), row.tile.wide)
 
     def _rest_terms(self, at: At) -> tuple[Array, Array]:
+        tile = at.row.tile
+        if isinstance(tile, Selectless) and self._scale(at.row) is None:
+            return tile.rest_terms(at[self.logits], self._top(at.row))
         at_peak, lifted = self.at_peak(at), self.lifted(at)
-        return at.xp.where(at_peak, 0.0, lifted), at.row.tile.count_term(at_peak, lifted)
+        return at.xp.where(at_peak, 0.0, lifted), tile.count_term(at_peak, lifted)
 
     def _rest_of_sums(self, row: Row, others: Array, ties: Array) -> Array:
         return self.unlifted(row, others) + (ties - 1.0)

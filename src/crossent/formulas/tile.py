@@ -5,6 +5,7 @@ tile is the whole array, and its operations run at once. The CPU and GPU back en
 formulas symbolic values, and compile what they record.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -86,3 +87,11 @@ class Tile(Protocol):
         `ones` is `exp`, so with a factor of 1 it is 1 where `chosen` holds. But it has a slope,
         which a back end that is differentiated must keep. Others return `chosen`.
         """
+
+
+class Selectless(ABC):
+    """A tile whose sums are much quicker if their terms neither compare nor select."""
+
+    @abstractmethod
+    def rest_terms(self, values: Array, top: Array) -> tuple[Array, Array]:
+        """`exp` with no scale, but 0 where a value is `top`; and a term that counts those."""

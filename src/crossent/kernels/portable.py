@@ -11,18 +11,26 @@ from crossent.formulas.program import Program
 from crossent.formulas.rows import COUNTED, counted
 from crossent.formulas.scopes import BY_CLASS, Row
 from crossent.formulas.statistics import merge
-from crossent.formulas.tile import Block, Point, Summary
+from crossent.formulas.tile import Block, Point, Selectless, Summary
 from crossent.kernels.derivatives import with_idle_rows
 from crossent.kernels.stages import Results, run_in_stages
 
 _BOOST = 2.0**64
 _FAR = 1e30
 """A logit so far below the peak is a mask, whatever the scale."""
+_REACH = 87.0
+"""Within this of 0, an exponential is a normal float32 number."""
 
 
-def run(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> Results:
+def run(
+    arrays: Arrays,
+    wanted: tuple[Operand, ...],
+    inputs: Values,
+    kind: "type[WholeArray] | None" = None,
+) -> Results:
     """For values alone: differentiating this would carry NaN out of rows that are not counted."""
-    return run_in_stages(partial(run_rows, arrays), partial(reduce, arrays), wanted, inputs)
+    run_rows = partial(_run_rows, kind or ForValues, arrays)
+    return run_in_stages(run_rows, partial(reduce, arrays), wanted, inputs)
 
 
 def run_smooth(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> Results:
@@ -33,11 +41,11 @@ def run_smooth(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> R
         return run(arrays, wanted, stopped)
 
     inputs = with_idle_rows(arrays, run_on_constants, wanted, inputs)
-    counts = counted(Row(_WholeArray(arrays, inputs), frozenset(inputs)))
+    counts = counted(Row(WholeArray(arrays, inputs), frozenset(inputs)))
     if counts is not None:
         cleared = {o: _cleared(arrays, o, value, counts) for o, value in inputs.items()}
         inputs = cleared | {COUNTED: counts[..., 0]}
-    return run(arrays, wanted, inputs)
+    return run(arrays, wanted, inputs, WholeArray)
 
 
 def _cleared(arrays: Arrays, operand: Operand, value: Array, counts: Array) -> Array:
@@ -49,9 +57,11 @@ def _cleared(arrays: Arrays, operand: Operand, value: Array, counts: Array) -> A
     return arrays.xp.where(counts[..., 0], value, arrays.xp.zeros_like(value))
 
 
-def run_rows(arrays: Arrays, program: Program, inputs: Values) -> Results:
+def _run_rows(
+    kind: "type[WholeArray]", arrays: Arrays, program: Program, inputs: Values
+) -> Results:
     is_wide = any(statistic.holds is Holds.WIDE for statistic in program.statistics)
-    tile = _WholeArray(arrays, inputs, is_wide=is_wide)
+    tile = kind(arrays, inputs, is_wide=is_wide)
     row = Row(tile, program.given)
     found = {result: value[..., 0] for result, value in program.measure(row).items()}
     for result, value in program.fill(row, tile).items():
@@ -64,19 +74,25 @@ def reduce(
 ) -> Results:
     totals: Results = {total: arrays.total(values) for total, values in terms.items()}
     known = {**inputs, **totals}
-    row = Row(_WholeArray(arrays, known), frozenset(known))
+    row = Row(WholeArray(arrays, known), frozenset(known))
     return totals | {scalar: row[scalar] for scalar in scalars}
 
 
 def merge_parts(arrays: Arrays, inputs: Values, parts: Sequence[Values]) -> Results:
     """The statistics of whole rows, from those of their parts in order."""
     # Statistics have no class axis here, and so the scales must not get one.
-    tile = _WholeArray(arrays, inputs)
+    tile = WholeArray(arrays, inputs)
     tile.given.update({o: value for o, value in inputs.items() if o.kind is Kind.PER_ROW})
     row, merged = Row(tile, frozenset(inputs)), dict(parts[0])
     for part in parts[1:]:
         merged = merge(row, merged, part)
     return merged
+
+
+def rounding_error(left: Array, right: Array, difference: Array) -> Array:
+    """Exactly what `difference`, which is `left - right`, lacks. The method is Knuth's."""
+    kept = difference + right
+    return (left - kept) - (right + (difference - kept))
 
 
 class _Given(dict[Operand, Array]):
@@ -89,7 +105,7 @@ class _Given(dict[Operand, Array]):
         return self.setdefault(operand, self.convert(operand))
 
 
-class _WholeArray:
+class WholeArray:
     """A tile that is its own one block and point. Per-row values keep the class axis."""
 
     def __init__(self, arrays: Arrays, inputs: Values, *, is_wide: bool = False) -> None:
@@ -162,11 +178,9 @@ class _WholeArray:
     def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
         xp = self.xp
         gap = values - top
-        # Knuth's exact error of a sum. It is tiny, so exp(error) is 1 + error.
-        kept = gap + top
-        error = (values - kept) - (top + (gap - kept))
         finite = xp.abs(gap) < _FAR
-        error = self.arrays.stop_gradient(xp.where(finite, error, 0.0))
+        # It is tiny, so exp(error) is 1 + error.
+        error = self.arrays.stop_gradient(xp.where(finite, rounding_error(values, top, gap), 0.0))
         if scale is not None:
             # -inf * scale would have a NaN derivative.
             gap, error = xp.where(finite, xp.where(finite, gap, 0.0) * scale, gap), error * scale
@@ -182,3 +196,52 @@ class _WholeArray:
 
     def count_term(self, chosen: Array, ones: Array) -> Array:
         return self.xp.where(chosen, ones, 0.0)
+
+
+class ForValues(WholeArray):
+    """With the short cuts that have no derivatives, or ones that overflow."""
+
+    def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
+        if values is top:
+            return self._ones
+        if scale is not None:
+            return super().exp(values, top, scale)
+        origin, lift = self._origin_and_lift(top)
+        # No factor: an optimiser might multiply it by later ones first, and underflow.
+        return self.xp.exp(values - origin) / lift
+
+    def _origin_and_lift(self, top: Array) -> tuple[Array, Array]:
+        """What to subtract in place of `top`, and the exponential that `top` then has.
+
+        A value within reach of `top` ends up no further from 0 than it was, or within 1 of it.
+        So it loses no bits that matter.
+        """
+        xp = self.xp
+        origin = xp.where(top > _REACH, top - _REACH, xp.where(top < 0.0, xp.floor(top), 0.0))
+        origin = xp.where(top > 3.0 * _REACH, top, origin)
+        return origin, xp.exp(top - origin)
+
+    def count_term(self, chosen: Array, ones: Array) -> Array:
+        return chosen
+
+
+class UnderXla(ForValues, Selectless):
+    """On a CPU, XLA stores a sum's terms unless they are arithmetic that nothing else shares."""
+
+    def rest_terms(self, values: Array, top: Array) -> tuple[Array, Array]:
+        xp, (origin, lift) = self.xp, self._origin_and_lift(top)
+
+        def off_peak(weight: Array, tag: float) -> Array:
+            """`weight`, which is at most 1, but 0 at the peak."""
+            return xp.minimum(xp.ceil(xp.abs(values - self._apart(top, tag))), weight)
+
+        others = xp.exp(values - self._apart(origin)) * off_peak(self._apart(1.0 / lift), 2.0)
+        one = xp.where(top == top, self._ones, 0.0)
+        return others, one - off_peak(one, 3.0)
+
+    def sum(self, terms: Callable[[Point], Sequence[Array]]) -> list[Array]:
+        return [self._apart(total) for total in super().sum(terms)]
+
+    def _apart(self, value: Array, tag: float = math.nan) -> Array:
+        """`value`, behind a selection. XLA neither fuses across it nor merges unlike tags."""
+        return self.xp.where(value == value, value, tag)

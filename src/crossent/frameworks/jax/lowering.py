@@ -1,12 +1,8 @@
 """Which back end a program for the CPU gets. What is read of JAX's lowering context is all here."""
 
-from functools import partial
-
 from jax.interpreters import mlir
 
-from crossent.frameworks.jax import native
-from crossent.frameworks.jax.arrays import ARRAYS
-from crossent.kernels import portable
+from crossent.frameworks.jax import native, standard
 from crossent.kernels.stages import Run
 
 
@@ -14,7 +10,7 @@ def choose(context: mlir.LoweringRuleContext) -> Run:
     """An export must run without crossent, and XLA can split only its own operations."""
     module = context.module_context
     if module.lowering_parameters.for_export or _may_be_split(module.axis_context):
-        return partial(portable.run, ARRAYS)
+        return standard.run
     return native.run
 
 

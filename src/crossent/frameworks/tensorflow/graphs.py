@@ -16,14 +16,14 @@ import tensorflow as tf
 
 from crossent.arrays import is_number
 from crossent.formulas.operands import Array, Operand, Values
-from crossent.frameworks.tensorflow import native, standard
+from crossent.frameworks.tensorflow import modes, native, standard
 from crossent.kernels.stages import Results
 
 
 def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """A `Run` for values alone."""
-    # The second function would end up in a graph of TensorFlow 1, and be saved with it.
-    if not tf.compat.v1.executing_eagerly_outside_functions():
+    # The second function would be saved with a graph of TensorFlow 1, and XLA cannot call it.
+    if not tf.compat.v1.executing_eagerly_outside_functions() or modes.is_under_xla():
         return standard.run(wanted, inputs)
     given = tuple(
         (operand, value if is_number(value) else tf.TensorSpec(value.shape, value.dtype))

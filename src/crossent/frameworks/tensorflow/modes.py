@@ -1,4 +1,4 @@
-"""What TensorFlow is recording while it runs eagerly. Its private names are all here."""
+"""What TensorFlow is recording or compiling. Its private names are all here."""
 
 import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
@@ -16,3 +16,8 @@ def is_watched(tensor: tf.Tensor) -> bool:
     return is_recording() and bool(
         record.should_record_backprop([tensor]) or forwardprop_util.pack_tangents([tensor])[1]
     )
+
+
+def is_under_xla() -> bool:
+    """Whether a function with `jit_compile=True` is being traced, or one that it calls."""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None

@@ -12,6 +12,7 @@ abs, exp, log, log1p = tf.abs, tf.exp, tf.math.log, tf.math.log1p
 expand_dims, ones_like, zeros_like, roll = tf.expand_dims, tf.ones_like, tf.zeros_like, tf.roll
 max, maximum, equal, not_equal = tf.reduce_max, tf.maximum, tf.equal, tf.not_equal
 argsort, concat, int32, min = tf.argsort, tf.concat, tf.int32, tf.reduce_min
+ceil, floor, minimum = tf.math.ceil, tf.floor, tf.minimum
 broadcast_to, permute_dims, reshape = tf.broadcast_to, tf.transpose, tf.reshape
 
 

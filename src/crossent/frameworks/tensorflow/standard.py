@@ -10,7 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from crossent.arrays import Arrays
 from crossent.formulas.operands import Operand, Values
+from crossent.frameworks.tensorflow import modes
 from crossent.frameworks.tensorflow.arrays import ARRAYS
 from crossent.kernels import portable
 from crossent.kernels.stages import Results
@@ -70,9 +72,20 @@ class _OnElements:
         )
 
 
+class _UnderXla(portable.UnderXla):
+    """Sums are float64 anyway. Rounding them at once can make XLA's fusion six times as slow."""
+
+    def __init__(self, arrays: Arrays, inputs: Values, *, is_wide: bool = False) -> None:
+        super().__init__(arrays, inputs, is_wide=True)
+
+
 def run(wanted: tuple[Operand, ...], inputs: Values, *, smooth: bool = False) -> Results:
     """With `smooth`, TensorFlow may differentiate it."""
     arrays: Any = _OnElements(ARRAYS)
     given = {operand: _wrapped(value) for operand, value in inputs.items()}
-    found = (portable.run_smooth if smooth else portable.run)(arrays, wanted, given)
+    if smooth:
+        found = portable.run_smooth(arrays, wanted, given)
+    else:
+        kind = _UnderXla if modes.is_under_xla() else portable.ForValues
+        found = portable.run(arrays, wanted, given, kind)
     return {result: _plain(found[result]) for result in wanted}
