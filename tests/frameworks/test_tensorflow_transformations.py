@@ -33,6 +33,14 @@ def test_gradients_in(mode):
     assert kernel.call_count == 0 if mode == "xla" else kernel.call_count > 2 * len(found)
 
 
+@pytest.mark.parametrize(("rows", "calls"), [(8, 0), (8000, 1)])
+def test_a_graph_calls_the_kernel_unless_it_is_small(rows, calls):
+    entropy = tf.function(lambda x: crossent.softmax_entropy(x, base=2), autograph=False)
+    with mock.patch.object(native, "on_arrays", side_effect=native.on_arrays) as kernel:
+        np.testing.assert_allclose(entropy(tf.zeros((rows, 4))), 2, rtol=1e-6)
+    assert kernel.call_count == calls
+
+
 def test_a_jacobian():
     logits = tf.constant([0.0, 0.0])
     with tf.GradientTape() as tape:

@@ -14,16 +14,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from crossent.arrays import is_number
+from crossent.arrays import is_number, leaders
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.tensorflow import modes, native, standard
 from crossent.kernels.stages import Results
 
+_FEW_VALUES = 1 << 14
+"""On fewer, the portable formulas take less time than a call back into Python."""
+
 
 def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """A `Run` for values alone."""
-    # The second function would be saved with a graph of TensorFlow 1, and XLA cannot call it.
-    if not tf.compat.v1.executing_eagerly_outside_functions() or modes.is_under_xla():
+    if not _has_use_for_kernel(leaders(inputs)[0]):
         return standard.run(wanted, inputs)
     given = tuple(
         (operand, value if is_number(value) else tf.TensorSpec(value.shape, value.dtype))
@@ -33,6 +35,15 @@ def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
         portable, _ = _functions(wanted, given)
     found = portable(*[value for value in inputs.values() if not is_number(value)])
     return dict(zip(wanted, found, strict=True))
+
+
+def _has_use_for_kernel(lead: tf.Tensor) -> bool:
+    # The second function would be saved with a graph of TensorFlow 1, and XLA cannot call it.
+    if not tf.compat.v1.executing_eagerly_outside_functions() or modes.is_under_xla():
+        return False
+    size = lead.shape.num_elements()
+    # The portable formulas hold infinite constants, at which a check of numerics would stop.
+    return size is None or size >= _FEW_VALUES or modes.is_inspecting()
 
 
 @cache  # It also keeps the second function alive.

@@ -1,7 +1,7 @@
 """What TensorFlow is recording or compiling. Its private names are all here."""
 
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.eager import context, forwardprop_util, record
 
 
 def is_recording() -> bool:
@@ -21,3 +21,8 @@ def is_watched(tensor: tf.Tensor) -> bool:
 def is_under_xla() -> bool:
     """Whether a function with `jit_compile=True` is being traced, or one that it calls."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_inspecting() -> bool:
+    """Whether a debugger sees each operation, as after `enable_check_numerics`."""
+    return bool(context.context().op_callbacks)
