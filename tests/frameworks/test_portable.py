@@ -13,7 +13,7 @@ from crossent.frameworks.tensorflow import graphs, standard
 from frameworks.traced import Jit, KnownGraph, Xla
 
 LARGEST, SMALLEST = np.finfo(np.float32).max, 2.0**-126
-SHAPES = [(4200, 7), (4200, 40), (32, 20_011)]
+SHAPES = [(4200, 7), (4200, 40), (32, 10_007), (24, 33_013)]
 
 
 class Exported(Jit):

@@ -16,20 +16,25 @@ _FEW_CLASSES = 16
 """Up to this, XLA unrolls a compensated sum, while its own pays dearly for each row."""
 _FEW_VALUES = 4096
 """Below this, XLA's own sum adds 32 terms in order, which can cost as many ulp."""
+_LONGEST_ROW = 1 << 17
+"""In bytes. Beyond it, XLA's fused sums on a CPU can be four times as slow as stored terms."""
 _Sums = list[tuple[Array, Array]]
 """Each with what rounding has taken from it."""
 
 
 def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """A `Run` for values alone."""
-    lead = leaders(inputs)[0]
-    is_small = _is_below(lead.shape[-1], _FEW_CLASSES + 1) or _is_below(lead.size, _FEW_VALUES)
-    return portable.run(ARRAYS, wanted, inputs, _Compensated if is_small else portable.UnderXla)
+    return portable.run(ARRAYS, wanted, inputs, _kind_for(leaders(inputs)[0]))
 
 
-def _is_below(size: object, limit: int) -> bool:
-    """An export's sizes may be symbols."""
-    return isinstance(size, int) and size < limit
+def _kind_for(lead: Array) -> type[portable.WholeArray]:
+    classes = lead.shape[-1]
+    if not isinstance(classes, int):  # An export's sizes may be symbols.
+        return portable.ForValues
+    if classes <= _FEW_CLASSES or (isinstance(lead.size, int) and lead.size < _FEW_VALUES):
+        return _Compensated
+    is_long = classes * ARRAYS.working_type(lead).dtype.itemsize > _LONGEST_ROW
+    return portable.ForValues if is_long else portable.UnderXla
 
 
 class _Compensated(portable.ForValues):
