@@ -10,12 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossent.arrays import Arrays
+from crossent.arrays import Arrays, leaders
 from crossent.formulas.operands import Operand, Values
 from crossent.frameworks.tensorflow import modes
 from crossent.frameworks.tensorflow.arrays import ARRAYS
 from crossent.kernels import portable
 from crossent.kernels.stages import Results
+
+_FEW_CLASSES = 8
+"""Up to this, XLA's fused sums pay more for each row than it costs to store their terms."""
 
 
 class _Elements:
@@ -86,6 +89,8 @@ def run(wanted: tuple[Operand, ...], inputs: Values, *, smooth: bool = False) ->
     if smooth:
         found = portable.run_smooth(arrays, wanted, given)
     else:
-        kind = _UnderXla if modes.is_under_xla() else portable.ForValues
+        classes = leaders(inputs)[0].shape.as_list()[-1]
+        is_short = classes is not None and classes <= _FEW_CLASSES
+        kind = _UnderXla if modes.is_under_xla() and not is_short else portable.ForValues
         found = portable.run(arrays, wanted, given, kind)
     return {result: _plain(found[result]) for result in wanted}
