@@ -242,6 +242,6 @@ class UnderXla(ForValues, Selectless):
     def sum(self, terms: Callable[[Point], Sequence[Array]]) -> list[Array]:
         return [self._apart(total) for total in super().sum(terms)]
 
-    def _apart(self, value: Array, tag: float = math.nan) -> Array:
+    def _apart(self, value: Array, tag: float = float("nan")) -> Array:
         """`value`, behind a selection. XLA neither fuses across it nor merges unlike tags."""
         return self.xp.where(value == value, value, tag)
