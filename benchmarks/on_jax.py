@@ -1,5 +1,6 @@
-"""A linear layer's loss in JAX, beside the plain version."""
+"""JAX on its default device: a linear layer's loss, or with `logits` the sizes that suit a GPU."""
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,6 +13,7 @@ import crossent
 from benchmarks.timing import print_table, race
 
 LAYER = 4_096, 768, 50_257
+LOGITS = (8192, 32_000, "float32"), (8192, 50_257, "bfloat16"), (1 << 20, 100, "float32")
 
 
 def optax_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -24,6 +26,25 @@ def plain_linear_loss(hidden: jax.Array, weight: jax.Array, labels: jax.Array) -
 
 def wait_for(function, *arrays: jax.Array) -> object:
     return jax.block_until_ready(function(*arrays))
+
+
+def logits_rows(rounds: int) -> Iterator[list[str]]:
+    losses = crossent.softmax_cross_entropy, lambda x, y: optax_loss(x.astype("float32"), y)
+    for rows, classes, dtype in LOGITS:
+        logits = 3 * jax.random.normal(jax.random.key(0), (rows, classes), dtype)
+        labels = jax.random.randint(jax.random.key(1), (rows,), 0, classes)
+        cells = [f"{rows:,} x {classes:,}, {dtype}"]
+        for lines, arrays in (
+            (losses, (logits, labels)),
+            (map(jax.grad, losses), (logits, labels)),
+            ((crossent.softmax, jax.nn.softmax), (logits,)),
+        ):
+            calls = {k: partial(wait_for, jax.jit(line), *arrays) for k, line in enumerate(lines)}
+            found, expected = (call().astype("float32") for call in calls.values())
+            assert abs(found - expected).max() <= 0.02 * abs(expected).max()
+            ours, theirs = race(calls, rounds).values()
+            cells.append(f"{theirs / ours:.2f}")
+        yield cells
 
 
 def linear_rows(rounds: int) -> Iterator[list[str]]:
@@ -47,6 +68,9 @@ def linear_rows(rounds: int) -> Iterator[list[str]]:
     yield ["time, s", f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}x"]
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:] == ["logits"]:
+    title = f"The peer's time over crossent's, on {jax.devices()[0].device_kind}"
+    print_table(title, ["logits", "loss", "gradient", "softmax"], logits_rows(5))
+elif __name__ == "__main__":
     title = "linear_cross_entropy and both gradients, {:,} x {:,} x {:,}".format(*LAYER)
     print_table(title, ["", "crossent", "plain", "ratio"], linear_rows(1))

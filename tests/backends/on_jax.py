@@ -19,6 +19,10 @@ class Jax(Backend):
     lifts_exponentials = False
     widest = 100
 
+    @property
+    def raises_on_bad_labels(self):
+        return jax.default_backend() == "cpu"
+
     def array(self, values):
         # JAX would wrap a wide integer before crossent saw it.
         is_wide = values.dtype == np.int64 and abs(values).max(initial=0) >= 2**31

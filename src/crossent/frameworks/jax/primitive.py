@@ -12,7 +12,7 @@ from crossent.arrays import leaders
 from crossent.formulas.operands import Array, Gradient, Holds, Kind, Measure, Operand, Values
 from crossent.formulas.schedule import schedule_for
 from crossent.formulas.scopes import reached
-from crossent.frameworks.jax import lowering, standard
+from crossent.frameworks.jax import lowering
 from crossent.frameworks.jax.arrays import ARRAYS
 from crossent.frameworks.jax.linear_maps import (
     LinearMap,
@@ -69,7 +69,7 @@ def _shapes(arrays: Sequence[Array], call: _Call) -> Shapes:
 
 def _lower(context: mlir.LoweringRuleContext, *values: Any, call: _Call, on_cpu: bool) -> Any:
     def compute(*arrays: Array) -> list[Array]:
-        back_end = lowering.choose(context) if on_cpu else standard.run
+        back_end = lowering.choose(context) if on_cpu else partial(portable.run, ARRAYS)
         found = back_end(call.wanted, call.inputs(arrays))
         pairs = zip(call.wanted, context.avals_out, strict=True)
         return [found[result].astype(aval.dtype) for result, aval in pairs]

@@ -1,4 +1,4 @@
-"""The portable back end, in JAX's own operations."""
+"""The portable back end, tuned to XLA on a CPU. On a GPU its plain form is quicker."""
 
 from collections.abc import Callable, Sequence
 
