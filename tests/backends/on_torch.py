@@ -22,9 +22,14 @@ class Torch(Backend):
     name = "torch"
     device = "cpu"
 
+    @contextmanager
     def context(self):
         """The same products on every processor. tests/pytorch/test_products.py has the others."""
-        return mock.patch.object(products, "has_bfloat16", return_value=False)
+        with (
+            mock.patch.object(products, "has_bfloat16", return_value=False),
+            mock.patch.object(ENGINE, "plans", {}),
+        ):
+            yield
 
     def array(self, values):
         values = values.copy(order="K")

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -97,6 +98,21 @@ def test_split_vocabulary(tmp_path):
     command = [sys.executable, __file__, tmp_path / "store"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_group_that_is_made_again_under_the_same_name(tmp_path):
+    hidden, weight = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4)
+    for turn in range(2):
+        dist.init_process_group("gloo", f"file://{tmp_path}/{turn}", world_size=1, rank=0)
+        try:
+            with mock.patch.object(dist, "all_reduce", side_effect=dist.all_reduce) as spy:
+                labels = torch.arange(3)
+                crossent.linear_cross_entropy(
+                    hidden, weight, labels, group=dist.group.WORLD
+                ).backward()
+            assert spy.call_args.kwargs["group"] is dist.group.WORLD
+        finally:
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,14 @@ import crossent
 import crossent.torch
 from crossent.frameworks.numpy import CPU
 from crossent.frameworks.torch import devices, products
+from crossent.frameworks.torch.engine import ENGINE
 from crossent.kernels.cpu import blas
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_plans(monkeypatch):
+    """They remember which library multiplies."""
+    monkeypatch.setattr(ENGINE, "plans", {})
 
 
 def make_layer(dtype=torch.float32):

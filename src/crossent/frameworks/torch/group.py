@@ -86,8 +86,12 @@ class GroupPeers:
     """The `Peers` of `kernels.linear`, for tensors or for NumPy views of them."""
 
     def __init__(self, name: str, *, on_views: bool) -> None:
-        self._group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined,arg-type,unused-ignore]
-        self._on_views = on_views
+        self._name, self._on_views = name, on_views
+
+    @property
+    def _group(self) -> Any:
+        """A plan may outlive its group, whose name a new one can take."""
+        return dist.distributed_c10d._resolve_process_group(self._name)  # type: ignore[attr-defined,arg-type,unused-ignore]
 
     def gather(self, statistics: Values) -> list[Results]:
         own = {name: self._tensor(values) for name, values in statistics.items()}
