@@ -7,6 +7,7 @@ from crossent.kernels.linear.tiling import (
     Costs,
     LinearSettings,
     Tiling,
+    aligned_down,
     allows_accumulator,
     plan_tiles,
     plan_whole_columns,
@@ -79,12 +80,9 @@ class Budget:
         columns = plan_whole_columns(*sizes, _FEWEST_COLUMNS) if self.fuses else None
         return self._aligned(columns or plan_tiles(*sizes))
 
-    def aligned(self, classes: int) -> int:
-        """Rounded down to the device's alignment, unless nothing would be left."""
-        return classes - classes % self.device.alignment or classes
-
     def _aligned(self, tiling: Tiling) -> Tiling:
         if self.fuses:
             width = tiling.classes + -tiling.classes % BLOCK
             return Tiling(tiling.rows, width, width)
-        return Tiling(tiling.rows, self.aligned(tiling.classes), self.aligned(tiling.block))
+        rows, *widths = tiling
+        return Tiling(rows, *(aligned_down(width, self.device.alignment) for width in widths))

@@ -116,9 +116,14 @@ def spans(total: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]
 
 
+def aligned_down(total: int, alignment: int) -> int:
+    """Unless nothing would be left."""
+    return total - total % alignment or total
+
+
 def aligned_spans(total: int, step: int, alignment: int) -> list[slice]:
     """What is left after the last aligned place, such as 17 of 50,257, is a span of its own."""
-    aligned = total - total % alignment or total
+    aligned = aligned_down(total, alignment)
     return spans(aligned, step) + [slice(aligned, total)] * (aligned < total)
 
 
