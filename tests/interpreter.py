@@ -131,7 +131,9 @@ def _wide_product(left, right, out_dtype):
 def launching_with(run):
     """CPU tensors take the path of an H100's, as far as `run(launch, values)` for each kernel."""
     with (
-        choosing(has_cpu_kernels=False, has_gpu_kernels=True, is_at_hand=False),
+        choosing(
+            has_cpu_kernels=False, has_gpu_kernels=True, is_at_hand=False, has_fused_kernels=True
+        ),
         mock.patch.object(products, "is_hopper", return_value=True),
         mock.patch.multiple(
             calls,

@@ -40,7 +40,10 @@ def arrays_in(result: object) -> list:
 def run(case: Case, rounds: int) -> Outcome:
     answers = zip(arrays_in(case.ours()), arrays_in(case.peer()), strict=True)
     agrees = all(abs(a - b).max() <= case.tolerance * abs(b).max() + case.floor for a, b in answers)
-    ours, peer = race({"ours": case.ours, "peer": case.peer}, rounds, case.wait).values()
+    contenders = {"ours": case.ours, "peer": case.peer}
+    contenders |= {"compiled": case.compiled} if case.compiled else {}
+    ours, *peers = race(contenders, rounds, case.wait).values()
+    peer = min(peers)
     return Outcome(peer / ours, *case[:3], ours, peer, agrees)
 
 

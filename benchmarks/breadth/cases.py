@@ -32,6 +32,8 @@ class Case(NamedTuple):
     """And beside that share, where a peer subtracts large numbers."""
     wait: Callable[[], object] | None = None
     """For a device that queues its work."""
+    compiled: Callable[[], object] | None = None
+    """The peer under its framework's compiler. The faster of the two counts."""
 
 
 class Data(dict):

@@ -19,4 +19,4 @@ def cases(rng: np.random.Generator) -> Iterator[Case]:
             yield case._replace(wait=torch.cuda.synchronize)
     for data in on_layer.draw_layers(rng, LAYERS):
         for case in on_layer.cases_on(Tensors(data, "cuda", torch.bfloat16), "CUDA layer"):
-            yield case._replace(wait=torch.cuda.synchronize, tolerance=0.1)
+            yield case._replace(wait=torch.cuda.synchronize)

@@ -1,4 +1,4 @@
-"""The fused layer with its backward pass, alone and inside a step, beside plain PyTorch."""
+"""The fused layer and its backward pass, alone and in a step, beside PyTorch, compiled or not."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,6 +11,7 @@ import crossent
 from benchmarks.breadth import on_torch
 from benchmarks.breadth.cases import Case, Data, Pair, between
 from benchmarks.breadth.on_torch import Tensors
+from crossent.frameworks.torch.products import has_bfloat16
 
 LAYERS = (128, 64, 100), (256, 384, 1000), (384, 256, 8000), (384, 384, 40_000)
 
@@ -47,7 +48,7 @@ LOSSES = {
 }
 OTHERS = {
     "loss and statistics": Pair(
-        lambda *layer: crossent.linear_cross_entropy_and_stats(*layer)[0],
+        crossent.linear_cross_entropy_and_stats,
         lambda hidden, weight, y: loss_and_stats(hidden @ weight.T, y),
         2,
     ),
@@ -63,8 +64,8 @@ OTHERS = {
 
 
 def loss_and_stats(logits, y):
-    on_torch.token_stats(logits.detach(), y)
-    return F.cross_entropy(logits, y)
+    """The statistics are returned, or a compiler would drop them."""
+    return F.cross_entropy(logits, y), on_torch.token_stats(logits.detach(), y)
 
 
 def draw_layers(rng: np.random.Generator, around: tuple[tuple[int, ...], ...]) -> Iterator[Data]:
@@ -75,25 +76,26 @@ def draw_layers(rng: np.random.Generator, around: tuple[tuple[int, ...], ...]) -
         yield Data(rng, rows // 8 * 8, classes, width // 32 * 32)
 
 
+def top_k(hidden, weight):
+    return (hidden @ weight.T).log_softmax(-1).topk(16).values
+
+
 def cases(rng: np.random.Generator) -> Iterator[Case]:
     for data in draw_layers(rng, LAYERS):
         yield from cases_on(Tensors(data), "Layer")
         # Without bfloat16 instructions, the peer would take minutes on the largest.
-        for job, pair in LOSSES.items() if data.classes < 30_000 else ():
-            narrow = pair.inputs(Tensors(data, dtype=torch.bfloat16))
-            calls = (on_torch.with_backward(line, narrow, pair.by) for line in pair[:2])
-            yield Case("Layer", f"{job}, bfloat16", data.label, *calls, 0.1)
+        if has_bfloat16() or data.classes < 30_000:
+            yield from cases_on(Tensors(data, dtype=torch.bfloat16), "Layer, bfloat16")
 
 
 def cases_on(given: Tensors, interface: str) -> Iterator[Case]:
-    for job, pair in (LOSSES | OTHERS).items():
-        calls = (on_torch.with_backward(line, pair.inputs(given), pair.by) for line in pair[:2])
-        yield Case(interface, job, given.data.label, *calls)
-    hidden, weight = given["hidden"], given["weight"]
-    yield Case(
-        interface,
-        "top_k",
-        given.data.label,
-        partial(lambda *layer: crossent.linear_top_k(*layer, 16).log_prob, hidden, weight),
-        partial(lambda h, w: (h @ w.T).log_softmax(-1).topk(16).values, hidden, weight),
-    )
+    tolerance = 1e-3 if given.dtype == torch.float32 else 0.1
+    forward_only = Pair(lambda *layer: crossent.linear_top_k(*layer, 16).log_prob, top_k, 0)
+    for job, pair in (LOSSES | OTHERS | {"top_k": forward_only}).items():
+        torch.compiler.reset()
+        tensors, lines = pair.inputs(given), (*pair[:2], torch.compile(pair.peer, dynamic=False))
+        ours, eager, compiled = (
+            on_torch.with_backward(line, tensors, pair.by) if pair.by else partial(line, *tensors)
+            for line in lines
+        )
+        yield Case(interface, job, given.data.label, ours, eager, tolerance, compiled=compiled)

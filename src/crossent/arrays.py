@@ -85,14 +85,6 @@ class Arrays(ABC):
         """Where the largest values along the last axis are, largest first."""
         raise NotImplementedError
 
-    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
-        """In the working type."""
-        return hidden @ weight.T if bias is None else hidden @ weight.T + bias
-
-    def product(self, left: Array, right: Array, dtype: Any) -> Array:
-        """`left @ right`, rounded once to a type that is no narrower than theirs."""
-        return left @ right
-
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         """A sum in the widest type."""
         return self.xp.sum(self.xp.astype(values, self.widest_type(values)), axis=axis)

@@ -6,15 +6,37 @@ import numpy as np
 import torch
 
 from backends import Backend
-from crossent.frameworks.torch import devices, products
+from crossent.frameworks.torch import devices, ops, products
 from crossent.frameworks.torch.engine import ENGINE
 
 
 @contextmanager
+def without_plans():
+    """They remember the answers that a test makes up."""
+    with mock.patch.object(ENGINE, "plans", {}), mock.patch.object(ops, "_layers", {}):
+        yield
+
+
+@contextmanager
 def choosing(**answers):
-    """Make up the answers by which tensors get their back end. Plans would remember them."""
+    """Make up the answers by which tensors get their back end."""
     fakes = {name: lambda _, answer=answer: answer for name, answer in answers.items()}
-    with mock.patch.multiple(devices, **fakes), mock.patch.object(ENGINE, "plans", {}):
+    with mock.patch.multiple(devices, **fakes), without_plans():
+        yield
+
+
+PRODUCT_ROUTES = "PyTorch", "OpenBLAS", "bfloat16"
+
+
+@contextmanager
+def multiplying(route):
+    """As on a processor that takes this route, whichever this one would, and at every size."""
+    with (
+        mock.patch.object(products, "has_bfloat16", return_value=route == "bfloat16"),
+        mock.patch.object(products, "prefers_open_blas", return_value=route == "OpenBLAS"),
+        mock.patch.object(products.cpu, "SMALL_PRODUCT", 0),
+        without_plans(),
+    ):
         yield
 
 
@@ -22,14 +44,9 @@ class Torch(Backend):
     name = "torch"
     device = "cpu"
 
-    @contextmanager
     def context(self):
         """The same products on every processor. tests/pytorch/test_products.py has the others."""
-        with (
-            mock.patch.object(products, "has_bfloat16", return_value=False),
-            mock.patch.object(ENGINE, "plans", {}),
-        ):
-            yield
+        return multiplying("PyTorch")
 
     def array(self, values):
         values = values.copy(order="K")

@@ -9,7 +9,7 @@ import torch
 
 import crossent
 from crossent.frameworks.engine import Plan
-from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.frameworks.torch.products import CudaDevice
 
 pytest.importorskip("triton")
 from gpu_compiler import compile_kernel, loops_of, spilled_bytes
@@ -141,7 +141,7 @@ def test_a_fused_layer_fits_an_h100(everything):
         options |= {"bias": torch.empty(1001), "class_weights": torch.ones(1001)}
     with (
         compiling(90) as kernels,
-        mock.patch.object(type(ARRAYS), "product", lambda _, a, b, dtype: a @ b),
+        mock.patch.object(CudaDevice, "product", lambda _, a, b, dtype: a @ b),
     ):
         differentiate(
             lambda *a: crossent.linear_cross_entropy_and_stats(*a, **options)[0], *layer, labels

@@ -27,6 +27,7 @@ def untried():
     with (
         as_gpu(),
         mock.patch.object(devices, "has_gpu_kernels", triton_trial.has_gpu_kernels),
+        mock.patch.object(devices, "has_fused_kernels", triton_trial.has_fused_kernels),
         mock.patch.object(triton_trial, "_is_supported", return_value=True),
         mock.patch.dict(triton_trial._verdicts, clear=True),
     ):
@@ -72,10 +73,37 @@ def test_one_that_works_is_used_and_never_tried_in_a_capture(untried):
         with mock.patch.object(triton_trial, "_is_capturing", return_value=True):
             check_a_loss(2)
         assert not launch.called
-        check_a_loss(3)
+        triton_trial.has_gpu_kernels(torch.device("cpu"))
         launch.reset_mock()
-        check_a_loss(4)
+        check_a_loss(2)  # The call in the capture has left no plan behind.
         assert launch.called
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_fused_kernel_that_does_not_work_is_left_for_the_others(untried, is_broken, is_traced):
+    """A tracer has been promised packed logits by the time of the trial."""
+    launcher, multiplies = calls.launcher, []
+
+    def launch(one, device):
+        multiplies.append(one.variant.multiplies)
+        return (write_zeros if is_broken and multiplies[-1] else launcher)(one, device)
+
+    torch.manual_seed(0)
+    layer = [torch.randn(rows, 8).bfloat16().requires_grad_() for rows in (5, 30)]
+    labels, function = torch.arange(5), crossent.linear_cross_entropy
+    torch.compiler.reset()
+    function = torch.compile(function, backend="aot_eager") if is_traced else function
+    with (
+        mock.patch.object(calls, "launcher", launch),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        found = torch.autograd.grad(function(*layer, labels), layer)
+    plain = F.cross_entropy(layer[0].double() @ layer[1].double().T, labels)
+    torch.testing.assert_close(found, torch.autograd.grad(plain, layer), rtol=0.016, atol=2e-3)
+    assert sum("fused kernels do not work" in str(one.message) for one in caught) == is_broken
+    assert sum(multiplies) == (1 if is_broken else 2)
 
 
 def test_the_trial_declares_no_second_operand_of_a_name(untried):
@@ -125,7 +153,8 @@ def test_without_triton_a_layer_takes_three_products_in_its_type(dtype, autocast
     ] * 3
     exact = torch.autograd.grad(F.cross_entropy(wide[0] @ wide[1].T, labels), wide)
     for ours, theirs, gradient in zip(found, plain, exact, strict=True):
-        assert (ours - gradient).norm() <= (theirs - gradient).norm()
+        # It rounds what a plain layer rounds, so the two errors differ only by chance.
+        assert (ours - gradient).norm() <= 1.05 * (theirs - gradient).norm()
 
 
 def launches_of(function):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import crossent
 import reference
 from crossent.formulas.divergence import DIVERGENCE
-from crossent.formulas.layers import LAYER, PACKED, Q_LAYER, ROW_COUNT, USED_ONCE
+from crossent.formulas.layers import LAYER, Q_LAYER
 from crossent.formulas.losses import reduced, row_loss
 from crossent.formulas.measures import ENTROPY, LOGSUMEXP, SURPRISAL
 from crossent.formulas.operands import CLASS_WEIGHTS, LABELS, SMOOTHING, Z_LOSS
@@ -22,8 +22,10 @@ from crossent.frameworks.torch import devices
 from crossent.frameworks.torch import products as products_module
 from crossent.frameworks.torch.products import CudaDevice, TensorDevice
 from crossent.kernels.derivatives import worth_saving
-from crossent.kernels.linear.budget import Budget
-from crossent.kernels.linear.tiling import LinearSettings, Shard
+from crossent.kernels.linear.plan import plan_layer
+from crossent.kernels.linear.saved import NOTHING, Saved
+from crossent.kernels.linear.settings import LinearSettings, Shard
+from crossent.kernels.linear.strategy import Strategies
 from launches import Launches
 
 MIB = 1 << 20
@@ -177,8 +179,8 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
     }
     labels = torch.empty(rows, dtype=torch.int64, device="meta")
     loss = reduced(row_loss(SURPRISAL), None)
-    inputs = layer | {LABELS: labels, loss.gradient: 1 / rows, ROW_COUNT: rows, USED_ONCE: 1}
-    settings = LinearSettings(Shard.whole(classes), workspace, product_type)
+    inputs = layer | {LABELS: labels, loss.gradient: 1 / rows}
+    settings = LinearSettings(Shard.whole(classes), workspace, product_type, may_pack=True)
     products, counter = [], counter or Launches()
 
     def multiply(self, left, right, out, add):
@@ -201,14 +203,14 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
         counter,
         PeakMemory() as memory,
     ):
-        kept = devices.worth_keeping(inputs, settings, with_logits=True)
-        early = PACKED not in kept and devices.has_room_for_rows(layer[LAYER.hidden], settings)
-        wanted = (loss, *(part.gradient for part in layer))
-        if PACKED in kept:
-            saved = *worth_saving((loss,), (*inputs,), (*layer,)), *kept[:2]
-            inputs |= devices.run_linear(saved, inputs, settings)
-            wanted = wanted[1:]
-        found = devices.run_linear(wanted, inputs, settings._replace(unrounded=early))
+        wanted, saved = (loss, *(part.gradient for part in layer)), Saved(row_count=rows)
+        plan = devices.plan_for(wanted, inputs, settings)
+        settings = Strategies(plan, (*layer,)).for_rows(rows).settings
+        if settings.keeps:
+            statistics = worth_saving((loss,), (*inputs,), (*layer,))
+            found, saved = devices.linear_kernel_for(statistics, inputs, settings)(inputs, saved)
+            inputs, wanted = inputs | {one: found[one] for one in statistics}, wanted[1:]
+        found = devices.linear_kernel_for(wanted, inputs, settings)(inputs, saved)[0]
         for part in layer:
             found[part.gradient] = found.pop(part.gradient).to(dtype)
     return products, memory.peak - sum(array.nbytes for array in layer.values())
@@ -261,7 +263,8 @@ def test_the_portable_path_keeps_to_its_workspace(function):
     inputs |= {measure.gradient: 1.0 for measure in measures}
     settings = LinearSettings(Shard.whole(4000), 8 * MIB)
     with mock.patch.object(devices, "has_cpu_kernels", return_value=False), PeakMemory() as memory:
-        devices.run_linear((LAYER.hidden.gradient, LAYER.weight.gradient), inputs, settings)
+        wanted = LAYER.hidden.gradient, LAYER.weight.gradient
+        devices.linear_kernel_for(wanted, inputs, settings)(inputs, NOTHING)
     assert 2 * MIB < memory.peak - hidden.nbytes - weight.nbytes <= 8 * MIB
 
 
@@ -280,4 +283,5 @@ def test_without_triton_the_default_workspace_gives_three_products(classes):
         for part, shape in zip(LAYER.parts, shapes, strict=False)
     }
     settings = LinearSettings(Shard.whole(classes), None)
-    assert Budget(TensorDevice("cpu", None), layer, tuple(layer), settings).whole_rows(8192)
+    wanted = tuple(part.gradient for part in layer)
+    assert plan_layer(TensorDevice("cpu", None), wanted, layer, settings).has_whole_row_tiles(8192)

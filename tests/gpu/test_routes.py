@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import crossent
 import reference
+from backends.on_torch import without_plans
 from crossent.frameworks.torch import engine, products
-from crossent.frameworks.torch.engine import ENGINE
 from crossent.frameworks.torch.products import CudaDevice
-from crossent.kernels.linear import routes
+from crossent.kernels.linear import fused
 
 ROWS, HIDDEN, CLASSES = 132, 72, 600
 """Each is a little over a whole number of the product's blocks."""
@@ -50,10 +50,8 @@ def taking(route, device):
         mock.patch.multiple(CudaDevice, **{"small_work": 0} | ROUTES[route]),
         mock.patch.object(products, "is_hopper", return_value="unfused" not in route),
         mock.patch.object(blocks, "_WARPS", 4 if device == "cuda" else 32),  # For speed.
-        mock.patch.object(
-            routes, "_SHARE_COUNTED", 2 if route == "kept" else routes._SHARE_COUNTED
-        ),
-        mock.patch.object(ENGINE, "plans", {}),
+        mock.patch.object(fused, "SHARE_COUNTED", 2 if route == "kept" else fused.SHARE_COUNTED),
+        without_plans(),
         mock.patch.multiple(calls, launcher=note, _kernels={}),
     ):
         yield planned

@@ -15,7 +15,7 @@ from crossent.arguments.targets import read_targets
 from crossent.formulas.layers import LAYER, Q_LAYER, Layer
 from crossent.formulas.measures import in_unit
 from crossent.formulas.operands import Array
-from crossent.kernels.linear.tiling import LinearSettings, Shard
+from crossent.kernels.linear.settings import LinearSettings, Shard
 from crossent.results import TokenStats
 
 

@@ -16,7 +16,7 @@ FACTOR_LIMIT = 1e18  # Two such factors still multiply within float32's range.
 
 
 class Symbolic(ABC):  # noqa: B024
-    """A compiler's stand-in for a number that may differ between calls."""
+    """A stand-in for a number that may differ between calls."""
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -24,7 +24,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     if not isinstance(value, float | int) and not isinstance(value, Real | Symbolic):
         raise ValueError(f"{name} must be a Python number; got {type(value).__name__}")
     found: float = value if isinstance(value, Symbolic) else float(value)  # type: ignore[assignment]
-    if not (low <= found <= high and abs(found) < math.inf):
+    if not (low <= found <= high and -math.inf < found < math.inf):
         raise ValueError(f"{name} must be a finite number from {low:g} to {high:g}; got {value}")
     return found
 

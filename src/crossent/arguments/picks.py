@@ -126,7 +126,7 @@ def top_k(
     shard: tuple[Any, ...] | None,
 ) -> Recipe:
     arrays, settings = hidden.arrays, read_settings(weight, workspace, shard)
-    if not 1 <= operator.index(k) <= settings.shard.all_classes:
+    if not 1 <= (k := operator.index(k)) <= settings.shard.all_classes:
         raise ValueError(f"k must be from 1 to the {settings.shard.all_classes} classes; got {k}")
     inputs = tempered(read_layer(LAYER, hidden, weight, bias, transform), temperatures, temperature)
 

@@ -7,7 +7,7 @@ from crossent.arguments.argument import Argument
 from crossent.arrays import Host
 from crossent.formulas.losses import Fault
 from crossent.formulas.operands import Array, Gradient, Holds, Operand
-from crossent.kernels.linear.tiling import LinearSettings
+from crossent.kernels.linear.settings import LinearSettings
 
 Inputs: TypeAlias = Mapping[Operand, Argument | float]
 

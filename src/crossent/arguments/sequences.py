@@ -14,6 +14,7 @@ from crossent.arguments.options import Transform, read_base, read_transform, uni
 from crossent.arguments.recipe import Recipe
 from crossent.arguments.targets import read_targets, read_weights
 from crossent.arguments.temperature import tempered
+from crossent.arguments.variables import fixed
 from crossent.arrays import Arrays
 from crossent.formulas.arithmetic import weighted
 from crossent.formulas.losses import HAS_WEIGHT, reduced, row_loss, row_weight
@@ -95,10 +96,8 @@ def flat_rows(
 ) -> Recipe:
     """The labels and the logits for a `softmax_loss_function`. It runs no kernel."""
     axes, arrays = Axes.of(_checked(logits).real("logits"), "logits", -1), logits.arrays
-    xp, numbers = (
-        arrays.xp,
-        tempered({LOGITS: logits, **read_transform(P, transform)}, None, temperature),
-    )
+    inputs = tempered({LOGITS: logits, **read_transform(P, transform)}, None, temperature)
+    xp, numbers = arrays.xp, {operand: fixed(value) for operand, value in inputs.items()}
     is_soft = same_shape(targets.shape, logits.shape)
     targets = targets.sized("targets", logits, "logits", range(3 if is_soft else 2))
 

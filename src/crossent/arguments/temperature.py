@@ -7,6 +7,7 @@ from typing import Any
 from crossent.arguments.argument import Argument
 from crossent.arguments.options import FACTOR_LIMIT, read_factor
 from crossent.arguments.recipe import Inputs, Recipe
+from crossent.arguments.variables import fixed
 from crossent.formulas.layers import as_logits
 from crossent.formulas.operands import Array
 from crossent.formulas.sides import P, Q
@@ -26,7 +27,7 @@ def tempered(inputs: Inputs, array: Argument | None, number: float | None) -> In
     for side in (side for side in (P, Q) if side.logits in as_logits(inputs)):
         scale: Any = found.pop(side.scale, 1.0)
         if array is not None:
-            found[side.row_scale] = _row_scale(inputs, array, scale)
+            found[side.row_scale] = _row_scale(inputs, array, fixed(scale))
             continue
         scale = scale * (1.0 / read_factor("temperature", number))
         if side.squeeze in inputs or not isinstance(scale, float) or scale != 1.0:

@@ -28,19 +28,15 @@ class Layer(NamedTuple):
 
 LAYER, Q_LAYER = Layer.of("", P), Layer.of("q_", Q)
 
+# What the GPU kernels of a fused layer read and write, beside the operands of formulas.
+
 BLOCK = 256
-PACKED = Operand("packed", Kind.KEPT)
+PACKED = Operand("packed", Kind.PACKED)
 """Logits in 16 bits: each one's float16 distance from the peak of its `BLOCK` of classes.
 
 So the likelier a class, the less it is rounded, and a common offset costs no digits.
 """
-BLOCK_PEAKS = Operand("block_peaks", Kind.KEPT)
-USED_ONCE = Operand("used_once", Kind.KEPT)
-"""Given to both passes, it lets the gradient overwrite the packed logits."""
-WHOLE = Operand("whole", Kind.KEPT)
-"""All the logits of a small layer."""
-ROW_COUNT = Operand("row_count", Kind.KEPT, Holds.INDEX)
-"""Of the rows that count. It stays on the host, so that a backward pass need not wait for it."""
+BLOCK_PEAKS = Operand("block_peaks", Kind.PACKED)
 FEWEST_ROWS = Operand("fewest_rows", Kind.SCALAR, Holds.WIDE)
 ENOUGH_ROWS = Measure(
     "enough_rows",
@@ -64,7 +60,7 @@ def as_logits(operands: Iterable[Operand]) -> tuple[Operand, ...]:
         dict.fromkeys(
             _AS_LOGITS.get(operand, operand)
             for operand in operands
-            if operand.kind not in (Kind.PICKS, Kind.KEPT)
+            if operand.kind is not Kind.PICKS
         )
     )
 

@@ -34,8 +34,8 @@ class Kind(Enum):
     """A part of a linear layer, from which `kernels.linear` makes logits."""
     PICKS = auto()
     """A few values a row, at chosen classes. They are for `kernels.picks`, and not for kernels."""
-    KEPT = auto()
-    """What a layer's forward pass leaves for its backward pass. No formula sees it."""
+    PACKED = auto()
+    """A part of a fused layer's logits in 16 bits. No formula sees it."""
 
 
 class Holds(Enum):

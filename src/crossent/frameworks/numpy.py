@@ -10,12 +10,14 @@ import numpy as np
 from crossent.arguments.recipe import Reader, Recipe
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.conversion import to_numpy
-from crossent.frameworks.engine import Engine
+from crossent.frameworks.engine import Engine, rows_pattern
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Layout, Memory
 from crossent.kernels.cpu.products import CpuDevice
 from crossent.kernels.linear import routes
-from crossent.kernels.stages import Kernel
+from crossent.kernels.linear.plan import plan_layer
+from crossent.kernels.linear.saved import NOTHING
+from crossent.kernels.stages import Kernel, Results
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
 _GROUP = 16
@@ -111,6 +113,9 @@ class NumPyArrays(Memory):
         strides = tuple(step * dtype.itemsize for step in steps)
         return partial(np.ndarray, shape, dtype, None, 0, strides)  # type: ignore[arg-type]
 
+    def empty(self, shape: Sequence[int], dtype: Any) -> Array:
+        return np.empty(shape, dtype)
+
     def copy(self, array: Array) -> Array:
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
@@ -131,14 +136,21 @@ class _NumPy(Engine):
         return _with_scalars(super().evaluate(read, values, options))
 
     def signature(self, values: Sequence[Any]) -> list[Any] | None:
-        found: list[Any] = []
+        if type(values[0]) is not np.ndarray:
+            return None
+        rows = values[0].shape[:-1]
+        axes, found = len(rows), [rows_pattern(rows)]
         for value in values:
-            if type(value) is np.ndarray:
-                found += value.dtype, value.shape, value.strides
-            elif value is None:
+            if value is None:
                 found.append(None)
-            else:
+            elif type(value) is not np.ndarray:
                 return None
+            else:
+                shape, flags = value.shape, value.flags
+                if flags.c_contiguous and shape[:axes] == rows:
+                    found += value.dtype, shape[axes:], None, flags.aligned
+                else:
+                    found += value.dtype, shape, value.strides, flags.aligned
         return found
 
     def may_raise(self, like: Array, *, wait: bool) -> bool:
@@ -147,9 +159,15 @@ class _NumPy(Engine):
     def kernel(
         self, recipe: Recipe, wanted: tuple[Operand, ...], inputs: Values, out: Array
     ) -> Kernel:
-        if (settings := recipe.linear) is not None:
-            return routes.kernel_for(CPU, wanted, inputs, settings)
-        return calls.kernel_for(ARRAYS, wanted, inputs, out)
+        if recipe.linear is None:
+            return calls.kernel_for(ARRAYS, wanted, inputs, out)
+        layer = routes.kernel_for(plan_layer(CPU, wanted, inputs, recipe.linear))
+
+        @np.errstate(all="ignore")  # Rows that do not count may hold anything.
+        def run(inputs: Values, out: Array) -> Results:
+            return layer(inputs, NOTHING)[0]
+
+        return run
 
 
 def _with_scalars(found: Any) -> Any:

@@ -6,10 +6,12 @@ from typing import Any
 
 from crossent.formulas.operands import Array
 
+_DTENSORS = "torch.distributed.tensor"
+"""Without this module there are none, and it is slow to import."""
+
 
 def is_dtensor(value: Any) -> bool:
-    # Without this module there are none, and it is slow to import.
-    module = sys.modules.get("torch.distributed.tensor")
+    module = sys.modules.get(_DTENSORS)
     return module is not None and isinstance(value, module.DTensor)
 
 
@@ -21,16 +23,18 @@ def local_parts(
     `layers` are the hidden states, weight and bias of each. `replicated` are further arguments,
     which must be the same in every process.
     """
-    if any(map(is_dtensor, replicated)):
+    module, values = sys.modules.get(_DTENSORS), (*layers, *replicated)
+    is_split = [isinstance(value, module.DTensor) for value in values] if module else []
+    if any(is_split[len(layers) :]):
         raise ValueError("all but the layers must be plain tensors, the same on every rank")
-    if group is None and not any(map(is_dtensor, layers)):
+    if group is None and not any(is_split):
         return layers, None
     torch = sys.modules.get("torch")
     if torch is None or not any(isinstance(part, torch.Tensor) for part in layers):
         raise ValueError("group needs PyTorch tensors")
     from crossent.frameworks.torch.group import find_shard, unwrap_dtensors
 
-    if any(map(is_dtensor, layers)):
+    if any(is_split):
         layers, group = unwrap_dtensors(layers, group)
     return layers, find_shard(group, layers, replicated)
 

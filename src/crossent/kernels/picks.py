@@ -1,6 +1,7 @@
 """Takes chosen classes out of some logits, in the framework's own operations."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from crossent.arrays import Arrays
@@ -72,12 +73,14 @@ def among(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
     return index == ids, index
 
 
-def split(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
-    """The logits at some of their classes, and a copy with those masked."""
+def split(
+    arrays: Arrays, logits: Array, ids: Array, *, in_place: bool = False
+) -> tuple[Array, Array]:
+    """The logits at some of their classes, and the logits with those masked."""
     picked = arrays.pick(logits, ids)
     # Adding passes a gradient on without a copy, and leaves NaN where a row has NaN or +inf.
     return picked, arrays.add_at(
-        logits, ids, arrays.xp.full_like(picked, -math.inf), in_place=False
+        logits, ids, arrays.xp.full_like(picked, -math.inf), in_place=in_place
     )
 
 
@@ -87,13 +90,22 @@ def largest(arrays: Arrays, logits: Array, count: int) -> Results:
 
 
 def take(
-    arrays: Arrays, wanted: tuple[Operand, ...], logits: Array, ids: Array
+    arrays: Arrays,
+    wanted: Collection[Operand],
+    logits: Array,
+    ids: Array,
+    *,
+    in_place: bool = False,
 ) -> tuple[Results, Array]:
     """The picks of whole rows, and the logits that are left."""
     if TOP_IDS in wanted:
-        return largest(arrays, logits, ids.shape[-1]), logits
-    picked, masked = split(arrays, logits, ids)
-    return {PICKED: picked}, masked
+        found = largest(arrays, logits, ids.shape[-1])
+    else:
+        picked, logits = split(arrays, logits, ids, in_place=in_place)
+        found = {PICKED: picked}
+    if logits.dtype.itemsize == 2:
+        found[PICKED] = arrays.xp.astype(found[PICKED], arrays.xp.float32)
+    return found, logits
 
 
 def merge(arrays: Arrays, early: Values, late: Values, count: int) -> Results:

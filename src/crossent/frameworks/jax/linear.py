@@ -22,7 +22,7 @@ from crossent.formulas.sides import P
 from crossent.frameworks.jax import primitive
 from crossent.frameworks.jax.arrays import ARRAYS
 from crossent.kernels import picks, portable
-from crossent.kernels.linear.whole import with_stand_ins, without_stray_rows
+from crossent.kernels.linear.rows import with_stand_ins, without_stray_rows
 from crossent.kernels.stages import Results, run_in_stages
 
 Operands = tuple[Operand, ...]

@@ -19,8 +19,6 @@ from crossent.kernels.cpu.memory import Layout, Memory
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CPU = torch.device("cpu")
-CUBLAS_ALIGNMENT = 64
-"""cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines."""
 _PARALLEL_SUM = 32_768  # From this size on, PyTorch's threads share a sum of all elements.
 
 
@@ -71,7 +69,7 @@ class _Arrays(Memory):
         return array.gather(-1, indices)
 
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
-        if not in_place and _is_at_hand(array) and pages.are_worthwhile(array.nbytes):
+        if not in_place and _is_at_hand(array) and array.nbytes >= pages.FEWEST_BYTES:
             array, in_place = _on_huge_pages(array.new_empty(array.shape)).copy_(array), True
         return (array.scatter_add_ if in_place else array.scatter_add)(-1, indices, values)
 
@@ -86,20 +84,6 @@ class _Arrays(Memory):
 
     def largest(self, array: Array, count: int) -> Array:
         return array.topk(count).indices
-
-    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
-        if hidden.itemsize > 2:
-            return torch.nn.functional.linear(hidden, weight, bias)
-        logits = torch.mm(hidden.reshape(-1, weight.shape[1]), weight.T, out_dtype=torch.float32)
-        return (logits if bias is None else logits.add_(bias)).view(*hidden.shape[:-1], -1)
-
-    def product(self, left: Array, right: Array, dtype: Any) -> Array:
-        if left.itemsize > 2:
-            return left @ right
-        found = _narrow_product(
-            left.reshape(-1, len(right)) if left.ndim != 2 else left, right, dtype
-        )
-        return found if left.ndim == 2 else found.view(*left.shape[:-1], -1)
 
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         dtype = self.widest_type(values)
@@ -127,7 +111,7 @@ class _Arrays(Memory):
         return array.dtype, array.shape, array.stride()
 
     def byte_strides(self, array: Array) -> tuple[int, ...]:
-        return tuple(step * array.itemsize for step in array.stride())
+        return tuple(map(array.itemsize.__mul__, array.stride()))
 
     address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
 
@@ -135,29 +119,16 @@ class _Arrays(Memory):
         self, shape: Sequence[int], steps: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
         allocate = partial(torch.empty_strided, shape, steps, dtype=dtype, device=_CPU)
-        if not pages.are_worthwhile(prod(shape) * dtype.itemsize):
+        if prod(shape) * dtype.itemsize < pages.FEWEST_BYTES:
             return allocate
         return lambda: _on_huge_pages(allocate())
 
+    def empty(self, shape: Sequence[int], dtype: Any) -> Array:
+        tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)  # The keyword halves the time.
+        return _on_huge_pages(tensor) if tensor.nbytes >= pages.FEWEST_BYTES else tensor
+
     def copy(self, array: Array) -> Array:
         return array.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _narrow_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """For CUDA alone. A gradient whose rows are padded need not slow it by its odd class count."""
-    (height, depth), (row_step, step) = left.shape, left.stride()
-    if row_step == 1 and height % 8 and not step % CUBLAS_ALIGNMENT:
-        # The rows of the result that the padding makes are cut off.
-        padded = left.as_strided((height + -height % 8, depth), (1, step))
-        return _narrow_product(padded, right, dtype)[:height]
-    odd = depth % CUBLAS_ALIGNMENT
-    if step == 1 and depth % 8 and odd < depth and not row_step % CUBLAS_ALIGNMENT:
-        found = torch.mm(left[:, :-odd], right[:-odd], out_dtype=torch.float32)
-        torch.addmm(found, left[:, -odd:], right[-odd:], out_dtype=found.dtype, out=found)
-        return found.to(dtype)
-    if left.dtype == dtype:
-        return torch.mm(left, right)
-    return torch.mm(left, right, out_dtype=torch.float32).to(dtype)
 
 
 def _stacked(value: Any) -> Any:

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.torch import devices, modes
-from crossent.kernels.linear.tiling import LinearSettings
+from crossent.kernels.linear.saved import NOTHING, LinearKernel
+from crossent.kernels.linear.settings import LinearSettings
 from crossent.kernels.stages import Kernel
 
 
 def choose(inputs: Values) -> Any:
-    """A module with `run` and `run_linear`."""
+    """A module with `kernel_for` and `linear_kernel_for`."""
     if not modes.is_traced() and all(
         modes.has_memory(value) for value in inputs.values() if isinstance(value, Tensor)
     ):
@@ -22,17 +23,26 @@ def choose(inputs: Values) -> Any:
 
 
 def kernel_for(
+    back_end: Any,
     wanted: tuple[Operand, ...],
     inputs: Values,
     settings: LinearSettings | None,
     out: Array = None,
-    back_end: Any = None,
 ) -> Kernel:
-    back_end = back_end or choose(inputs)
-    if settings is not None and back_end is devices:
-        return devices.linear_kernel_for(wanted, inputs, settings)
+    """For a call that saves nothing."""
+    if settings is None:
+        kernel: Kernel = back_end.kernel_for(wanted, inputs, out)
+        return kernel
+    layer: LinearKernel = back_end.linear_kernel_for(wanted, inputs, settings)
+    return lambda inputs, out: layer(inputs, NOTHING)[0]
+
+
+def pass_for(
+    back_end: Any, wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings | None
+) -> LinearKernel:
+    """For a forward or a backward pass. Only a layer has anything to save."""
     if settings is not None:
-        return lambda inputs, out: back_end.run_linear(wanted, inputs, settings)
-    if back_end is devices:
-        return devices.kernel_for(wanted, inputs, out)
-    return lambda inputs, out: back_end.run(wanted, inputs, out)
+        layer: LinearKernel = back_end.linear_kernel_for(wanted, inputs, settings)
+        return layer
+    kernel: Kernel = back_end.kernel_for(wanted, inputs, None)
+    return lambda inputs, saved: (kernel(inputs, None), NOTHING)

@@ -61,4 +61,4 @@ def _one_node(module: str, name: str, values: list[Any], options: tuple[Any, ...
     varying = {
         o: as_tensor(v, o.holds) for o, v in recipe.inputs.items() if isinstance(v, Symbolic)
     }
-    return Plan(ENGINE, recipe._replace(inputs={**recipe.inputs, **varying})).run(values)
+    return Plan(ENGINE, recipe._replace(inputs={**recipe.inputs, **varying})).run(values, {})

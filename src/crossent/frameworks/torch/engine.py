@@ -11,13 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crossent.arguments.argument import Argument
 from crossent.arguments.recipe import Reader, Recipe
 from crossent.arrays import leaders
 from crossent.formulas.operands import Array, Operand, Values
+from crossent.formulas.sides import P
 from crossent.frameworks.engine import Engine
-from crossent.frameworks.torch import back_ends, devices, modes, standard
+from crossent.frameworks.torch import back_ends, devices, modes, standard, triton_trial
 from crossent.frameworks.torch.arrays import ARRAYS
-from crossent.frameworks.torch.autograd import Differentiable
+from crossent.frameworks.torch.autograd import differentiable
+from crossent.frameworks.torch.layouts import describe
+from crossent.kernels.linear.plan import can_pack
 from crossent.kernels.stages import Kernel, Results
 
 
@@ -26,18 +30,13 @@ class _Torch(Engine):
 
     def signature(self, values: Sequence[Any]) -> list[Any] | None:
         first = values[0]
-        if not modes.is_ordinary() or not isinstance(first, Tensor):
+        if not modes.is_ordinary() or (found := describe(values, first)) is None:
             return None
-        device = first.device
-        found: list[Any] = [device, torch.is_grad_enabled(), _autocast_type(first)]
-        for value in values:
-            if value is None:
-                found.append(None)
-            elif modes.is_plain(value) and (value is first or value.device == device):
-                found += value.dtype, value.shape, value.stride(), value.requires_grad
-            else:
-                return None
+        found += torch.is_grad_enabled(), _autocast_type(first), modes.accumulates_in_float16()
         return found
+
+    def may_remember(self, values: Sequence[Array]) -> bool:
+        return not triton_trial.may_be_waiting(values[0].device)
 
     def evaluate_once(self, read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
         if not modes.is_jit_tracing():
@@ -53,12 +52,14 @@ class _Torch(Engine):
     def kernel(
         self, recipe: Recipe, wanted: tuple[Operand, ...], inputs: Values, out: Array
     ) -> Kernel:
-        lead = leaders(inputs)[0]
         if recipe.linear is not None:
-            # Autocast's type is noted now, as it may be off by the backward pass.
-            recipe = recipe._replace(
-                linear=recipe.linear._replace(product_type=_autocast_type(lead))
+            scale = recipe.inputs.get(P.scale, 1.0)
+            settings = recipe.linear._replace(
+                # Autocast's type is noted now, as it may be off by the backward pass.
+                product_type=_autocast_type(leaders(inputs)[0]),
+                may_pack=not isinstance(scale, Argument) and can_pack(scale),
             )
+            recipe = recipe._replace(linear=settings)
         tracked: tuple[Operand, ...] = ()
         if recipe.is_differentiable and torch.is_grad_enabled():
             tracked = tuple(
@@ -68,13 +69,13 @@ class _Torch(Engine):
             raise ValueError("out= cannot be differentiated; leave it out, or use torch.no_grad()")
 
         if modes.is_transformed() or modes.is_exported():
-            kernel = back_ends.kernel_for(wanted, inputs, recipe.linear, back_end=standard)
+            kernel = back_ends.kernel_for(standard, wanted, inputs, recipe.linear)
             return (
                 kernel if recipe.is_differentiable or modes.is_transformed() else _detached(kernel)
             )
         if tracked:
-            return Differentiable(recipe, wanted, inputs, tracked)
-        kernel = back_ends.kernel_for(wanted, inputs, recipe.linear, out)
+            return differentiable(recipe, wanted, inputs, tracked)
+        kernel = back_ends.kernel_for(back_ends.choose(inputs), wanted, inputs, recipe.linear, out)
         return kernel if out is None else _noting_the_write(kernel)
 
 

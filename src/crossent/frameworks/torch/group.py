@@ -10,7 +10,6 @@ from torch import Tensor
 from crossent.formulas.operands import Array, Values
 from crossent.frameworks.shards import is_dtensor
 from crossent.frameworks.torch.arrays import ARRAYS
-from crossent.frameworks.torch.views import as_tensor
 from crossent.kernels.stages import Results
 
 
@@ -83,10 +82,10 @@ def _gather(own: Tensor, group: Any) -> list[Tensor]:
 
 
 class GroupPeers:
-    """The `Peers` of `kernels.linear`, for tensors or for NumPy views of them."""
+    """The `Peers` of `kernels.linear`."""
 
-    def __init__(self, name: str, *, on_views: bool) -> None:
-        self._name, self._on_views = name, on_views
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     @property
     def _group(self) -> Any:
@@ -94,19 +93,12 @@ class GroupPeers:
         return dist.distributed_c10d._resolve_process_group(self._name)  # type: ignore[attr-defined,arg-type,unused-ignore]
 
     def gather(self, statistics: Values) -> list[Results]:
-        own = {name: self._tensor(values) for name, values in statistics.items()}
         # One exchange for all: float64 holds each of them exactly, class indices too.
-        parts = _gather(torch.stack([values.double() for values in own.values()]), self._group)
+        parts = _gather(torch.stack([one.double() for one in statistics.values()]), self._group)
         return [
-            {
-                name: row.to(like.dtype).numpy() if self._on_views else row.to(like.dtype)
-                for (name, like), row in zip(own.items(), part, strict=True)
-            }
+            {s: row.to(like.dtype) for (s, like), row in zip(statistics.items(), part, strict=True)}
             for part in parts
         ]
 
     def add_up(self, gradient: Array) -> None:
-        dist.all_reduce(self._tensor(gradient), group=self._group)
-
-    def _tensor(self, array: Array) -> Array:
-        return as_tensor(array) if self._on_views else array
+        dist.all_reduce(gradient, group=self._group)

@@ -9,6 +9,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 without_autocast = torch._C._DisableAutocast
+accumulates_in_float16 = torch._C._get_cublas_allow_fp16_accumulation
 in_torch_func = torch._C._are_functorch_transforms_active
 
 

@@ -10,36 +10,72 @@ import torch
 from torch import Tensor
 
 from crossent.arrays import leaders
+from crossent.formulas.layers import LAYER
 from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values, named
 from crossent.formulas.picks import IDS
 from crossent.formulas.scopes import BY_CLASS
-from crossent.frameworks.torch import devices
+from crossent.frameworks.torch import devices, modes, triton_trial
 from crossent.frameworks.torch.arrays import ARRAYS, allocate_like
-from crossent.kernels.linear.tiling import LinearSettings, Shard
-from crossent.kernels.stages import Results
+from crossent.frameworks.torch.layouts import check_storage, describe
+from crossent.kernels.linear.fused import packed_shapes
+from crossent.kernels.linear.saved import LinearKernel, Saved
+from crossent.kernels.linear.settings import LinearSettings, Shard
+from crossent.kernels.stages import Kernel, Results, remember
 
 _CALL = "Tensor[] tensors, Scalar[] numbers, str given, str wanted"
 _library: Any = torch.library.Library("crossent", "DEF")  # type: ignore[no-untyped-call]
 _library.define(f"rows({_CALL}) -> Tensor[]")
 _library.define(
-    f"linear({_CALL}, SymInt[] shard, str group, SymInt? workspace, ScalarType? product_type, "
-    "bool unrounded) -> Tensor[]",
+    f"linear({_CALL}, Tensor?[] saved, SymInt[] shard, str group, SymInt? workspace, "
+    "ScalarType? product_type, bool may_pack, bool may_overwrite, str keeps, bool unrounded) "
+    "-> Tensor[]",
     # It waits for the device, to learn which rows count.
     tags=(torch.Tag.cudagraph_unsafe,),
 )
+_NOT_COUNTED = -1
+
+_layers: dict[Any, LinearKernel] = {}
 
 
-@torch.no_grad()
-def run(wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
-    found = torch.ops.crossent.rows(*_pack(wanted, inputs))
-    return devices.written_to(out, dict(zip(wanted, found, strict=True)))
+def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
+    @torch.no_grad()
+    def run(inputs: Values, out: Array) -> Results:
+        found = torch.ops.crossent.rows(*_pack(wanted, inputs))
+        return devices.written_to(out, dict(zip(wanted, found, strict=True)))
+
+    return run
 
 
-@torch.no_grad()
-def run_linear(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> Results:
-    (*sizes, group), *options = settings
-    found = torch.ops.crossent.linear(*_pack(wanted, inputs), sizes, group, *options)
-    return dict(zip(wanted, found, strict=True))
+def linear_kernel_for(
+    wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
+) -> LinearKernel:
+    (*sizes, group), *options = settings._replace(may_overwrite=False)
+
+    @torch.no_grad()
+    def run(inputs: Values, saved: Saved) -> tuple[Results, Saved]:
+        if isinstance(saved.row_count, int):  # The forward pass was not traced.
+            saved = saved._replace(row_count=torch.tensor(saved.row_count, device="cpu"))
+        found = torch.ops.crossent.linear(*_pack(wanted, inputs), saved, sizes, group, *options)
+        promised = zip(_promised(wanted, inputs, settings), found[len(wanted) :], strict=True)
+        return dict(zip(wanted, found, strict=False)), Saved(**dict(promised))
+
+    return run
+
+
+def _promised(
+    wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and type of each field of `Saved` that the operator gives after its results."""
+    if any(isinstance(result, Gradient) for result in wanted):
+        return {}
+    found: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"row_count": ((), torch.int64)}
+    if settings.keeps == "packed":
+        packed, peaks = packed_shapes(inputs)
+        found |= {"logits": (packed, torch.float16), "block_peaks": (peaks, torch.float32)}
+    elif settings.keeps:
+        shape = *inputs[LAYER.hidden].shape[:-1], inputs[LAYER.weight].shape[0]
+        found["logits"] = shape, torch.float32
+    return found
 
 
 def _pack(wanted: Sequence[Operand], inputs: Values) -> tuple[list[Tensor], list[float], str, str]:
@@ -58,6 +94,7 @@ def _unpack(
 
 def _rows(*call: Any) -> list[Tensor]:
     wanted, inputs = _unpack(*call)
+    check_storage(inputs.values())
     results = devices.run(wanted, inputs)
     lead = leaders(inputs)[0]
     meta = lead.new_empty_strided(lead.shape, lead.stride(), device="meta")
@@ -71,36 +108,61 @@ def _rows(*call: Any) -> list[Tensor]:
     return [as_promised(result, results[result]) for result in wanted]
 
 
+def _settings(sizes: Sequence[int], group: str, *options: Any) -> LinearSettings:
+    return LinearSettings(Shard(sizes[0], sizes[1], sizes[2], group), *options)
+
+
 def _linear(*call: Any) -> list[Tensor]:
-    (wanted, inputs), (sizes, group, *options) = _unpack(*call[:4]), call[4:]
-    settings = LinearSettings(Shard(sizes[0], sizes[1], sizes[2], group), *options)
-    results = devices.run_linear(wanted, inputs, settings)
-    return [results[result].contiguous() for result in wanted]
+    (wanted, inputs), saved, settings = _unpack(*call[:4]), Saved(*call[4]), _settings(*call[5:])
+    hidden, count = inputs[LAYER.hidden], saved.row_count
+    check_storage(saved)
+    layouts = describe(call[0], hidden)
+    key = *call[2:4], settings, modes.accumulates_in_float16(), *(layouts or ())
+    if (kernel := _layers.get(key)) is None:
+        kernel = devices.linear_kernel_for(wanted, inputs, settings)
+    count = None if count is None or int(count) == _NOT_COUNTED else int(count)
+    results, saved = kernel(inputs, saved._replace(row_count=count))
+    if layouts and key not in _layers and not triton_trial.may_be_waiting(hidden.device):
+        remember(_layers, key, kernel)
+
+    count = _NOT_COUNTED if saved.row_count is None else saved.row_count
+    fields = saved._replace(row_count=torch.tensor(count, device="cpu"))._asdict()
+    # A tracer is promised what kernels would keep before anyone can know that they work.
+    return [results[result].contiguous() for result in wanted] + [
+        hidden.new_empty(shape, dtype=dtype) if fields[name] is None else fields[name]
+        for name, (shape, dtype) in _promised(wanted, inputs, settings).items()
+    ]
 
 
-def _shapes(*call: Any) -> list[Tensor]:
-    wanted, inputs = _unpack(*call[:4])
-    lead, is_linear = leaders(inputs)[0], len(call) > 4
+def _empty(result: Operand, inputs: Values) -> Array:
+    lead, dtype = leaders(inputs)[0], ARRAYS.result_type(result, inputs)
+    if result.kind is Kind.PICKS:
+        return lead.new_empty(inputs[IDS].shape, dtype=dtype)
+    if result.kind in BY_CLASS:
+        return allocate_like(lead, dtype)
+    return lead.new_empty(lead.shape[:-1] if result.kind is Kind.PER_ROW else (), dtype=dtype)
+
+
+def _rows_shapes(*call: Any) -> list[Tensor]:
+    wanted, inputs = _unpack(*call)
+    return [_empty(result, inputs) for result in wanted]
+
+
+def _linear_shapes(*call: Any) -> list[Tensor]:
+    (wanted, inputs), settings = _unpack(*call[:4]), _settings(*call[5:])
+    hidden = inputs[LAYER.hidden]
 
     def empty(result: Operand) -> Array:
-        if result.kind is Kind.KEPT:
-            return devices.blank(result, inputs)
-        dtype = ARRAYS.result_type(result, inputs)
-        if (
-            is_linear
-            and isinstance(result, Gradient)
-            and result.kind in (Kind.LAYER, Kind.PER_CLASS)
-        ):
-            is_rounded = result.kind is Kind.LAYER and not call[-1]
-            dtype = inputs[result.by].dtype if is_rounded else dtype
-            return lead.new_empty(inputs[result.by].shape, dtype=dtype)
-        if result.kind is Kind.PICKS:
-            return lead.new_empty(inputs[IDS].shape, dtype=dtype)
-        if result.kind in BY_CLASS:
-            return allocate_like(lead, dtype)
-        return lead.new_empty(lead.shape[:-1] if result.kind is Kind.PER_ROW else (), dtype=dtype)
+        if not isinstance(result, Gradient) or result.kind not in (Kind.LAYER, Kind.PER_CLASS):
+            return _empty(result, inputs)
+        like, is_rounded = inputs[result.by], result.kind is Kind.LAYER and not settings.unrounded
+        dtype = like.dtype if is_rounded else ARRAYS.result_type(result, inputs)
+        return hidden.new_empty(like.shape, dtype=dtype)
 
-    return list(map(empty, wanted))
+    return [*map(empty, wanted)] + [
+        hidden.new_empty(shape, dtype=dtype, device=hidden.device if shape else "cpu")
+        for shape, dtype in _promised(wanted, inputs, settings).values()
+    ]
 
 
 def _refuse(ctx: Any, *gradients: Any) -> None:
@@ -110,7 +172,7 @@ def _refuse(ctx: Any, *gradients: Any) -> None:
     )
 
 
-for _name, _kernel in (("rows", _rows), ("linear", _linear)):
+for _name, _kernel, _shapes in (("rows", _rows, _rows_shapes), ("linear", _linear, _linear_shapes)):
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"crossent::{_name}", _shapes, lib=_library)
     torch.library.register_autograd(f"crossent::{_name}", _refuse, lib=_library)

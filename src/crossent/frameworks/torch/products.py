@@ -8,10 +8,11 @@ import torch
 
 from crossent.arrays import Arrays, is_number
 from crossent.formulas.operands import FIRST_CLASS, LOGITS, Array, Kind, Operand, Values
-from crossent.frameworks.torch.arrays import ARRAYS, CUBLAS_ALIGNMENT
-from crossent.kernels.cpu.memory import dense_steps
-from crossent.kernels.cpu.products import CpuDevice
-from crossent.kernels.linear.tiling import blocks_of, spans
+from crossent.frameworks.torch import modes
+from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.kernels.cpu import products as cpu
+from crossent.kernels.linear.device import as_type
+from crossent.kernels.linear.tiling import blocks_of, round_up, spans
 from crossent.kernels.stages import Kernel, Results
 
 _PARTS = 8
@@ -20,15 +21,15 @@ _PARTS = 8
 class TensorDevice:
     """Any device, with the portable path between its products.
 
-    A product of 16-bit factors is rounded to their type, as a plain layer's is, and then widened.
+    A product of 16-bit factors is rounded to their type, as a plain layer's is.
     """
 
     arrays: Arrays = ARRAYS
-    is_at_hand = False
+    is_host = False
     default_workspace = 2 << 30
     fewest_rows = 512
     small_work, small_depth = 0, 1
-    rounds, fuses = True, False
+    rounds = True
     alignment = 1
     temporaries = 2
     product_elements = 1 << 25
@@ -36,6 +37,9 @@ class TensorDevice:
 
     def __init__(self, device: torch.device, kernel_for: Callable[..., Kernel]) -> None:
         self._device, self._kernel_for = device, kernel_for
+
+    def can_fuse(self) -> bool:
+        return False
 
     def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
         return self._kernel_for(wanted, inputs, out)
@@ -63,7 +67,7 @@ class TensorDevice:
         }
 
     def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return self.empty((), dtype).expand(shape)
+        return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=self._device)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
         dtypes = {array.dtype for array in arrays}
@@ -102,6 +106,16 @@ class TensorDevice:
     def convert(self, source: Array, out: Array) -> Array:
         return out.copy_(source)
 
+    def column_sums(self, matrix: Array) -> Array:
+        return matrix.sum(0, dtype=ARRAYS.working_type(matrix))
+
+    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        bias = None if bias is None else bias.to(hidden.dtype)
+        return torch.nn.functional.linear(hidden, weight, bias)
+
+    def product(self, left: Array, right: Array, dtype: Any) -> Array:
+        return torch.mm(left, right).to(dtype)
+
     def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
         if left.dtype == out.dtype:
             torch.addmm(out, left, right, beta=int(add), out=out)
@@ -115,11 +129,11 @@ class TensorDevice:
 
 
 class CpuTensorDevice(TensorDevice):
-    """The CPU kernels between PyTorch's products, all on one team of threads."""
+    """The CPU kernels between products, all on PyTorch's team of threads."""
 
-    default_workspace, fewest_rows = CpuDevice.default_workspace, CpuDevice.fewest_rows
-    is_at_hand = True
-    small_work = 1 << 29
+    is_host = True
+    default_workspace, fewest_rows = cpu.DEFAULT_WORKSPACE, cpu.FEWEST_ROWS
+    small_work = cpu.SMALL_WORK
     product_elements = 1 << 21
     temporaries = 0
 
@@ -127,7 +141,32 @@ class CpuTensorDevice(TensorDevice):
         return dtype == torch.bfloat16 and has_bfloat16()
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return ARRAYS.allocator(shape, dense_steps(shape), dtype)()
+        return ARRAYS.empty(shape, dtype)
+
+    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        if hidden.numel() * weight.shape[0] <= cpu.SMALL_PRODUCT:
+            return super().linear(hidden, weight, bias)
+        logits = ARRAYS.empty((hidden.shape[0], weight.shape[0]), hidden.dtype)
+        if bias is not None:
+            logits.copy_(bias)
+        self.multiply(hidden, weight.T, logits, add=bias is not None)
+        return logits
+
+    def product(self, left: Array, right: Array, dtype: Any) -> Array:
+        if left.numel() * right.shape[1] <= cpu.SMALL_PRODUCT:
+            product = torch.mm(left, right)
+        else:
+            widest = dtype if dtype.itemsize > left.itemsize else left.dtype
+            product = ARRAYS.empty((left.shape[0], right.shape[1]), widest)
+            self.multiply(left, right, product, add=False)
+        return product if product.dtype == dtype else as_type(self, product, dtype)
+
+    def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        is_large = out.numel() * left.shape[1] > cpu.SMALL_PRODUCT
+        suits = is_large and left.itemsize > 2 and left.dtype == out.dtype and prefers_open_blas()
+        library = cpu.open_blas() if suits else None
+        if library is None or not library.multiply(ARRAYS, left, right, out, add=add):
+            super().multiply(left, right, out, add=add)
 
 
 @cache
@@ -139,29 +178,60 @@ def has_bfloat16() -> bool:
 @cache
 def prefers_open_blas() -> bool:
     """PyTorch's BLAS is MKL, which is the faster on Intel's processors, and not on AMD's."""
-    from crossent.kernels.cpu.blas import open_blas
-
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and open_blas() is not None
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 class CudaDevice(TensorDevice):
     """The Triton kernels between cuBLAS products, whose 16-bit factors give float32 results."""
 
-    alignment = CUBLAS_ALIGNMENT
+    alignment = 64
+    """cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines."""
     rounds = False
     temporaries = 0
     small_work, small_depth = 1 << 36, 1024
 
-    def __init__(self, device: torch.device, kernel_for: Callable[..., Kernel]) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        kernel_for: Callable[..., Kernel],
+        has_fused_kernels: Callable[[torch.device], bool],
+    ) -> None:
         super().__init__(device, kernel_for)
-        self.fuses = is_hopper(device)
+        self._has_fused_kernels = has_fused_kernels
+
+    def can_fuse(self) -> bool:
+        return is_hopper(self._device) and self._has_fused_kernels(self._device)
 
     def positions(self, flags: Array, count: int) -> Array:
         return flags.nonzero_static(size=count)[:, 0]  # It does not wait.
 
     def multiplies(self, dtype: torch.dtype) -> bool:
         # With this switch on, PyTorch refuses float32 results of float16 factors.
-        return dtype != torch.float16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
+        return dtype != torch.float16 or not modes.accumulates_in_float16()
+
+    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        if hidden.itemsize > 2:
+            return super().linear(hidden, weight, bias)
+        logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        return logits if bias is None else logits.add_(bias)
+
+    def product(self, left: Array, right: Array, dtype: Any) -> Array:
+        """A gradient whose rows are padded need not slow it by its odd class count."""
+        if left.itemsize > 2:
+            return super().product(left, right, dtype)
+        (height, depth), (row_step, step) = left.shape, left.stride()
+        if row_step == 1 and height % 8 and not step % self.alignment:
+            # The rows of the result that the padding makes are cut off.
+            padded = left.as_strided((round_up(height, 8), depth), (1, step))
+            return self.product(padded, right, dtype)[:height]
+        odd = depth % self.alignment
+        if step == 1 and depth % 8 and odd < depth and not row_step % self.alignment:
+            found = torch.mm(left[:, :-odd], right[:-odd], out_dtype=torch.float32)
+            self._multiply_narrow(left[:, -odd:], right[-odd:], found, add=True)
+            return found.to(dtype)
+        if left.dtype == dtype:
+            return torch.mm(left, right)
+        return torch.mm(left, right, out_dtype=torch.float32).to(dtype)
 
     def _multiply_narrow(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)

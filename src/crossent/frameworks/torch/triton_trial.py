@@ -1,34 +1,52 @@
 """Whether the Triton kernels can run on a device, found by trying one.
 
-An installed Triton still needs a C compiler, `Python.h` and a cache that it can write to.
+An installed Triton still needs a C compiler, `Python.h` and a cache that it can write to. A fused
+layer's kernel uses more of Triton and takes longer to compile, so it has a trial of its own.
 """
 
 import importlib.util
 import warnings
+from collections.abc import Callable
 
 import torch
 
+from crossent.formulas.layers import LAYER
 from crossent.formulas.losses import reduced, row_loss, row_weight
 from crossent.formulas.measures import SURPRISAL
-from crossent.formulas.operands import LABELS, LOGITS
+from crossent.formulas.operands import LABELS, LOGITS, Values
 from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels import portable
 
-_verdicts: dict[torch.device, bool] = {}
+_verdicts: dict[tuple[Callable[[torch.device], bool], torch.device], bool] = {}
 
 
 def has_gpu_kernels(device: torch.device) -> bool:
-    if device not in _verdicts:
+    return _verdict(_try_logits, device)
+
+
+def has_fused_kernels(device: torch.device) -> bool:
+    return _verdict(_try_layer, device)
+
+
+def may_be_waiting(device: torch.device) -> bool:
+    """Whether a trial may have been put off just now, so that a plan made now must not last."""
+    return _is_capturing() and any(
+        (trial, device) not in _verdicts for trial in (_try_logits, _try_layer)
+    )
+
+
+def _verdict(trial: Callable[[torch.device], bool], device: torch.device) -> bool:
+    if (trial, device) not in _verdicts:
         if not _is_supported(device):
-            _verdicts[device] = False
+            _verdicts[trial, device] = False
         elif _is_capturing():  # A trial waits for the device, which would end the capture.
             return False
         elif modes.is_traced():  # No kernel runs now; the operator asks again.
             return True
         else:
-            _verdicts[device] = _passes(device)
-    return _verdicts[device]
+            _verdicts[trial, device] = trial(device)
+    return _verdicts[trial, device]
 
 
 def _is_supported(device: torch.device) -> bool:
@@ -46,21 +64,37 @@ def _is_capturing() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
-def _passes(device: torch.device) -> bool:
-    loss = reduced(row_loss(SURPRISAL), row_weight())
-    logits = torch.arange(3 * 77, device=device, dtype=torch.float32).reshape(3, 77).sin() * 9
-    inputs = {LOGITS: logits, LABELS: torch.arange(3, device=device) * 38, loss.gradient: 1.0}
+def _waves(rows: int, columns: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(rows * columns, device=device, dtype=torch.float32).view(rows, -1).sin()
+
+
+def _try_logits(device: torch.device) -> bool:
+    logits = _waves(3, 77, device) * 9
+    return _passes("Triton kernels", logits, {LOGITS: logits}, 1e-4)
+
+
+def _try_layer(device: torch.device) -> bool:
+    hidden, weight = (_waves(rows, 64, device).mul(0.25).bfloat16() for rows in (3, 77))
+    logits = (hidden[:, None].float() * weight).sum(-1)  # Neither autocast nor TF32 rounds these.
+    # The gradient comes in bfloat16.
+    return _passes("fused kernels", logits, {LAYER.hidden: hidden, LAYER.weight: weight}, 1e-2)
+
+
+def _passes(name: str, logits: torch.Tensor, source: Values, tolerance: float) -> bool:
+    """Whether the kernels give the loss of some logits, and its gradient, from their `source`."""
+    loss, device = reduced(row_loss(SURPRISAL), row_weight()), logits.device
+    options = {LABELS: torch.arange(3, device=device) * 38, loss.gradient: 1.0}
     wanted = loss, LOGITS.gradient
-    expected = portable.run(ARRAYS, wanted, inputs)
+    expected = portable.run(ARRAYS, wanted, {LOGITS: logits, **options})
     try:
         from crossent.kernels.gpu import calls
 
-        found = calls.run(wanted, inputs)
-        if all(torch.allclose(found[r], expected[r], rtol=1e-4, atol=1e-7) for r in wanted):
+        found = calls.run(wanted, {**source, **options})
+        if all(torch.allclose(found[r].float(), expected[r], tolerance, 1e-7) for r in wanted):
             return True
         cause = "a trial loss came out wrong"
     except Exception as error:  # Triton raises many types, and passes on its tools' own.
         cause = f"{type(error).__name__}: {error}"
-    message = f"crossent's Triton kernels do not work on {device} ({cause}); using slower ones"
+    message = f"crossent's {name} do not work on {device} ({cause}); using slower ones"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return False

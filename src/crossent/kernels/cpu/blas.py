@@ -6,11 +6,12 @@ of ours multiplies blocks of the result. Called directly, it can also add to tha
 """
 
 import ctypes
+import os
+import struct
+import sys
 import threading
-from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+import time
+from functools import cache, lru_cache
 from itertools import product
 from typing import Any
 
@@ -20,146 +21,147 @@ from threadpoolctl import ThreadpoolController
 from crossent.formulas.operands import Array
 from crossent.kernels.cpu import threads, vectors
 from crossent.kernels.cpu.library import load_words_function
+from crossent.kernels.cpu.memory import Memory
 from crossent.kernels.cpu.vectors import INT64, State, Value, atomic, call, load, only_if
-from crossent.kernels.linear.tiling import spans
+from crossent.kernels.linear.tiling import round_up, spans
 
-_ARGUMENTS = 13
-_SIZES = 6
 _TALLEST = 2048  # Each thread's buffer in OpenBLAS grows with a block's rows.
 _PRODUCTS_AN_ELEMENT = 32  # So many multiplications take as long as a kernel does for one logit.
-_START = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)
-_JOB = ctypes.CFUNCTYPE(None, ctypes.c_size_t)
+_START = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+_JOB = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+# A job is a list of words: a header, and then each block's.
+_HEADER = "claimed", "count", "gemm", "alpha", "beta", "a", "b", "c"
+_BLOCK = "trans_a", "trans_b", "m", "n", "k", "lda", "ldb", "ldc", "a", "b", "c"
+_pack_header = struct.Struct(f"{len(_HEADER)}q").pack
 
 
 def _multiply_blocks(job: Value) -> None:
-    """`job` has the number of blocks claimed, their count, `gemm`, and each block's arguments."""
-    count, gemm = (load(job + offset, INT64) for offset in (8, 16))
+    """Fortran takes the address of every argument. A block has offsets into the three matrices."""
+    header = {name: load(job + 8 * k, INT64) for k, name in enumerate(_HEADER) if k}
+
+    def multiply(block: Value) -> None:
+        start = job + (block * len(_BLOCK) + len(_HEADER)) * 8
+        at = {name: start + 8 * k for k, name in enumerate(_BLOCK)}
+        a, b, c = (header[name] + load(at[name], INT64) for name in "abc")
+        sizes = [at[name] for name in _BLOCK[:5]]
+        factors = header["alpha"], a, at["lda"], b, at["ldb"]
+        call(header["gemm"], *sizes, *factors, header["beta"], c, at["ldc"])
 
     def turn(state: State) -> tuple[State, Value]:
         block = atomic("add", job, 1)
-        words = job + 24 + block * (8 * (_ARGUMENTS + _SIZES))
-        only_if(
-            block < count,
-            lambda: call(gemm, *(load(words + 8 * k, INT64) for k in range(_ARGUMENTS))),
-        )
-        return state, block < count
+        only_if(block < header["count"], lambda: multiply(block))
+        return state, block < header["count"]
 
     vectors.repeat(job.builder, {}, turn)
 
 
 class OpenBlas:
     def __init__(self, library: Any, prefix: str, suffix: str) -> None:
-        self._library, self._job = library, load_words_function(_multiply_blocks, 1)
-        self._gemm = {
-            np.dtype(dtype): ctypes.cast(
-                library.dynlib[f"{prefix}{name}{suffix}"], ctypes.c_void_p
-            ).value
-            or 0
-            for dtype, name in ((np.float32, "sgemm_"), (np.float64, "dgemm_"))
-        }
-        self._numbers = {dtype: np.array([0, 1], dtype) for dtype in self._gemm}
-        self._letters = np.frombuffer(b"NT", np.uint8)
+        self._job = load_words_function(_multiply_blocks, 1)
+        # threadpoolctl's own setter does nothing in all but one of the program's threads.
+        self._get_threads, self._set_threads = (
+            library.dynlib[f"{prefix}openblas_{verb}_num_threads{suffix}"]
+            for verb in ("get", "set")
+        )
+        self._numbers = np.float32([0, 1]), np.float64([0, 1])
+        self._by_item_size = {}
+        """The addresses of `gemm`, and of 0 and 1."""
+        for numbers, name in zip(self._numbers, ("sgemm_", "dgemm_"), strict=True):
+            gemm = ctypes.cast(library.dynlib[f"{prefix}{name}{suffix}"], ctypes.c_void_p).value
+            zero = numbers.ctypes.data
+            self._by_item_size[numbers.itemsize] = gemm, zero, zero + numbers.itemsize
         self._lock, self._callers, self._allowed = threading.Lock(), 0, 1
+        self._gate = threading.Lock()
+        if sys.platform != "win32":
+            release = self._gate.release
+            os.register_at_fork(before=self._drain, after_in_parent=release, after_in_child=release)
 
-    def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
-        """Each factor has adjacent rows or columns, and `out` has adjacent columns."""
-        work = out.size * left.shape[1] // _PRODUCTS_AN_ELEMENT
-        with self._on_one_thread():
-            start, team, count = threads.team_for(work)
-            parts = min(count, self._allowed, threads.most_for(work))
-            job = self._describe(
-                left, right, out, add, [*_blocks(out.shape[0], out.shape[1], parts)]
-            )
-            if parts == 1:
-                _JOB(self._job)(job.buffer_info()[0])
-            else:
-                _START(start)(self._job, job.buffer_info()[0], count, team)
-
-    def _describe(
-        self, left: Array, right: Array, out: Array, add: bool, blocks: list[tuple[slice, slice]]
-    ) -> "array[int]":
-        """Fortran takes addresses, and sees each matrix transposed: so `right` comes first."""
-        job = array("q", bytes(8 * (3 + len(blocks) * (_ARGUMENTS + _SIZES))))
-        words = [0, len(blocks), self._gemm[out.dtype]]
-        zero, letters, item = (
-            self._numbers[out.dtype].ctypes.data,
-            self._letters.ctypes.data,
-            out.itemsize,
-        )
-        (a, a_turns, a_step), (b, b_turns, b_step), (c, _, c_step) = map(
-            _matrix, (right, left, out)
-        )
-        for rows, columns in blocks:
-            m, n, k, lda, ldb, ldc = (
-                job.buffer_info()[0] + 8 * (len(words) + _ARGUMENTS + i) for i in range(_SIZES)
-            )
-            words += letters + a_turns, letters + b_turns, m, n, k, zero + item
-            words += (
-                a + columns.start * right.strides[1],
-                lda,
-                b + rows.start * left.strides[0],
-                ldb,
-            )
-            words += zero + add * item, c + rows.start * out.strides[0] + columns.start * item, ldc
-            words += columns.stop - columns.start, rows.stop - rows.start, left.shape[1]
-            words += a_step, b_step, c_step
-        job[:] = array("q", words)
-        return job
-
-    @contextmanager
-    def _on_one_thread(self) -> Iterator[None]:
-        """The setting is the whole process's, so the last of several callers puts it back."""
-        with self._lock:
+    def multiply(self, memory: Memory, left: Array, right: Array, out: Array, *, add: bool) -> bool:
+        """False, with nothing done, if their strides do not suit it."""
+        work = out.shape[0] * out.shape[1] * left.shape[1] // _PRODUCTS_AN_ELEMENT
+        start, team, count = threads.team_for(work)
+        # The thread count is the whole process's, so the last caller restores it.
+        with self._gate, self._lock:
             if not self._callers:
-                self._allowed = self._library.num_threads
-                self._library.set_num_threads(1)
+                self._allowed = self._get_threads()
+                self._set_threads(1)
             self._callers += 1
         try:
-            yield
+            parts = min(count, self._allowed)
+            strides = map(memory.byte_strides, (left, right, out))
+            blocks = _describe(*left.shape, out.shape[1], out.itemsize, parts, *strides)
+            if blocks is None:
+                return False
+            gemm, zero, one = self._by_item_size[out.itemsize]
+            # Fortran sees each matrix transposed, so `right` comes first.
+            matrices = map(memory.address, (right, left, out))
+            words = 0, len(blocks) // (8 * len(_BLOCK)), gemm, one, one if add else zero, *matrices
+            job = bytearray(_pack_header(*words) + blocks)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(job))
+            if parts == 1:
+                _JOB(self._job)(address)
+            else:
+                _START(start)(self._job, address, count, team)
+            return True
         finally:
             with self._lock:
                 self._callers -= 1
                 if not self._callers:
-                    self._library.set_num_threads(self._allowed)
+                    self._set_threads(self._allowed)
+
+    def _drain(self) -> None:
+        """Before a fork, as a child would wait for ever on a lock held inside OpenBLAS."""
+        self._gate.acquire()
+        while self._callers or self._lock.locked():
+            time.sleep(0.001)
 
 
-def suits(matrix: Array) -> bool:
-    """Whether its lines lie apart, with no gaps within them, and its sizes have 32 bits."""
-    step, length = _matrix(matrix)[2], matrix.shape[1 - _matrix(matrix)[1]]
-    is_dense = matrix.itemsize in matrix.strides or 1 in matrix.shape
-    return bool(
-        matrix.size
-        and is_dense
-        and length <= step < 2**31
-        and max(matrix.shape) < 2**31
-        and min(matrix.strides) > 0
-    )
+@lru_cache(1024)
+def _describe(
+    rows: int, depth: int, columns: int, item: int, parts: int, *strides: tuple[int, int]
+) -> bytes | None:
+    """The words of each block, for two factors and a result with these strides in bytes."""
+    left, right, out = strides
+    shapes = (depth, columns), (rows, depth), (rows, columns)
+    orders = [_order(*pair, item) for pair in zip(shapes, (right, left, out), strict=True)]
+    if None in orders or max(rows, depth, columns) >= 2**31:
+        return None
+    (trans_a, lda), (trans_b, ldb), (trans_c, ldc) = orders  # type: ignore[misc]
+    if trans_c != ord("N"):
+        return None
+    words: list[int] = []
+    parts = min(parts, threads.most_for(rows * depth * columns // _PRODUCTS_AN_ELEMENT))
+    for down, across in _blocks(rows, columns, parts):
+        sizes = across.stop - across.start, down.stop - down.start, depth
+        corner = down.start * out[0] + across.start * out[1]
+        offsets = across.start * right[1], down.start * left[0], corner
+        words += trans_a, trans_b, *sizes, lda, ldb, ldc, *offsets
+    return struct.pack(f"{len(words)}q", *words)
 
 
-def _matrix(matrix: Array) -> tuple[int, bool, int]:
-    """Its address; whether its columns are its lines; and the elements from a line to the next."""
-    (rows, columns), (by_row, by_column) = (
-        matrix.shape,
-        (s // matrix.itemsize for s in matrix.strides),
-    )
-    if by_column == 1 or columns == 1:
-        return matrix.ctypes.data, False, by_row if rows > 1 else columns
-    return matrix.ctypes.data, True, by_column
+def _order(shape: tuple[int, int], strides: tuple[int, int], item: int) -> tuple[int, int] | None:
+    """BLAS's letter for a row-major or a column-major matrix, and its leading dimension."""
+    for letter, (lines, length), (by_line, along) in zip(
+        b"NT", (shape, shape[::-1]), (strides, strides[::-1]), strict=True
+    ):
+        step = by_line // item if lines > 1 else length
+        if (along == item or length == 1) and 0 < length <= step < 2**31:
+            return letter, step
+    return None
 
 
-def _blocks(rows: int, columns: int, parts: int) -> Iterator[tuple[slice, slice]]:
+def _blocks(rows: int, columns: int, parts: int) -> list[tuple[slice, slice]]:
     """A multiple of `parts` blocks, about as square as can be, since each repacks its factors."""
     divisors = [down for down in range(1, parts + 1) if parts % down == 0]
     down = min(divisors, key=lambda down: rows / down + columns * down / parts)
     across, down = parts // down, down * -(-rows // (down * _TALLEST))
-    height, width = (
-        -(-size // (count * 8)) * 8 for size, count in ((rows, down), (columns, across))
-    )
-    return product(spans(rows, height), spans(columns, width))
+    height, width = round_up(-(-rows // down), 8), round_up(-(-columns // across), 8)
+    return [*product(spans(rows, height), spans(columns, width))]
 
 
 @cache
-def open_blas() -> OpenBlas | None:
+def find() -> OpenBlas | None:
     """The one that NumPy has loaded, if it has threads of its own. Builds differ in their names."""
     libraries = ThreadpoolController().select(internal_api="openblas").lib_controllers
     for library in sorted(libraries, key=lambda library: "numpy" not in library.filepath):

@@ -24,7 +24,7 @@ def run(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array 
 
 
 def kernel_for(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
-    """For any arrays that have the layouts of these."""
+    """For any arrays that have the layouts of these, or the same with other rows."""
     layout = memory.layout
     layouts = [None if is_number(value) else layout(value) for value in inputs.values()]
     key = (memory, wanted, None if out is None else layout(out), *inputs, *layouts)
@@ -39,7 +39,7 @@ def kernel_for(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out:
 
 def _fit(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
     try:
-        return Launch(memory, wanted, inputs, out)
+        return Launch(memory, wanted, inputs, out, refit=partial(run, memory, wanted))
     except Misfit as misfit:
         shape = leaders(inputs)[0].shape
         is_full = any(operand is None or operand.kind is Kind.FULL for operand in misfit.operands)
@@ -110,26 +110,29 @@ class _Overlaps:
         out: Array,
     ) -> None:
         self.memory, self.kernel, self.wanted = memory, kernel, wanted
-        low, high = self._extent(out)
-        self.clashes = []
+        self.out, self.inputs = self._extent(out), []
         for operand, value in inputs.items():
             if not is_number(value):
                 alike = operand.kind is Kind.FULL and memory.layout(value) == memory.layout(out)
-                start, end = self._extent(value)
-                self.clashes.append((operand, range(low - end + 1, high - start), alike))
+                self.inputs.append((operand, *self._extent(value), alike))
 
     def _extent(self, array: Array) -> tuple[int, int]:
-        """Where its bytes start and end, from its address."""
+        """Where its bytes start from its address, and their length; 0 if that is its `nbytes`."""
         strides = self.memory.byte_strides(array) or getattr(array, "strides", ())
         spans = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
-        return sum(s for s in spans if s < 0), sum(s for s in spans if s > 0) + array.itemsize
+        length = sum(map(abs, spans)) + array.itemsize
+        return sum(span for span in spans if span < 0), 0 if length == array.nbytes else length
 
     def __call__(self, inputs: Values, out: Array) -> Results:
-        address = self.memory.address
-        origin = address(out)
-        for operand, distances, alike in self.clashes:
-            distance = address(inputs[operand]) - origin
-            if distance in distances and (distance or not alike) and 0 not in out.shape:
-                safe = {**inputs, operand: self.memory.copy(inputs[operand])}
+        address, (offset, length) = self.memory.address, self.out
+        start = address(out) + offset
+        end = start + (length or out.nbytes)
+        for operand, offset, length, alike in self.inputs:
+            if alike and inputs[operand] is out:
+                continue
+            first = address(value := inputs[operand]) + offset
+            overlaps = first < end and start < first + (length or value.nbytes)
+            if overlaps and not (alike and first == start) and 0 not in out.shape:
+                safe = {**inputs, operand: self.memory.copy(value)}
                 return run(self.memory, self.wanted, safe, out)
         return self.kernel(inputs, out)

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from crossent.arrays import is_number, leaders
 from crossent.formulas.losses import Fault
@@ -21,10 +21,12 @@ from crossent.kernels.cpu.variant import (
     Slot,
     Variant,
 )
-from crossent.kernels.stages import Results
+from crossent.kernels.stages import Kernel, Results
 
 _MOST_SHARED_ROWS = 8
 _SHORTEST_PART = 16_384
+_SLAB = struct.Struct("2q").pack
+_NONE: dict[Operand, tuple[bool, Any]] = {}
 
 
 class Misfit(Exception):
@@ -137,6 +139,11 @@ class Fit:
             classes >= 2**31 - 64,
         )
         self.function = load_kernel(self.variant)
+        self.rows, self.fewest_rows = rows, math.inf
+        """From this number of rows on, all else would be the same."""
+        if rows > 1 and grid.sizes[0] == 1 and grid.layout not in ("column", "shared"):
+            may_share = _layout_of_adjacent(1, classes) == "shared"
+            self.fewest_rows = _MOST_SHARED_ROWS + 1 if may_share else 2
         fixed = [*grid.sizes, parts, *(stride for strides in grid.strides for stride in strides)]
         self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
 
@@ -145,28 +152,47 @@ class Launch(Fit):
     """A `Kernel`, for inputs that overlap no `out` in part."""
 
     def __init__(
-        self, memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array = None
+        self, memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array, refit: Kernel
     ) -> None:
+        """`refit` takes the calls with a number of rows that needs other strides or layouts."""
         super().__init__(memory, wanted, inputs, out)
-        self.address = memory.address
+        self.address, self.empty, self.refit = memory.address, memory.empty, refit
+        self.lead = next(operand for operand in inputs if operand.leads)
+        self.shape = inputs[self.lead].shape
+        self.by_row = {
+            result: (result.kind in BY_CLASS, memory.result_type(result, inputs))
+            for result, _ in self.allocators
+            if result.kind is Kind.PER_ROW or (result.kind in BY_CLASS and out is None)
+        }
+        """For each result that grows with the rows, whether it has classes, and its type."""
         codes = ["q" if operand.holds is Holds.INDEX else "d" for operand in self.numbers]
         words = 3 + len(self.arrays) + len(self.allocators)
         self.pack = struct.Struct(f"{words}Q{''.join(codes)}").pack
 
     def __call__(self, inputs: Values, out: Array = None) -> Results:
-        address, results = self.address, {}
-        words = threads.team_for(self.elements)
+        address, results, shape = self.address, {}, inputs[self.lead].shape
+        fixed, elements, resized = self.fixed, self.elements, _NONE
+        if shape != self.shape:
+            sizes = shape[:-1], shape
+            rows = math.prod(sizes[0])
+            if rows < self.fewest_rows:
+                return self.refit(inputs, out)
+            fixed = _SLAB(1, rows) + fixed[16:]
+            elements, resized = elements // self.rows * rows, self.by_row
+        words = threads.team_for(elements)
         for operand in self.arrays:
             words.append(address(inputs[operand]))
         for result, allocate in self.allocators:
-            array = allocate()
-            results[result] = array = out if array is None else array
+            if result in resized:
+                has_classes, dtype = resized[result]
+                array = self.empty(sizes[has_classes], dtype)
+            elif (array := allocate()) is None:
+                array = out
+            results[result] = array
             words.append(address(array))
-        if self.elements and 0 in words[3:]:
-            raise ValueError("an array has no memory: its storage was freed, or never allocated")
         for operand in self.numbers:
             words.append(inputs[operand])
-        fault = self.function(self.fixed, self.pack(*words))
+        fault = self.function(fixed, self.pack(*words))
         if self.fault is not None:
             results[self.fault] = fault
         return results

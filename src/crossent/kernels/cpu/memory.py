@@ -38,6 +38,10 @@ class Memory(Storable):
     def address(array: Array) -> int: ...
 
     @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: Any) -> Array:
+        """In row-major order."""
+
+    @abstractmethod
     def copy(self, array: Array) -> Array:
         """In row-major order, and this machine's byte order."""
 

@@ -4,19 +4,17 @@ Faulting in small pages takes several times as long as the kernel that fills the
 """
 
 import ctypes
+import math
 import mmap
 import sys
 from typing import Any
 
-_FEWEST_BYTES = 4 << 20
+FEWEST_BYTES = 4 << 20 if sys.platform == "linux" else math.inf
+"""From this size on they are worthwhile."""
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
-
-
-def are_worthwhile(size: int) -> bool:
-    return size >= _FEWEST_BYTES and sys.platform == "linux"
 
 
 def _advice(address: Any, size: int) -> tuple[Any, int, int]:
@@ -33,7 +31,7 @@ def record_request(address: Any, size: int) -> None:
     """The same in recorded code, if it is worthwhile."""
     from crossent.kernels.cpu.vectors import call
 
-    if are_worthwhile(size):
+    if size >= FEWEST_BYTES:
         call(
             address.constant(ctypes.cast(_madvise, ctypes.c_void_p).value), *_advice(address, size)
         )

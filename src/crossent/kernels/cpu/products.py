@@ -1,6 +1,8 @@
-"""Matrix products of NumPy arrays, for `kernels.linear`."""
+"""Matrix products of NumPy arrays, for `kernels.linear`; and the limits of every CPU's."""
 
 from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -9,25 +11,34 @@ from crossent.arrays import Arrays
 from crossent.formulas.operands import LOGITS, Array, Kind, Measure, Operand, Values
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Memory
+from crossent.kernels.linear.device import as_type
 from crossent.kernels.linear.tiling import blocks_of
 from crossent.kernels.stages import Kernel, Results
+
+DEFAULT_WORKSPACE = 120 << 20
+FEWEST_ROWS = 48
+SMALL_WORK = 1 << 28
+SMALL_PRODUCT = 1 << 21
+"""Up to so many multiplications, the plainest call is the quickest."""
 
 _PIECE_ELEMENTS = 1 << 20
 _COPY = Measure("copy", Kind.FULL, value=lambda at: at[LOGITS])
 
 
 class CpuDevice:
-    is_at_hand = True
-    default_workspace = 120 << 20
-    fewest_rows = 48
-    small_work, small_depth = 1 << 21, 1
-    rounds = fuses = False
+    is_host = True
+    default_workspace, fewest_rows = DEFAULT_WORKSPACE, FEWEST_ROWS
+    small_work, small_depth = SMALL_WORK, 1
+    rounds = False
     alignment = 1
     temporaries = 0
 
     def __init__(self, memory: Memory) -> None:
         self.arrays: Arrays = memory
         self._memory = memory
+
+    def can_fuse(self) -> bool:
+        return False
 
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
         return calls.run(self._memory, wanted, inputs, out)
@@ -36,7 +47,7 @@ class CpuDevice:
         return calls.kernel_for(self._memory, wanted, inputs, out)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
-        # 16-bit products are slower than float32 ones on most processors.
+        # NumPy has no fast 16-bit products.
         dtype = self.arrays.working_type(*arrays)
         return dtype, dtype
 
@@ -67,14 +78,33 @@ class CpuDevice:
             out[...] = source
         return out
 
-    def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
-        from crossent.kernels.cpu import blas  # LLVM is slow to import.
+    def column_sums(self, matrix: Array) -> Array:
+        return matrix.sum(0)
 
-        library = blas.open_blas()
-        if library and all(map(blas.suits, (left, right, out))) and out.strides[1] == out.itemsize:
-            library.multiply(left, right, out, add=add)
-        elif add:
+    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        logits = np.empty((hidden.shape[0], weight.shape[0]), hidden.dtype)
+        if bias is not None:
+            logits[...] = as_type(self, bias, hidden.dtype)
+        self.multiply(hidden, weight.T, logits, add=bias is not None)
+        return logits
+
+    def product(self, left: Array, right: Array, dtype: Any) -> Array:
+        product = np.empty((left.shape[0], right.shape[1]), left.dtype)
+        self.multiply(left, right, product, add=False)
+        return as_type(self, product, dtype)
+
+    def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        is_large = out.size * left.shape[1] > SMALL_PRODUCT
+        library = open_blas() if is_large and left.flags.aligned and right.flags.aligned else None
+        if library is not None and library.multiply(self._memory, left, right, out, add=add):
+            return
+        if add:
             for rows, columns in blocks_of(out, _PIECE_ELEMENTS):
                 out[rows, columns] += left[rows] @ right[:, columns]
         else:
             np.matmul(left, right, out=out)
+
+
+@cache
+def open_blas() -> Any:
+    return import_module("crossent.kernels.cpu.blas").find()  # LLVM is slow to import.

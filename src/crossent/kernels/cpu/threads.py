@@ -47,13 +47,17 @@ def get_num_threads() -> int:
     if _requested is not None:
         return _requested
     threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    limits = [threads, _quota() or threads]
-    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if outermost.isdecimal():
-        limits.append(int(outermost) or threads)
+    limits = [threads, _quota() or threads, _openmp_limit() or threads]
     if (torch := sys.modules.get("torch")) is not None:
         limits.append(torch.get_num_threads())
     return min(limits)
+
+
+@cache
+def _openmp_limit() -> int | None:
+    """It is read once in each process, as OpenMP reads it."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else None
 
 
 def team_for(elements: int) -> list[int]:
@@ -115,7 +119,7 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    for remembered in (_pool, _openmp, _openmp_start):
+    for remembered in (_pool, _openmp, _openmp_start, _openmp_limit):
         remembered.cache_clear()
 
 

@@ -32,7 +32,7 @@ def run(wanted: tuple[Operand, ...], inputs: Values, out: Tensor | None = None) 
 
 
 def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Tensor | None = None) -> Kernel:
-    """For any tensors that have the layouts of these."""
+    """For any tensors that have the layouts of these, or the same with other rows."""
     layouts = [
         (value.dtype, value.shape, value.stride()) if isinstance(value, Tensor) else None
         for value in (*inputs.values(), out)
@@ -50,11 +50,15 @@ class _Call:
     def __init__(self, wanted: tuple[Operand, ...], inputs: Values) -> None:
         self.wanted, self.device = wanted, leaders(inputs)[0].device
         self.index = self.device.index
+        self.lead = next(operand for operand in inputs if operand.leads)
+        self.shape = inputs[self.lead].shape
         self.tensors = [operand for operand, value in inputs.items() if isinstance(value, Tensor)]
         self.numbers = [operand for operand in inputs if operand not in self.tensors]
         self.scripts: dict[Any, _Script] = {}
 
     def __call__(self, inputs: Values, out: Tensor | None) -> Results:
+        if inputs[self.lead].shape != self.shape:  # The launches depend on the number of rows.
+            return run(self.wanted, inputs, out)
         # Triton launches on the current device, wherever the tensors are.
         if self.index is not None and self.index != torch.cuda.current_device():
             with torch.cuda.device(self.index):
@@ -66,8 +70,6 @@ class _Call:
         script = self.scripts.get(aligned)
         if script is None:
             script = self.scripts[aligned] = _Script(self, inputs, out, aligned)
-        if 0 in words and any(b.span and not w for b, w in zip(script.given, words, strict=True)):
-            raise ValueError("a tensor has no memory: its storage was freed, or never allocated")
         if out is not None and (copies := script.copies_of_overlapping(inputs, words)):
             return run(self.wanted, {**inputs, **copies}, out)
         words += [inputs[operand] for operand in self.numbers]
@@ -126,7 +128,7 @@ class _Script:
         out, start, copies = self.given[-1], addresses[-1], Results()
         for operand, buffer, address in zip(self.tensors, self.given, addresses, strict=False):
             if -buffer.span < address - start < out.span and not (
-                operand.kind in (*BY_CLASS, Kind.KEPT)
+                operand.kind in (*BY_CLASS, Kind.PACKED)
                 and (address, buffer.shape, buffer.steps) == (start, out.shape, out.steps)
                 and buffer.dtype.itemsize == out.dtype.itemsize
             ):

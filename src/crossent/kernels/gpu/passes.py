@@ -38,7 +38,7 @@ class Passes:
         if LAYER.hidden in inputs:
             shape = *inputs[LAYER.hidden].shape[:-1], inputs[LAYER.weight].shape[0]
             inputs = {LOGITS: Buffer(torch.bfloat16, shape, (0,) * len(shape)), **inputs}
-        measures = tuple(result for result in wanted if result.kind is not Kind.KEPT)
+        measures = tuple(result for result in wanted if result.kind is not Kind.PACKED)
         return run_in_stages(self._plan_rows, self._plan_totals, measures, inputs)
 
     def _plan_rows(self, program: Program, inputs: Values) -> Results:

@@ -10,31 +10,32 @@ from crossent.kernels.stages import Kernel, Results
 
 class Device(Protocol):
     arrays: Arrays
-    is_at_hand: bool
+    is_host: bool
     """Whether its values can be read without waiting."""
     default_workspace: int
     fewest_rows: int
     """With fewer whole rows in a tile, three matrix products take longer than four."""
     small_work: int
-    """The most rows x hidden x classes for which cutting tiles does not pay."""
+    """The most rows x hidden x classes for which counting the rows does not pay."""
     small_depth: int
     """Up to this hidden size, a logit costs more in passes than in products."""
     rounds: bool
     """Whether a product of 16-bit factors is rounded to their type."""
-    fuses: bool
-    """Whether `run` can take a bfloat16 layer in place of logits."""
     alignment: int
     """Matrix products are fastest on a multiple of so many classes."""
     temporaries: int
     """How many arrays of a tile's size `run` may hold, for each of its inputs."""
 
+    def can_fuse(self) -> bool:
+        """Whether `run` can take a bfloat16 layer in place of logits."""
+
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results: ...
 
     def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
-        """`run`, for any inputs that have the layouts of these."""
+        """`run`, for any inputs that have the layouts of these, with any number of rows."""
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
-        """The type of the factors of matrix products, and that of their results."""
+        """The type of the factors of matrix products, and that of sums of such products."""
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array: ...
 
@@ -58,9 +59,25 @@ class Device(Protocol):
     def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
         """Store `left @ right` in `out`, or add it."""
 
+    def product(self, left: Array, right: Array, dtype: Any) -> Array:
+        """`left @ right` as a new array, rounded once."""
+
+    def column_sums(self, matrix: Array) -> Array:
+        """In the type of sums."""
+
+    def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
+        """`hidden @ weight.T + bias` as a new array, in the type that products give."""
+
 
 def as_type(device: Device, array: Array, dtype: Any) -> Array:
     if array.dtype == dtype:
+        return array
+    return device.convert(array, device.empty(array.shape, dtype))
+
+
+def as_operand(device: Device, array: Array, dtype: Any) -> Array:
+    """Itself if matrix products can take it, or else a copy."""
+    if device.is_operand(array, dtype):
         return array
     return device.convert(array, device.empty(array.shape, dtype))
 

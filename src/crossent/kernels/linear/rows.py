@@ -3,9 +3,23 @@
 import math
 from typing import Any
 
-from crossent.arrays import is_number
-from crossent.formulas.operands import Array, Kind, Operand
+from crossent.arrays import Arrays, is_number, leaders
+from crossent.formulas.layers import LAYER, Q_LAYER, layers_in
+from crossent.formulas.operands import MASK, Array, Kind, Operand, Values
+from crossent.formulas.rows import COUNTED
+from crossent.kernels import portable
 from crossent.kernels.linear.device import Device
+from crossent.kernels.linear.plan import LinearPlan
+from crossent.kernels.stages import Results
+
+SHARE_COUNTED = 15 / 16
+"""From this share of the rows on, leaving the others out of one tile does not pay."""
+_NO_OPTIONS = Kind.LAYER, Kind.PICKS
+_STATES = LAYER.hidden, Q_LAYER.hidden, LAYER.hidden.gradient, Q_LAYER.hidden.gradient
+
+
+def has_rows(operand: Operand) -> bool:
+    return operand.kind in (Kind.PER_ROW, Kind.PICKS) or operand in _STATES
 
 
 class Rows:
@@ -30,10 +44,11 @@ class Rows:
 
     def of(self, operand: Operand, value: Any) -> Any:
         """An input, for the rows that are kept."""
-        if operand.kind is not Kind.PER_ROW or is_number(value):
+        if is_number(value) or not has_rows(operand):
             return value
-        xp = self.device.arrays.xp
-        return self.kept(value if value.shape == self.shape else xp.broadcast_to(value, self.shape))
+        if operand.kind is Kind.PER_ROW and value.shape != self.shape:
+            value = self.device.arrays.xp.broadcast_to(value, self.shape)
+        return self.kept(value)
 
     def restore(self, kept: Array) -> Array:
         """Per-row values in their places, among zeros."""
@@ -42,3 +57,37 @@ class Rows:
             spread = self.device.zeros((self.total, *kept.shape[1:]), kept.dtype)
             spread[self._positions] = kept
         return spread if len(self.shape) == 1 else spread.reshape((*self.shape, *kept.shape[1:]))
+
+    def restored(self, result: Operand, value: Array) -> Array:
+        """Any result."""
+        return self.restore(value) if has_rows(result) else value
+
+
+def options_of(inputs: Values) -> Results:
+    """The inputs that kernels on logits take as they are."""
+    return {o: value for o, value in inputs.items() if o.kind not in _NO_OPTIONS}
+
+
+def stand_ins(plan: LinearPlan, inputs: Values) -> Results:
+    """Logits for a kernel that visits no classes."""
+    shape = (*inputs[LAYER.hidden].shape[:-1], plan.settings.shard.all_classes)
+    return {layer.side.logits: plan.device.stand_in(shape, plan.sum_type) for layer in plan.layers}
+
+
+def with_stand_ins(arrays: Arrays, inputs: Values) -> Results:
+    """The inputs, with traceable logits whose values mean nothing in place of each layer."""
+    xp, hidden = arrays.xp, inputs[LAYER.hidden]
+    zero = xp.astype(arrays.number(0.0, hidden), arrays.working_type(*leaders(inputs)))
+    logits = xp.broadcast_to(zero, (*hidden.shape[:-1], inputs[LAYER.weight].shape[0]))
+    return {layer.side.logits: logits for layer in layers_in(inputs)} | options_of(inputs)
+
+
+def without_stray_rows(arrays: Arrays, inputs: Values) -> Results:
+    """Masks and clears each row that does not count and is not finite, as 0 * NaN is NaN."""
+    xp, found = arrays.xp, dict(inputs)
+    counted = portable.run(arrays, (COUNTED,), with_stand_ins(arrays, inputs))[COUNTED]
+    for layer in layers_in(inputs):
+        kept = counted | xp.all(xp.isfinite(inputs[layer.hidden]), axis=-1)
+        found[layer.hidden] = xp.where(kept[..., None], inputs[layer.hidden], 0.0)
+        found[MASK] = found[MASK] & kept if MASK in found else kept
+    return found

@@ -3,40 +3,9 @@
 import math
 from collections.abc import Iterator
 from itertools import product
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 _GRAIN = 16
-
-
-class Shard(NamedTuple):
-    """This process's classes, when a vocabulary is split over a group."""
-
-    first_class: int
-    all_classes: int
-    largest: int
-    """The most classes that any process has. All plan with it, and so stay in step."""
-    group: str
-    """The name of the process group, or "" for none."""
-
-    @classmethod
-    def whole(cls, classes: int) -> Self:
-        return cls(0, classes, classes, "")
-
-
-class LinearSettings(NamedTuple):
-    shard: Shard
-    workspace: int | None
-    """Bytes, or None for the device's default."""
-    product_type: Any = None
-    """A narrower type in which to multiply, as under autocast."""
-    unrounded: bool = False
-    """Whether to leave gradients in the type of their sums."""
-
-
-def allows_accumulator(settings: LinearSettings, hidden_size: int) -> bool:
-    """Whether a weight may have a full-size float32 twin. A small workspace asks for none."""
-    size = 4 * settings.shard.largest * hidden_size
-    return settings.workspace is None or size <= settings.workspace
 
 
 class Costs(NamedTuple):
@@ -45,10 +14,19 @@ class Costs(NamedTuple):
     logit: int
     row: int
     """For each row of a tile: its hidden states, their gradients and its statistics."""
-    block_class: int
+    block_class: int = 0
     """For each class of a block: its weights, converted."""
-    tile_class: int
+    tile_class: int = 0
     """For each class of a tile: the sum of a weight gradient that is stored in a narrower type."""
+
+    def block(self, classes: int, workspace: int) -> int:
+        """A small part of the workspace, so that a block stays in cache between its two uses."""
+        return even(classes, workspace // 24 // self.block_class if self.block_class else classes)
+
+    def whole_rows(self, classes: int, workspace: int, extra: int) -> int:
+        """How many whole rows fit, if each takes `extra` bytes more."""
+        spare = workspace - self.block(classes, workspace) * self.block_class
+        return spare // (classes * self.logit + self.row + extra)
 
 
 class Tiling(NamedTuple):
@@ -58,17 +36,8 @@ class Tiling(NamedTuple):
     classes: int
     block: int
 
-
-def plan_whole_rows(
-    rows: int, classes: int, costs: Costs, workspace: int, fewest: int
-) -> Tiling | None:
-    """Tiles of whole rows, which give the gradient with no second forward product.
-
-    None if they would have under `fewest` rows: each tile reads all weights and their gradient.
-    """
-    block = _block(classes, costs, workspace)
-    fit = (workspace - block * costs.block_class) // (classes * costs.logit + costs.row)
-    return Tiling(_even(rows, fit), classes, block) if fit >= max(min(rows, fewest), 1) else None
+    def aligned_down(self, alignment: int) -> "Tiling":
+        return Tiling(self.rows, *(aligned_down(width, alignment) for width in self[1:]))
 
 
 def plan_whole_columns(
@@ -81,7 +50,7 @@ def plan_whole_columns(
     fit = (workspace - rows * costs.row) // max(rows * costs.logit, 1)
     if fit < min(classes, fewest):
         return None
-    return Tiling(max(rows, 1), width := _even(classes, fit), width)
+    return Tiling(max(rows, 1), width := even(classes, fit), width)
 
 
 def plan_tiles(rows: int, classes: int, costs: Costs, workspace: int) -> Tiling:
@@ -90,21 +59,16 @@ def plan_tiles(rows: int, classes: int, costs: Costs, workspace: int) -> Tiling:
     if workspace < least:
         raise ValueError(f"workspace is {workspace} bytes, but these sizes need at least {least}")
     spare = workspace - least
-    height = _even(
+    height = even(
         rows,
         1 + min(int((spare / 2 / costs.logit) ** 0.5), spare // 4 // (costs.row + costs.logit)),
     )
     per_class = height * costs.logit + costs.block_class + costs.tile_class
-    width = _even(classes, (workspace - height * costs.row) // per_class)
+    width = even(classes, (workspace - height * costs.row) // per_class)
     return Tiling(height, width, width)
 
 
-def _block(classes: int, costs: Costs, workspace: int) -> int:
-    """A small part of the workspace, so that a block stays in cache between its two uses."""
-    return _even(classes, workspace // 24 // costs.block_class if costs.block_class else classes)
-
-
-def _even(total: int, most: int) -> int:
+def even(total: int, most: int) -> int:
     """The size of nearly equal pieces, none over `most`: a short one would cost like a full one."""
     # Matrix products are up to a tenth slower on sizes that end in a partial vector.
     grain = _GRAIN if most >= 2 * _GRAIN and total > most else 1
@@ -114,6 +78,10 @@ def _even(total: int, most: int) -> int:
 
 def spans(total: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+
+
+def round_up(total: int, step: int) -> int:
+    return total + -total % step
 
 
 def aligned_down(total: int, alignment: int) -> int:

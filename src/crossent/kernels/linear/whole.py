@@ -1,160 +1,122 @@
-"""For layers whose rows are all multiplied, whether they count or not."""
+"""The route of a layer whose logits are one tile: one product, one kernel, two more products."""
 
 import math
-from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
-from crossent.arrays import Arrays, leaders
-from crossent.formulas.layers import (
-    LAYER,
-    PACKED,
-    Q_LAYER,
-    ROW_COUNT,
-    USED_ONCE,
-    WHOLE,
-    as_logits,
-    layers_in,
+from crossent.formulas.layers import LAYER, Layer, as_logits
+from crossent.formulas.operands import (
+    CLASS_WEIGHTS,
+    LOGITS,
+    Q_LOGITS,
+    Array,
+    Kind,
+    Values,
+    total,
 )
-from crossent.formulas.operands import LOGITS, MASK, Array, Kind, Operand, Values, total
 from crossent.formulas.picks import IDS, PICKED
 from crossent.formulas.rows import COUNTED
-from crossent.kernels import picks, portable
-from crossent.kernels.linear.device import Device
-from crossent.kernels.linear.packing import in_vectors
-from crossent.kernels.linear.rows import Rows
-from crossent.kernels.stages import Kernel, Results, Run, complete
-
-_of_logits = cache(as_logits)
-_NO_OPTIONS = Kind.LAYER, Kind.PICKS, Kind.KEPT
+from crossent.kernels import picks
+from crossent.kernels.linear.device import as_operand, as_type
+from crossent.kernels.linear.plan import LinearPlan
+from crossent.kernels.linear.rows import SHARE_COUNTED, Rows, options_of, stand_ins
+from crossent.kernels.linear.saved import NOTHING, Saved
+from crossent.kernels.stages import Kernel, Results
 
 
-def run(
-    arrays: Arrays, run: Run, wanted: tuple[Operand, ...], inputs: Values, factor_type: Any
-) -> Results:
-    """With all the logits at once."""
-    layers, given, found = layers_in(inputs), _options(inputs), Results()
-    factors = {o: _as_type(arrays, v, factor_type) for o, v in inputs.items() if o.leads}
-    logits = {
-        side.logits: inputs[WHOLE]
-        if WHOLE in inputs
-        else arrays.linear(factors[hidden], factors[weight], inputs.get(bias))
-        for hidden, weight, bias, side in layers
-    }
-    if IDS in inputs:
-        found, logits[LAYER.side.logits] = picks.take(
-            arrays, wanted, logits[LAYER.side.logits], inputs[IDS]
-        )
-    found |= complete(run, _of_logits(wanted), {**logits, **given})
-    found[WHOLE] = logits[LOGITS]
-    return _with_gradients(arrays, wanted, inputs, factors, found)
-
-
-class Planned:
-    """A `Kernel`, for where cutting tiles and leaving out rows would take longer than it saves."""
-
-    def __init__(
-        self, device: Device, wanted: tuple[Operand, ...], factor_type: Any, *, fuses: bool
-    ) -> None:
-        self.device, self.factor_type, self.fuses = device, factor_type, fuses
-        self.wanted = self.asked = tuple(result for result in wanted if result is not ROW_COUNT)
-        if LAYER.weight.gradient in wanted or Q_LAYER.weight.gradient in wanted:
-            self.asked += (COUNTED, total(COUNTED)) if device.is_at_hand else (COUNTED,)
+class Whole:
+    def __init__(self, plan: LinearPlan) -> None:
+        self.plan, self.device = plan, plan.device
+        self.asked = as_logits(plan.wanted)
+        if any(layer.weight in plan.by for layer in plan.layers):
+            self.asked += (COUNTED, total(COUNTED)) if plan.device.is_host else (COUNTED,)
+        self.differentiated = [
+            layer for layer in plan.layers if layer.side.logits.gradient in self.asked
+        ]
+        by_class = [result for result in self.asked if result.kind in (Kind.FULL, Kind.PER_CLASS)]
+        self.overwritten: Any = None
+        """The logits whose place their gradient takes."""
+        if plan.settings.may_overwrite and len(by_class) == len(self.differentiated) == 1:
+            self.overwritten = self.differentiated[0].side.logits
         self.kernel: Kernel | None = None
+        self.counter: Kernel | None = None
 
-    def __call__(self, inputs: Values, out: Array) -> Results:
-        if self.fuses:
-            return self._run_fused(inputs)
-        with np.errstate(all="ignore"):
-            found = run(self.device.arrays, self._run_kernel, self.asked, inputs, self.factor_type)
-        return {result: found[result] for result in self.wanted}
+    def counted_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
+        """The others are left out, unless they are few."""
+        shape, asked = inputs[LAYER.hidden].shape[:-1], (COUNTED, total(COUNTED))
+        facts = stand_ins(self.plan, inputs) | options_of(inputs)
+        if self.counter is None:
+            lacking = tuple(result for result in asked if result not in facts)
+            self.counter = self.device.kernel_for(lacking, facts, None)
+        facts |= self.counter(facts, None)
+        count = int(facts[total(COUNTED)])
+        if not 0 < count < SHARE_COUNTED * math.prod(shape):
+            return self.all_rows(inputs, saved)
+        rows = Rows(self.device, shape, facts[COUNTED], count)
+        gathered = {operand: rows.of(operand, value) for operand, value in inputs.items()}
+        # Gathered rows have other layouts, and so a kernel of their own.
+        found, saved = Whole(self.plan).all_rows(gathered, saved)
+        return {result: rows.restored(result, found[result]) for result in self.plan.wanted}, saved
 
-    def _run_kernel(
-        self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None
-    ) -> Results:
-        self.kernel = self.kernel or self.device.kernel_for(wanted, inputs, out)
+    def all_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
+        """Rows that do not count are multiplied too."""
+        plan, device, rows = self.plan, self.device, inputs[LAYER.hidden].shape[:-1]
+        factors, given, found = Results(), options_of(inputs), Results()
+        for layer, logits in zip(plan.layers, saved, strict=False):
+            hidden, weight, bias, side = layer
+            if not plan.is_given_logits or layer in self.differentiated:
+                states, weights = inputs[hidden], inputs[weight]
+                states = states if len(rows) == 1 else states.reshape(-1, states.shape[-1])
+                if states.dtype != plan.factor_type:
+                    states = as_type(device, states, plan.factor_type)
+                if plan.narrows_weights or plan.converts_weights:
+                    weights = as_operand(device, weights, plan.factor_type)
+                factors[hidden], factors[weight] = states, weights
+            if not plan.is_given_logits:
+                logits = device.linear(states, weights, inputs.get(bias))
+                logits = logits if len(rows) == 1 else logits.reshape(*rows, logits.shape[-1])
+            given[side.logits] = logits
+        if IDS in inputs and not plan.is_given_logits:
+            in_place = plan.settings.may_overwrite
+            found, given[LOGITS] = picks.take(
+                device.arrays, plan.wanted, given[LOGITS], inputs[IDS], in_place=in_place
+            )
+        found |= given | self.measure(given, given.get(self.overwritten))
+        for layer in self.differentiated:
+            self.add_gradients(layer, inputs, factors, found)
+        if (by_class := found.get(CLASS_WEIGHTS.gradient)) is not None:
+            found[CLASS_WEIGHTS.gradient] = by_class.reshape(-1, by_class.shape[-1]).sum(0)
+        if plan.saves_logits:
+            return found, Saved(given[LOGITS], given.get(Q_LOGITS))
+        return found, NOTHING
+
+    def measure(self, inputs: Values, out: Array) -> Results:
+        if self.kernel is None:
+            lacking = tuple(dict.fromkeys(one for one in self.asked if one not in inputs))
+            self.kernel = self.device.kernel_for(lacking, inputs, out)
         return self.kernel(inputs, out)
 
-    def _run_fused(self, inputs: Values) -> Results:
-        device, hidden = self.device, inputs[LAYER.hidden]
-        rows = Rows(device, hidden.shape[:-1], None, math.prod(hidden.shape[:-1]))
-        factors = {
-            LAYER.hidden: in_vectors(device, rows.flat(hidden), self.factor_type),
-            LAYER.weight: in_vectors(device, inputs[LAYER.weight], self.factor_type),
-        }
-        given = {o: rows.of(o, value) for o, value in inputs.items() if o is not ROW_COUNT}
-        kept = [result for result in self.wanted if result.kind is Kind.KEPT]
-        room = None
-        if PACKED in inputs and USED_ONCE in inputs:
-            given[PACKED] = inputs[PACKED][:, : len(factors[LAYER.weight])]
-            room = given[PACKED].view(self.factor_type)
-        kernel = partial(self._run_kernel, out=room)
-        found = complete(kernel, (*_of_logits(self.asked), *kept), given | factors)
-        found = _with_gradients(device.arrays, self.wanted, inputs, factors, found)
-        return {
-            r: rows.restore(found[r])
-            if r.kind is Kind.PER_ROW or r is LAYER.hidden.gradient
-            else found[r]
-            for r in self.wanted
-        }
-
-
-def _with_gradients(
-    arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values, factors: Values, found: Results
-) -> Results:
-    """Those by the parts of each layer, from that by its logits."""
-    for hidden, weight, bias, side in layers_in(inputs):
-        if (gradient := found.get(side.logits.gradient)) is None:
-            continue
+    def add_gradients(self, layer: Layer, inputs: Values, factors: Values, found: Results) -> None:
+        """Those by the parts of a layer, from that by its logits. The factors are matrices."""
+        plan, device, (hidden, weight, bias, side) = self.plan, self.device, layer
+        gradient, xp = found.pop(side.logits.gradient), device.arrays.xp
+        types = dict.fromkeys(plan.by, plan.sum_type) if plan.settings.unrounded else {}
         if PICKED.gradient in inputs:
-            arrays.add_at(gradient, inputs[IDS], inputs[PICKED.gradient], in_place=True)
-        if bias.gradient in wanted:
-            sums = _flat(gradient).sum(0, dtype=arrays.working_type(gradient))
-            found[bias.gradient] = _as_type(arrays, sums, inputs[bias].dtype)
-        gradient = _as_type(arrays, gradient, factors[weight].dtype)
-        if hidden.gradient in wanted:
-            found[hidden.gradient] = arrays.product(gradient, factors[weight], inputs[hidden].dtype)
-        if weight.gradient in wanted:
-            states = _flat(_counted(arrays, found, factors[hidden]))
-            found[weight.gradient] = arrays.product(_flat(gradient).T, states, inputs[weight].dtype)
-    return found
-
-
-def _counted(arrays: Arrays, found: Values, hidden: Array) -> Array:
-    """With zeros in the other rows, as 0 * NaN is NaN."""
-    count = found.get(total(COUNTED))
-    if COUNTED not in found or (count is not None and count.item() == len(_flat(hidden))):
-        return hidden
-    return arrays.xp.where(found[COUNTED][..., None], hidden, 0.0)
-
-
-def _as_type(arrays: Arrays, array: Array, dtype: Any) -> Array:
-    return array if array.dtype == dtype else arrays.xp.astype(array, dtype)
-
-
-def _flat(array: Array) -> Array:
-    return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
-
-
-def _options(inputs: Values) -> Results:
-    return {o: value for o, value in inputs.items() if o.kind not in _NO_OPTIONS}
-
-
-def with_stand_ins(arrays: Arrays, inputs: Values) -> Results:
-    """The inputs, with logits whose values mean nothing in place of each layer."""
-    xp, hidden = arrays.xp, inputs[LAYER.hidden]
-    zero = xp.astype(arrays.number(0.0, hidden), arrays.working_type(*leaders(inputs)))
-    logits = xp.broadcast_to(zero, (*hidden.shape[:-1], inputs[LAYER.weight].shape[0]))
-    return {layer.side.logits: logits for layer in layers_in(inputs)} | _options(inputs)
-
-
-def without_stray_rows(arrays: Arrays, inputs: Values) -> Results:
-    """Masks and clears each row that does not count and is not finite, as 0 * NaN is NaN."""
-    xp, found = arrays.xp, dict(inputs)
-    counted = portable.run(arrays, (COUNTED,), with_stand_ins(arrays, inputs))[COUNTED]
-    for layer in layers_in(inputs):
-        kept = counted | xp.all(xp.isfinite(inputs[layer.hidden]), axis=-1)
-        found[layer.hidden] = xp.where(kept[..., None], inputs[layer.hidden], 0.0)
-        found[MASK] = found[MASK] & kept if MASK in found else kept
-    return found
+            upstream = as_type(device, inputs[PICKED.gradient], gradient.dtype)
+            device.arrays.add_at(gradient, inputs[IDS], upstream, in_place=True)
+        if gradient.ndim != 2:
+            gradient = gradient.reshape(-1, gradient.shape[-1])
+        if bias in plan.by:
+            sums = device.column_sums(gradient)
+            found[bias.gradient] = as_type(device, sums, types.get(bias, inputs[bias].dtype))
+        if gradient.dtype != plan.factor_type:
+            gradient = as_type(device, gradient, plan.factor_type)
+        if hidden in plan.by:
+            like = inputs[hidden]
+            product = device.product(gradient, factors[weight], types.get(hidden, like.dtype))
+            found[hidden.gradient] = product if like.ndim == 2 else product.reshape(like.shape)
+        if weight in plan.by:
+            states, count = factors[hidden], found.get(total(COUNTED))
+            if count is None or count.item() < states.shape[0]:  # 0 * NaN would be NaN.
+                states = xp.where(found[COUNTED].reshape(-1, 1), states, 0.0)
+            dtype = types.get(weight, inputs[weight].dtype)
+            found[weight.gradient] = device.product(gradient.T, states, dtype)

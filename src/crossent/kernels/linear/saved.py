@@ -1,0 +1,37 @@
+"""What a layer's forward pass leaves for its backward pass, beside the rows' statistics."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from crossent.formulas.operands import Array, Values
+from crossent.kernels.stages import Results
+
+
+class Saved(NamedTuple):
+    logits: Array = None
+    """Those of the rows that were multiplied. A fused layer's are packed."""
+    q_logits: Array = None
+    block_peaks: Array = None
+    """What packed logits are measured from."""
+    row_count: Any = None
+    """Of the rows that count, if they were counted. It spares the backward pass a wait."""
+
+
+NOTHING = Saved()
+
+LinearKernel: TypeAlias = Callable[[Values, Saved], tuple[Results, Saved]]
+"""One pass over a layer. A forward pass is given `NOTHING`, and a backward pass what that saved."""
+
+_held: dict[Any, int] = {}
+
+
+def hold(saved: Saved) -> None:
+    """Count some logits in `bytes_held`, for as long as they live."""
+    for logits in saved.logits, saved.q_logits:
+        if logits is not None:
+            _held[weakref.ref(logits, _held.pop)] = logits.nbytes
+
+
+def bytes_held() -> int:
+    return sum(_held.values())

@@ -1,0 +1,225 @@
+"""The route of a layer whose logits are made a tile at a time, from the rows that count.
+
+Where the workspace holds enough whole rows, a tile gives its statistics and its gradient at once:
+three matrix products. Otherwise, or when the upstream gradients arrive later, a first sweep
+gathers statistics and a second recomputes the logits: four. That sweep has classes as its outer
+loop, so each block of the weight gradient is summed in float32 and rounded once.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from typing import Any
+
+from crossent.formulas.layers import LAYER, Layer, as_logits
+from crossent.formulas.operands import (
+    CLASS_WEIGHTS,
+    FIRST_CLASS,
+    Array,
+    Gradient,
+    Kind,
+    Operand,
+    Values,
+)
+from crossent.formulas.program import Program
+from crossent.kernels import portable
+from crossent.kernels.linear.device import as_type
+from crossent.kernels.linear.plan import LinearPlan
+from crossent.kernels.linear.products import Products
+from crossent.kernels.linear.rows import stand_ins
+from crossent.kernels.linear.saved import Saved
+from crossent.kernels.linear.tiles import Tiles
+from crossent.kernels.linear.tiling import Costs, Tiling, even, plan_tiles, spans
+from crossent.kernels.stages import Results, complete, reduce_with, run_in_stages
+
+
+class Tiled:
+    """One call."""
+
+    tiles: Tiles
+    program: Program
+    statistics: Results
+
+    def __init__(self, plan: LinearPlan, inputs: Values, saved: Saved) -> None:
+        self.plan, self.device, self.inputs, self.saved = plan, plan.device, inputs, saved
+        self.classes = inputs[LAYER.weight].shape[0]
+
+    def run(self) -> tuple[Results, Saved]:
+        given = stand_ins(self.plan, self.inputs)
+        given |= {o: value for o, value in self.inputs.items() if o.kind is not Kind.LAYER}
+        reduce = reduce_with(self.device.run)
+        return run_in_stages(self._run_rows, reduce, as_logits(self.plan.wanted), given), self.saved
+
+    def _run_rows(self, program: Program, known: Values) -> Results:
+        """The per-row results, any picks, and the gradients that per-class results stand for."""
+        device, plan = self.device, self.plan
+        if not program.visits_classes:
+            return complete(device.run, program.per_row, known)
+        self.program, self.tiles = program, self.cut(known)
+        count, found = self.tiles.rows.count, Results()
+        self.saved = self.saved._replace(row_count=count)
+        self.statistics = {
+            statistic: device.empty((count,), device.arrays.result_type(statistic, known))
+            for statistic in program.statistics
+        }
+        # With whole rows, one product serves all the sweeps and the gradient.
+        revisits = len(program.sweeps) + bool(program.per_class) > 1
+        tiling = self._whole_rows() if revisits and plan.has_whole_row_tiles(count) else None
+        if program.sweeps and not (tiling and program.per_class):
+            self.gather_statistics(tiling or self.tiling(plan.forward_costs))
+        if program.per_class:
+            found |= self.gradients(tiling or self.tiling(plan.costs))
+        if self.tiles.picked:
+            found |= self.tiles.picked.results(plan.peers)
+        return found | self._per_row_results()
+
+    def cut(self, known: Values) -> Tiles:
+        return Tiles(self.plan, self.inputs, known, self.saved)
+
+    def tiling(self, costs: Costs) -> Tiling:
+        plan = self.plan
+        return self.aligned(plan_tiles(self.tiles.rows.count, plan.classes, costs, plan.workspace))
+
+    def _whole_rows(self) -> Tiling:
+        plan = self.plan
+        block = plan.costs.block(plan.classes, plan.workspace)
+        return self.aligned(
+            Tiling(even(self.tiles.rows.count, plan.tile_rows), plan.classes, block)
+        )
+
+    def aligned(self, tiling: Tiling) -> Tiling:
+        return tiling.aligned_down(self.device.alignment)
+
+    def _per_row_results(self) -> Results:
+        rows, factor = self.tiles.rows, self.tiles.factor
+        known = self.tiles.known | {s: rows.restore(one) for s, one in self.statistics.items()}
+        known = complete(self.device.run, self.program.per_row, known)
+        return {
+            result: known[result] / factor
+            if factor is not None and isinstance(result, Gradient)
+            else known[result]
+            for result in self.program.per_row
+        }
+
+    # Statistics
+
+    def gather_statistics(self, tiling: Tiling) -> None:
+        products = Products(self.plan, tiling, self.tiles.parts)
+        blocks = spans(self.classes, tiling.classes)
+        for rows in spans(self.tiles.rows.count, tiling.rows):
+            # The last tile is still in memory, for a next sweep.
+            of_block = partial(self.tiles.inputs_of, products, self.tiles.hidden(rows), rows)
+            tile = lru_cache(1)(lambda k: of_block(blocks[k]))  # noqa: B023
+            self._gather(rows, partial(map, tile, range(len(blocks))))
+        self.tiles.per_row |= self.statistics
+
+    def _gather(self, rows: slice, tiles: Callable[[], Iterable[Values]]) -> Results:
+        """The statistics of some rows, from all their tiles. They are also stored."""
+        gathered, peers = Results(), self.plan.peers
+        for sweep in self.program.sweeps:
+            found: Results = {}
+            for tile in tiles():
+                so_far = {statistic.so_far: found[statistic] for statistic in sweep if found}
+                found = self.device.run(sweep, {**tile, **gathered, **so_far})
+            if peers is not None:
+                parts = peers.gather({statistic: found[statistic] for statistic in sweep})
+                found = portable.merge_parts(self.device.arrays, tile, parts)
+            gathered |= {statistic: found[statistic] for statistic in sweep}
+        self.store(rows, gathered)
+        return gathered
+
+    def store(self, rows: slice, found: Values) -> None:
+        for statistic, values in self.statistics.items():
+            if len(found[statistic]) == len(values):
+                self.statistics[statistic] = found[statistic]
+            else:
+                values[rows] = found[statistic]
+
+    # Gradients
+
+    def gradients(self, tiling: Tiling) -> Results:
+        plan, device, factor = self.plan, self.device, self.tiles.factor
+        types = {
+            part: plan.sum_type if plan.settings.unrounded else self.inputs[part].dtype
+            for part in plan.by
+        }
+        sums = self._sum_over_tiles(tiling, types)
+        weights = {layer.weight for layer in plan.layers}
+        for part in sums.keys() - weights if factor is not None else ():
+            sums[part] /= factor
+        for part in (*(layer.hidden for layer in plan.layers), CLASS_WEIGHTS):
+            if part in sums and plan.peers is not None:
+                plan.peers.add_up(sums[part])
+        found = {p: as_type(device, sums.pop(p), types.get(p, plan.sum_type)) for p in list(sums)}
+        return {part.gradient: self.tiles.like_input(part, one) for part, one in found.items()}
+
+    def _sum_over_tiles(self, tiling: Tiling, types: dict[Operand, Any]) -> Results:
+        """A weight's gradient is unscaled here, and rounded unless its sum is full-size."""
+        plan, device, factor = self.plan, self.device, self.tiles.factor
+        count, products = self.tiles.rows.count, Products(plan, tiling, self.tiles.parts)
+        weights = [layer.weight for layer in plan.layers if layer.weight in plan.by]
+        # Where one product gives a block of a weight's gradient, that product rounds it.
+        at_once = tiling.rows >= count and factor is None
+        added = {
+            w: types[w] if at_once and types[w] == plan.factor_type else plan.sum_type
+            for w in weights
+        }
+        stored = added if tiling.classes >= self.classes else {w: types[w] for w in weights}
+        sums = {
+            part: (device.empty if part in weights and count else device.zeros)(
+                self.tiles.parts[part].shape, stored.get(part, plan.sum_type)
+            )
+            for part in plan.by
+        }
+        if CLASS_WEIGHTS.gradient in self.program.per_class:
+            sums[CLASS_WEIGHTS] = device.zeros((plan.settings.shard.all_classes,), plan.sum_type)
+        for classes in spans(self.classes, tiling.classes):
+            blocks = {w: as_type(device, sums[w][classes], added[w]) for w in weights}
+            for rows in spans(count, tiling.rows):
+                self._add_tile(products, rows, classes, sums | blocks)
+            for weight in weights:
+                if factor is not None:
+                    blocks[weight] /= factor
+                if sums[weight].dtype != added[weight]:
+                    device.convert(blocks.pop(weight), sums[weight][classes])
+        return sums
+
+    def _add_tile(self, products: Products, rows: slice, classes: slice, sums: Results) -> None:
+        hidden = self.tiles.hidden(rows)
+        tile = self.tiles.inputs_of(products, hidden, rows, classes)
+        missing: tuple[Operand, ...] = tuple(s for s in self.statistics if s not in tile)
+        if missing and (self.plan.peers is not None or len(self.program.per_class) > 1):
+            tile, missing = {**tile, **self._gather(rows, lambda: [tile])}, ()
+        # A gradient may overwrite the logits, so it comes last.
+        for result in sorted(self.program.per_class, key=lambda one: one.kind is Kind.FULL):
+            is_logits = result.kind is Kind.FULL
+            room = products.room_for_gradient(rows, classes) if is_logits else None
+            found = self.device.run((*missing, result), tile, room)
+            if missing:
+                self.store(rows, found)
+            if not is_logits:
+                sums[CLASS_WEIGHTS][self.tiles.among_all(classes)] += found[result].sum(0)
+            elif self.tiles.picked:
+                self.tiles.picked.add_gradient(room, rows, tile[FIRST_CLASS])
+            for layer in self.plan.layers:
+                if result is layer.side.logits.gradient:
+                    self._add_layer(products, layer, room, hidden, rows, classes, sums)
+
+    def _add_layer(
+        self,
+        products: Products,
+        layer: Layer,
+        gradient: Array,
+        hidden: Values,
+        rows: slice,
+        classes: slice,
+        sums: Results,
+    ) -> None:
+        """Add what a tile's gradient makes of its layer's."""
+        if layer.bias in sums:
+            sums[layer.bias][classes] += self.device.column_sums(gradient)
+        if layer.hidden in sums:
+            index = self.tiles.index(rows)
+            products.add_hidden_gradient(layer, gradient, classes, sums[layer.hidden], index)
+        if layer.weight in sums:
+            states = hidden[layer.hidden]
+            products.weight_gradient(gradient, states, sums[layer.weight], add=rows.start > 0)
