@@ -40,7 +40,7 @@ def with_variables(form: tuple[Any, ...], variables: Iterator["Variable"]) -> tu
 
 
 def _arithmetic(combine: Callable[[float, float], float], *, swap: bool = False) -> Any:
-    def method(self: "Variable", other: Any) -> "Variable":
+    def method(self: "Variable", other: Any) -> Any:
         if not isinstance(other, Variable | float | int):
             return NotImplemented
         get_other = other.get if isinstance(other, Variable) else lambda floats: other

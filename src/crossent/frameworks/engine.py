@@ -14,6 +14,8 @@ from crossent.formulas.layers import LAYER
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.kernels.stages import Kernel, Results, remember
 
+_NO_PLAN: Any = None, None
+
 
 class Engine(ABC):
     arrays: Arrays
@@ -67,8 +69,8 @@ class Engine(ABC):
         """A call that differs from an earlier one only in its floats takes that one's plan."""
         read, options, floats, shape = key[0], key[1], list[float](), values[0].shape
         form = take_floats(options, floats)
-        family = (Variable, read, form, key[2:])
-        plan, ranges = self.plans.get(family) or self.plans.get((family, *shape)) or (None, None)
+        family: Any = (Variable, read, form, key[2:])
+        plan, ranges = self.plans.get(family) or self.plans.get((family, *shape)) or _NO_PLAN
         if is_new := plan is None or not ranges.hold_for(floats):
             arguments, ranges = arguments_of(self.arrays, values), Ranges(floats)
             recipe = read(*arguments, *options)  # Any error names the option as it was given.

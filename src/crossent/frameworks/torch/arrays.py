@@ -71,6 +71,13 @@ class _Arrays(Memory):
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
         if not in_place and _is_at_hand(array) and array.nbytes >= pages.FEWEST_BYTES:
             array, in_place = _on_huge_pages(array.new_empty(array.shape)).copy_(array), True
+        if in_place and array.itemsize == 2 and _is_at_hand(array):
+            # For 16 bits on a CPU, `scatter_add_` makes a float32 copy of the whole array.
+            rows = (
+                torch.arange(size).view(-1, *[1] * (array.ndim - 1 - axis))
+                for axis, size in enumerate(array.shape[:-1])
+            )
+            return array.index_put_((*rows, indices), values, accumulate=True)
         return (array.scatter_add_ if in_place else array.scatter_add)(-1, indices, values)
 
     def extremes(self, indices: Array) -> tuple[int, int] | None:

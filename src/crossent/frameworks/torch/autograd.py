@@ -60,7 +60,7 @@ class _Call:
         strategy: Strategy,
     ) -> None:
         self.tracked, self.strategy, self.measures = tracked, strategy, recipe.measures
-        self.gradients = tuple(operand.gradient for operand in tracked)
+        self.gradients: tuple[Operand, ...] = tuple(operand.gradient for operand in tracked)
         self.types = [inputs[operand].dtype for operand in tracked]
         self.tensors = [operand for operand, value in inputs.items() if isinstance(value, Tensor)]
         self.numbers = [operand for operand in inputs if operand not in self.tensors]
@@ -73,7 +73,9 @@ class _Call:
             extra = worth_saving(self.measures, (*inputs,), tracked)
             self.saved = [*self.tensors, *extra]
         asked = tuple(dict.fromkeys((*wanted, *extra)))
-        self.forward = back_ends.pass_for(back_end, asked, inputs | self.seed, strategy.settings)
+        self.forward = back_ends.pass_for(
+            back_end, asked, {**inputs, **self.seed}, strategy.settings
+        )
 
         settings = strategy.settings
         self.keeps_logits = bool(settings and settings.keeps)
@@ -124,7 +126,7 @@ class _Call:
         pairs = zip(self.measures, map(_dense, gradients), strict=True)
         upstream = {measure: one for measure, one in pairs if one is not None}
         back_end = standard if again else back_ends.choose({**inputs, **upstream})
-        kept = Saved(*map(_dense, kept[:-1]), kept.row_count)  # type: ignore[call-arg]
+        kept = Saved._make((*map(_dense, kept[:-1]), kept.row_count))
 
         def run(wanted: tuple[Operand, ...], given: Values) -> Results:
             is_by_layer = any(result.kind is Kind.LAYER for result in wanted)
@@ -175,7 +177,7 @@ class _Function(torch.autograd.Function):
         if (kept := ctx.kept) is None:  # An earlier pass overwrote the logits. All is found anew.
             tensors, kept, is_plain = tensors[: len(call.tensors)], NOTHING, False
         elif len(tensors) > (count := len(call.saved)):
-            tensors, kept = tensors[:count], Saved(*tensors[count:], kept.row_count)
+            tensors, kept = tensors[:count], Saved._make((*tensors[count:], kept.row_count))
         if call.overwrites_logits:
             ctx.kept = None
         found = None
@@ -201,14 +203,17 @@ def _dense(tensor: Any) -> Any:
 
 
 def _scaled(early: list[Tensor], types: list[Any], factor: Tensor, is_plain: bool) -> list[Tensor]:
-    """Autograd rounds what is left of a layer's float32 sums to the types of its parts."""
+    """What is left of a layer's float32 sums is rounded to the types of its parts."""
     if not is_plain:
         return [gradient * _dense(factor) for gradient in early]
-    if factor.is_cpu:
-        return early if factor.item() == 1.0 else [gradient.mul_(factor) for gradient in early]
-    return [
-        torch.mul(
-            one, factor, out=one if one.dtype == dtype else torch.empty_like(one, dtype=dtype)
-        )
-        for one, dtype in zip(early, types, strict=True)
-    ]
+    is_one, found = factor.is_cpu and factor.item() == 1.0, []
+    for gradient, dtype in zip(early, types, strict=True):
+        if not factor.is_cpu:
+            out = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+            found.append(torch.mul(gradient, factor, out=out))
+            continue
+        scaled = gradient if is_one else gradient.mul_(factor)
+        # Autograd would round it too, but into small pages.
+        is_rounded = scaled.dtype == dtype
+        found.append(scaled if is_rounded else ARRAYS.empty(scaled.shape, dtype).copy_(scaled))
+    return found

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from crossent.arrays import Arrays, is_number
-from crossent.formulas.operands import FIRST_CLASS, LOGITS, Array, Kind, Operand, Values
+from crossent.formulas.operands import FIRST_CLASS, LOGITS, Q_LOGITS, Array, Kind, Operand, Values
 from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels.cpu import products as cpu
@@ -16,6 +16,9 @@ from crossent.kernels.linear.tiling import blocks_of, round_up, spans
 from crossent.kernels.stages import Kernel, Results
 
 _PARTS = 8
+_TALLEST = 4096
+_NARROW_ELEMENTS = 1 << 25
+"""The most of a 16-bit product that is held before it is widened."""
 
 
 class TensorDevice:
@@ -32,8 +35,6 @@ class TensorDevice:
     rounds = True
     alignment = 1
     temporaries = 2
-    product_elements = 1 << 25
-    """The most of a 16-bit result that is held before it is widened."""
 
     def __init__(self, device: torch.device, kernel_for: Callable[..., Kernel]) -> None:
         self._device, self._kernel_for = device, kernel_for
@@ -123,7 +124,7 @@ class TensorDevice:
             self._multiply_narrow(left, right, out, add=add)
 
     def _multiply_narrow(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
-        for rows, columns in blocks_of(out, self.product_elements):
+        for rows, columns in blocks_of(out, _NARROW_ELEMENTS):
             block = out[rows, columns]
             (block.add_ if add else block.copy_)(left[rows] @ right[:, columns])
 
@@ -134,7 +135,6 @@ class CpuTensorDevice(TensorDevice):
     is_host = True
     default_workspace, fewest_rows = cpu.DEFAULT_WORKSPACE, cpu.FEWEST_ROWS
     small_work = cpu.SMALL_WORK
-    product_elements = 1 << 21
     temporaries = 0
 
     def multiplies(self, dtype: torch.dtype) -> bool:
@@ -162,11 +162,24 @@ class CpuTensorDevice(TensorDevice):
         return product if product.dtype == dtype else as_type(self, product, dtype)
 
     def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        if left.itemsize == 2:
+            # A tall product, as for a weight's gradient, is up to a quarter faster in blocks.
+            for start in range(0, out.shape[0], _TALLEST):
+                rows = slice(start, start + _TALLEST)
+                self._multiply_bfloat16(left[rows], right, out[rows], add=add)
+            return
         is_large = out.numel() * left.shape[1] > cpu.SMALL_PRODUCT
-        suits = is_large and left.itemsize > 2 and left.dtype == out.dtype and prefers_open_blas()
-        library = cpu.open_blas() if suits else None
+        library = cpu.open_blas() if is_large and prefers_open_blas() else None
         if library is None or not library.multiply(ARRAYS, left, right, out, add=add):
             super().multiply(left, right, out, add=add)
+
+    def _multiply_bfloat16(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
+        if out.dtype == left.dtype:
+            torch.addmm(out, left, right, beta=int(add), out=out)
+        elif add:  # `add_` would first make a float32 copy.
+            self.run((cpu.SUM,), {LOGITS: out, Q_LOGITS: left @ right}, out)
+        else:
+            out.copy_(left @ right)
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from crossent.arrays import Arrays
-from crossent.formulas.operands import LOGITS, Array, Kind, Measure, Operand, Values
+from crossent.formulas.operands import LOGITS, Q_LOGITS, Array, Kind, Measure, Operand, Values
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Memory
 from crossent.kernels.linear.device import as_type
@@ -23,6 +23,7 @@ SMALL_PRODUCT = 1 << 21
 
 _PIECE_ELEMENTS = 1 << 20
 _COPY = Measure("copy", Kind.FULL, value=lambda at: at[LOGITS])
+SUM = Measure("sum", Kind.FULL, value=lambda at: at[LOGITS] + at[Q_LOGITS])
 
 
 class CpuDevice:

@@ -63,6 +63,8 @@ class LinearPlan:
     """Up to so many rows, all the logits are made at once."""
     tile_rows: int
     """The most whole rows in one of several tiles."""
+    unsummed_tiles: int
+    """Over so many tiles of rows, products give a weight's gradient with no float32 sum."""
 
     def has_whole_row_tiles(self, rows: int) -> bool:
         """Each tile reads all the weights and their gradient, so short ones do not pay."""
@@ -141,7 +143,7 @@ def plan_layer(
         spare = workspace - copies * classes * max(widths) * factor_size * (1 + bool(rounded))
         sides = sum(any(part in by for part in layer.parts) for layer in layers)
         row_size = (forward_costs.logit + logit_type.itemsize * sides * (len(layers) > 1)) * classes
-        one_tile_rows = max(spare, 0) // (row_size + costs.row)
+        one_tile_rows = max(spare, 0) // (row_size + 2 * forward_costs.row)
     else:
         one_tile_rows = min(small_rows, workspace // (4 * all_classes * sum_size))
 
@@ -172,6 +174,8 @@ def plan_layer(
         small_rows=small_rows,
         one_tile_rows=one_tile_rows,
         tile_rows=tile_rows,
+        # A second rounded product adds to the first for less error than a float32 sum of both has.
+        unsummed_tiles=0 if scales else 2 if logit_type != sum_type else 1,
     )
 
 

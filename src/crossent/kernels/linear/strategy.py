@@ -1,5 +1,6 @@
 """How a differentiable call comes by its gradients in three matrix products, where it can."""
 
+import sys
 from typing import NamedTuple
 
 from crossent.formulas.layers import BLOCK
@@ -43,6 +44,10 @@ class Strategies:
         may_keep = settings.may_overwrite and not self.may_be_early if is_host else self.is_scalar
         if not (plan.by and may_keep):
             self.kept_rows = 0
+        self.rounded_rows = plan.one_tile_rows if is_host else 0
+        """Up to so many, early gradients come from their products in the types of the inputs."""
+        if is_host and plan.logit_type != plan.sum_type and plan.has_whole_row_tiles(sys.maxsize):
+            self.rounded_rows = plan.unsummed_tiles * plan.tile_rows
 
     def for_rows(self, rows: int) -> Strategy:
         plan = self.plan
@@ -51,7 +56,7 @@ class Strategies:
             if self.is_scalar or bytes_held() + rows * self.row_bytes <= plan.workspace:
                 return self.keep
         elif self.may_be_early:
-            if plan.device.is_host and rows <= plan.one_tile_rows:
+            if rows <= self.rounded_rows:
                 return self.early
             if plan.has_whole_row_tiles(rows):
                 return self.early_sums

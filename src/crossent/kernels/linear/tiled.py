@@ -157,8 +157,7 @@ class Tiled:
         plan, device, factor = self.plan, self.device, self.tiles.factor
         count, products = self.tiles.rows.count, Products(plan, tiling, self.tiles.parts)
         weights = [layer.weight for layer in plan.layers if layer.weight in plan.by]
-        # Where one product gives a block of a weight's gradient, that product rounds it.
-        at_once = tiling.rows >= count and factor is None
+        at_once = count <= tiling.rows * plan.unsummed_tiles
         added = {
             w: types[w] if at_once and types[w] == plan.factor_type else plan.sum_type
             for w in weights
