@@ -74,7 +74,7 @@ def log_probs_at(logits, ids, base=math.e, **transform):
     log_p = log_softmax(logits.where(counted[..., None], 0.0), **transform)
     chosen = (ids[..., None] == torch.arange(logits.shape[-1])).any(-2)
     rest = log_p.masked_fill(chosen, -math.inf).logsumexp(-1).where(counted, 0.0)
-    picked = log_p.gather(-1, ids.long().clamp(min=0)).where(ids >= 0, 0.0)
+    picked = log_p.gather(-1, ids.long().clamp(min=0)).where(ids >= 0, -math.inf)
     return picked / math.log(base), rest / math.log(base)
 
 
@@ -121,9 +121,9 @@ def softmax_cross_entropy(
     smoothed = smoothed + label_smoothing * unmasked / unmasked.sum(-1, keepdim=True)
     costs = -_finite(log_softmax(logits, **transform))
     rows = (smoothed * costs * (1.0 if class_weights is None else class_weights)).sum(-1)
-    rows = weights * (rows + z_loss * logsumexp(logits, **transform) ** 2) / math.log(base)
     if focal_gamma:
         rows = rows * (softmax(logits, **transform) * (1 - targets)).sum(-1) ** focal_gamma
+    rows = weights * (rows + z_loss * logsumexp(logits, **transform) ** 2) / math.log(base)
     if reduction != "mean":
         return rows if reduction == "none" else rows.sum()
     if normalizer is None:

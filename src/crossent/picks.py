@@ -27,11 +27,12 @@ def log_probs_at(
 ) -> LogProbs:
     """Each row's log-probabilities at its `ids`, `[..., K]`, and that of all its other classes.
 
-    An id of -1 is padding, and gives 0. One that is repeated counts once in the remainder.
+    An id of -1 is padding, and gives -inf like a masked class. One that is repeated counts once
+    in the remainder.
 
     >>> log_prob, log_rest = log_probs_at([0.0, 0.0, 0.0, 0.0], [2, -1, 0], base=2)
     >>> print(log_prob, log_rest)
-    [-2.  0. -2.] -1.0
+    [ -2. -inf  -2.] -1.0
     """
     array, number = split_temperature(temperature)
     options = number, (logit_scale, softcap)

@@ -63,7 +63,7 @@ def test_log_probs_at_hard_rows(backend):
     logits = np.float32([[1e4 + 40, 1e4, -inf]] * 4 + [[0, np.nan, 0]])
     ids = np.array([[0, 0], [1, -1], [0, 1], [2, 2], [0, 2]])
     log_prob, log_rest = backend.call(crossent.log_probs_at, logits, ids)
-    assert_relative(log_prob, [[-tiny] * 2, [-40, 0], [-tiny, -40], [-inf] * 2, [np.nan] * 2])
+    assert_relative(log_prob, [[-tiny] * 2, [-40, -inf], [-tiny, -40], [-inf] * 2, [np.nan] * 2])
     assert_relative(log_rest, [-40, -tiny, -inf, 0, np.nan])
     if backend.has_autograd:
         _, (found,) = backend.gradients(
@@ -237,11 +237,48 @@ def test_a_layers_temperatures(layered, extra):
     check(layered, ours, textbook, [hidden, temperatures, *head], make_ids(), extra=extra)
 
 
-def test_a_temperature_that_is_none_gives_nan(backend):
-    found = backend.call(
-        crossent.softmax_entropy, np.zeros((4, 2)), temperature=np.array([1, 0, -1, np.inf])
-    )
-    assert_relative(found, [np.log(2), np.nan, np.nan, np.nan])
+@pytest.mark.parametrize("bad", [0, -1, np.inf, np.nan])
+@pytest.mark.parametrize(
+    "name", ["softmax_entropy", "softmax_cross_entropy", "log_probs_at", "linear_token_stats"]
+)
+def test_a_temperature_out_of_range(backend, name, bad):
+    """It is refused where a label would be, unless its row does not count."""
+    if name.startswith("linear") and not backend.has_linear:
+        pytest.skip("this framework has no linear functions")
+    labels, options = np.array([1, 0, -1]), {"ignore_index": -1}
+    arguments, options = {
+        "softmax_entropy": ([], {}),
+        "softmax_cross_entropy": ([labels], options | {"reduction": "none"}),
+        "log_probs_at": ([labels[:, None]], {}),
+        "linear_token_stats": ([np.eye(2), labels], options),
+    }[name]
+
+    def call(*temperatures):
+        function, array = getattr(crossent, name), np.array(temperatures, float)
+        found = backend.call(function, np.zeros((3, 2)), *arguments, temperature=array, **options)
+        return abs(found[0] if isinstance(found, tuple) else found).ravel()[:2]
+
+    if backend.raises_on_bad_labels:
+        with pytest.raises(ValueError, match=f"temperature must be .* got {bad} at position 1"):
+            call(1, bad, 1)
+        with pytest.raises(ValueError, match="temperature must be"):
+            call(bad)
+    else:
+        assert_relative(call(1, bad, 1), [np.log(2), np.nan])
+    if arguments:
+        assert_relative(call(1, 2, bad), [np.log(2)] * 2)
+
+
+def test_padding_changes_no_distillation_loss(backend):
+    def loss(ids):
+        rows = np.log([[0.7, 0.2, 0.05, 0.05]]), np.zeros((1, 4))
+        found = [backend.call(crossent.log_probs_at, row, np.array([ids])) for row in rows]
+        sides = [np.column_stack(side) for side in found]
+        return backend.call(crossent.softmax_kl_divergence, *sides)
+
+    expected = 0.7 * np.log(0.7 / 0.25) + 0.2 * np.log(0.2 / 0.25) + 0.1 * np.log(0.1 / 0.5)
+    for ids in [0, 1], [0, 1, -1, -1]:
+        assert_relative(loss(ids), [expected])
 
 
 @pytest.mark.parametrize("extra", [{}, TILED])

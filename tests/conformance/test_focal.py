@@ -9,6 +9,7 @@ from compare import assert_relative, assert_rowwise
 
 RNG = np.random.default_rng(0)
 OPTIONS = {"class_weights": RNG.uniform(0.5, 2, 40), "label_smoothing": 0.1, "softcap": 9.0}
+OPTIONS["z_loss"] = 0.01
 
 
 @pytest.mark.parametrize(("gamma", "options"), [(2.0, {}), (0.5, OPTIONS)])
@@ -36,6 +37,13 @@ def test_certain_confident_and_masked_labels(backend):
     )
     assert_relative(loss, [0, np.exp(-30), np.inf])
     assert_relative(gradient, [[0, 0], [-1.5 * np.exp(-30), 1.5 * np.exp(-30)], [-1, 1]])
+
+
+def test_the_z_loss_of_a_confident_row_is_not_scaled(backend):
+    options = {"z_loss": 0.01, "focal_gamma": 2}
+    found = backend.call(crossent.softmax_cross_entropy, np.array([[10.0, 0]]), [0], **options)
+    miss, surprisal = 1 / (1 + np.exp(10)), np.log1p(np.exp(-10))
+    assert_relative(found, miss**2 * surprisal + 0.01 * (10 + surprisal) ** 2)
 
 
 def test_of_a_linear_layer(layered):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+import torch
 
 import crossent
 import reference
@@ -118,6 +119,25 @@ def check_derivatives(differentiate, name):
 @pytest.mark.parametrize("differentiate", [on_jax, on_tensorflow])
 def test_forward_mode_and_second_derivatives(differentiate, name):
     check_derivatives(differentiate, name)
+
+
+@pytest.mark.parametrize("gamma", [0.5, 2.0])
+def test_the_focal_loss_is_smooth_where_a_miss_is_subnormal(gamma):
+    margins = np.arange(10, 125, dtype=np.float32)
+    logits, labels = np.stack([margins, 0 * margins], -1), np.zeros(len(margins), int)
+
+    def curvature(grad, lib, logits, labels):
+        def total(x):
+            return lib.softmax_cross_entropy(x, labels, focal_gamma=gamma, reduction="sum")
+
+        return np.asarray(grad(lambda x: grad(total)(x)[:, 1].sum())(logits))
+
+    tensor = torch.from_numpy(logits)
+    expected = curvature(torch.func.grad, reference, tensor.double(), torch.from_numpy(labels))
+    for grad, array in (torch.func.grad, tensor), (jax.grad, jnp.asarray(logits)):
+        found = curvature(grad, crossent, array, labels)
+        np.testing.assert_allclose(found[:, 1], expected[:, 1], rtol=1e-4, atol=1e-19)
+        assert np.isfinite(found).all()
 
 
 def test_they_pass_through_a_tensorflow_graph():

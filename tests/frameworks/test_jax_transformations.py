@@ -1,8 +1,8 @@
 """Every function under each of JAX's transformations, and where the CPU kernels run."""
 
-import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -14,7 +14,7 @@ from jax.experimental import checkify
 import crossent
 import everything
 from backends.on_jax import Jax
-from crossent.frameworks.jax import native
+from crossent.frameworks.jax import lowering, native
 
 ARRAYS = everything.inputs(2)
 
@@ -126,16 +126,46 @@ def test_the_kernels_run_on_a_cpu():
     assert kernels_in(layer, logits, jnp.zeros((7, 5)), labels) == 1
 
 
-def test_the_call_frame_is_the_one_in_jaxlibs_header():
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    version = [
-        int(re.search(rf"XLA_FFI_API_{part} (\d+)", header)[1]) for part in ("MAJOR", "MINOR")
-    ]
-    assert version[0] == native.API_VERSION[0]
-    assert version[1] >= native.API_VERSION[1]
-    frame = re.search(r"struct XLA_FFI_CallFrame \{(.*?)\};", header, re.S)[1]
-    fields = ["struct_size", "extension_start", "api", "ctx", "stage", "args", "rets"]
-    assert re.findall(r"(\w+);", frame)[:7] == fields
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("XLA_FFI_ExecutionStage stage;", "void* more;\n XLA_FFI_ExecutionStage stage;"),
+        ("XLA_FFI_DataType dtype;", "int64_t dtype;"),
+        ("XLA_FFI_API_MAJOR 0", "XLA_FFI_API_MAJOR 1"),
+        "no header",
+        "another lowering context",
+    ],
+)
+def test_another_interface_gives_one_warning_and_the_portable_path(change, tmp_path, monkeypatch):
+    header, copy = (Path(top, "xla/ffi/api/c_api.h") for top in (jax.ffi.include_dir(), tmp_path))
+    if change == "another lowering context":
+        monkeypatch.delattr(lowering.mlir, "SPMDAxisContext")
+    else:
+        monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    if isinstance(change, tuple):
+        copy.parent.mkdir(parents=True)
+        copy.write_text(header.read_text().replace(*change))
+    for module, name in (native, "_change_in_header"), (lowering, "_warn_once"):
+        monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+    jax.clear_caches()
+    with pytest.warns(RuntimeWarning, match="using slower operations") as caught:  # noqa: PT031
+        assert kernels_in(crossent.softmax, jnp.zeros((4, 3))) == 0
+        np.testing.assert_allclose(crossent.logsumexp(jnp.zeros(4), base=2), 2, rtol=1e-6)
+    jax.clear_caches()
+    assert len(caught) == 1
+
+
+def test_a_serialised_executable_loads_once_its_function_is_lowered(tmp_path):
+    code = f"""import pathlib, pickle, jax, crossent
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+file, logits = pathlib.Path({str(tmp_path / "executable")!r}), jax.numpy.zeros((3, 1024))
+lowered = jax.jit(lambda x: crossent.softmax_entropy(x, base=2)).lower(logits)
+if not file.exists():
+    file.write_bytes(pickle.dumps(serialize(lowered.compile())))
+print(deserialize_and_load(*pickle.loads(file.read_bytes()))(logits).mean().round(3))"""
+    for _ in range(2):
+        run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+        assert run.stdout == "10.0\n", run.stderr
 
 
 def test_an_executable_from_the_persistent_cache_finds_its_kernel(tmp_path):

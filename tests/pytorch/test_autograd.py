@@ -143,11 +143,31 @@ def test_what_has_no_derivative_is_refused():
 
 def test_writing_to_out_is_noticed_by_autograd():
     saved = randn(2, 3, 5).exp()
-    loss, gradient = crossent.softmax_cross_entropy_and_grad(saved, LABELS, out=saved)
-    assert gradient is saved
+    out = saved.detach()
+    loss, gradient = crossent.softmax_cross_entropy_and_grad(saved, LABELS, out=out)
+    assert gradient is out
     assert not loss.requires_grad
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.sum().backward()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("name", ["softmax", "softmax_cross_entropy_and_grad"])
+def test_an_out_with_a_history_is_refused_and_left_alone(name, compiles):
+    out, function = randn(2, 3, 5) * 2, getattr(crossent, name)
+    arguments, before = (
+        [randn(2, 3, 5, seed=1).detach(), LABELS][: 1 + ("grad" in name)],
+        out.clone(),
+    )
+    torch.compiler.reset()
+    with pytest.raises((ValueError, RuntimeError), match="out requires grad"):
+        (torch.compile(function, backend="aot_eager") if compiles else function)(
+            *arguments, out=out
+        )
+    assert torch.equal(out, before)
+    with torch.no_grad():
+        function(*arguments, out=out)
+    assert not torch.equal(out, before)
 
 
 def test_autocast_and_no_grad(route):

@@ -24,6 +24,16 @@ def refuse_id(worst: Host, bad: Host, classes: int | None) -> None:
     )
 
 
+def refuse_temperature(temperatures: Host, bad: Host) -> None:
+    if bad.any():
+        position = _first(bad)
+        raise ValueError(
+            "temperature must be a finite number from 1e-18 to 1e+18; "
+            f"got {temperatures[position]:g}"
+            + (f" at position {_show(position)}" if position else "")
+        )
+
+
 def refuse_cancelling_weights() -> None:
     raise ValueError(
         "the weights of the counted rows cancel to 0, so their mean is not defined; "

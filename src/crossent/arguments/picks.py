@@ -3,6 +3,7 @@
 A call has steps: the ids are read, the other classes are measured, and then the chosen ones.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from crossent.arguments.faults import refuse_id
 from crossent.arguments.layers import hidden_axes, read_layer, read_settings
 from crossent.arguments.options import Transform, read_base, read_transform
 from crossent.arguments.recipe import Check, Inputs, Recipe
-from crossent.arguments.temperature import tempered
+from crossent.arguments.temperature import checking_temperatures, tempered
 from crossent.arrays import Host
 from crossent.formulas.layers import LAYER
 from crossent.formulas.losses import fault
@@ -31,7 +32,6 @@ from crossent.formulas.picks import (
     OTHERS_LOG_SUM,
     OTHERS_MOVING_PEAK,
     OTHERS_PEAK,
-    PADDING,
     PEAK,
     PICKED,
     TOP_IDS,
@@ -75,7 +75,7 @@ def others(
 ) -> Recipe:
     inputs = {**_transformed(masked, temperatures, temperature, transform), **_counting(label)}
     check = label and _in_range(ids, masked.shape[-1])
-    return Recipe(inputs, _of_others(inputs), _results, check)
+    return checking_temperatures(Recipe(inputs, _of_others(inputs), _results, check), temperatures)
 
 
 def layer_others(
@@ -95,7 +95,8 @@ def layer_others(
     settings = read_settings(weight, workspace, shard)
     given = {**inputs, IDS: classes, **_counting(label)}
     check = label and _in_range(ids, settings.shard.all_classes)
-    return Recipe(given, (PICKED, *_of_others(inputs)), _results, check, linear=settings)
+    recipe = Recipe(given, (PICKED, *_of_others(inputs)), _results, check, linear=settings)
+    return checking_temperatures(recipe, temperatures)
 
 
 def log_probs(
@@ -110,8 +111,14 @@ def log_probs(
     *others, temperature, transform, base = arguments
     inputs = {**_transformed(picked, temperatures, temperature, transform), **read_base(base)}
     inputs |= zip((*OF_OTHERS, OTHERS_MOVING_PEAK), others, strict=False)
-    inputs |= {ONCE: once, **_counting(label), **({PADDING: padding} if padding else {})}
-    return Recipe(inputs, (LOG_PROBS, LOG_REST), lambda values, *found: LogProbs(*found))
+    inputs |= {ONCE: once, **_counting(label)}
+
+    def finish(values: Sequence[Array], log_prob: Array, log_rest: Array) -> LogProbs:
+        if padding is not None:  # The kernel took it for a repeat of another id.
+            log_prob = picked.arrays.xp.where(padding.get(values), -math.inf, log_prob)
+        return LogProbs(log_prob, log_rest)
+
+    return Recipe(inputs, (LOG_PROBS, LOG_REST), finish)
 
 
 def top_k(
@@ -136,7 +143,8 @@ def top_k(
         )
 
     given = {**_constant(inputs), IDS: hidden.then(room)}
-    return Recipe(given, (TOP_IDS, PICKED, PEAK, LOG_SUM), _results, linear=settings)
+    recipe = Recipe(given, (TOP_IDS, PICKED, PEAK, LOG_SUM), _results, linear=settings)
+    return checking_temperatures(recipe, temperatures)
 
 
 def top_log_probs(

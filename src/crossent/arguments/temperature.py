@@ -1,14 +1,20 @@
 """The temperature: a number, or an array that may be learned. It joins each side's scale."""
 
 import math
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from crossent.arguments.argument import Argument
+from crossent.arguments.faults import refuse_temperature
 from crossent.arguments.options import FACTOR_LIMIT, read_factor
-from crossent.arguments.recipe import Inputs, Recipe
+from crossent.arguments.recipe import Check, Inputs, Recipe
 from crossent.arguments.variables import fixed
+from crossent.arrays import Host
 from crossent.formulas.layers import as_logits
+from crossent.formulas.losses import fault, or_no_scale
 from crossent.formulas.operands import Array
 from crossent.formulas.sides import P, Q
 
@@ -18,7 +24,31 @@ def with_temperature(*arguments: Any) -> Recipe:
     *given, (count, number, module, name) = arguments
     array = given.pop(count)
     recipe: Recipe = getattr(import_module(module), name)(*given)
-    return recipe._replace(inputs=tempered(recipe.inputs, array, number))
+    return checking_temperatures(
+        recipe._replace(inputs=tempered(recipe.inputs, array, number)), array
+    )
+
+
+def checking_temperatures(recipe: Recipe, temperatures: Argument | None) -> Recipe:
+    """With a check that each counted row has one, beside any check that the recipe makes."""
+    if temperatures is None or P.row_scale not in recipe.inputs:
+        return recipe
+    earlier, arrays = recipe.check, temperatures.arrays
+
+    def explain(values: Sequence[Array], bad: Host) -> None:
+        given = temperatures.get(values)
+        found = arrays.host(arrays.xp.astype(given, arrays.working_type(given)))
+        found = np.broadcast_to(found if found.size > 1 else found.reshape(()), bad.shape)
+        refuse_temperature(found, bad & ~_is_valid(found))
+        if earlier is not None:
+            earlier.explain(values, bad)
+
+    rows, weight = (earlier.fault.rows, earlier.fault.weight) if earlier else (None, None)
+    return recipe._replace(check=Check(fault(or_no_scale(rows), weight), explain))
+
+
+def _is_valid(temperatures: Array) -> Array:
+    return (temperatures >= 1 / FACTOR_LIMIT) & (temperatures <= FACTOR_LIMIT)
 
 
 def tempered(inputs: Inputs, array: Argument | None, number: float | None) -> Inputs:
@@ -47,7 +77,7 @@ def _row_scale(inputs: Inputs, temperature: Argument, scale: float) -> Argument:
     def invert(values: Array, like: Array) -> Array:
         """NaN where it is no temperature."""
         values = xp.astype(values, arrays.working_type(like))
-        is_valid = (values >= 1 / FACTOR_LIMIT) & (values <= FACTOR_LIMIT)
+        is_valid = _is_valid(values)
         found = xp.where(is_valid, scale / xp.where(is_valid, values, 1.0), math.nan)
         return xp.broadcast_to(found, arrays.shape(like)[:-1])
 

@@ -34,6 +34,7 @@ from crossent.formulas.operands import (
 )
 from crossent.formulas.rows import LABEL_WEIGHT, weighs_labels
 from crossent.formulas.scopes import Row, once
+from crossent.formulas.sides import P
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -62,7 +63,7 @@ def row_loss(
         )
     if smoothed:
         coefficients[SPREAD_SURPRISAL] = lambda row: row[SMOOTHING]
-    if z_loss:
+    if z_loss and not focal:
         coefficients[LOGSUMEXP_SQUARED] = lambda row: row[Z_LOSS]
 
     def term(row: Row, measure: Operand) -> Array:
@@ -80,21 +81,26 @@ def row_loss(
     if not focal:
         cost = Cost(f"cost_of_{name}", Kind.PER_ROW, value=value, slopes=slopes)
         return _weighted(f"loss_of_{name}", cost)
+    name += "_beside_z_loss" * z_loss
     plain = Measure(f"unfocused_{name}", Kind.PER_ROW, value=value, slopes=slopes)
-    return _weighted(f"focal_loss_of_{name}", _focused(f"focal_cost_of_{name}", plain))
+    return _weighted(f"focal_loss_of_{name}", _focused(f"focal_cost_of_{name}", plain, z_loss))
 
 
-def _focused(name: str, plain: Measure) -> Cost:
-    return Cost(
-        name,
-        Kind.PER_ROW,
-        value=lambda row: row[plain] * row[FOCAL_FACTOR],
-        slopes={
-            plain: lambda row: row[FOCAL_FACTOR],
-            # A masked label costs inf, and its factor is flat.
-            FOCAL_FACTOR: lambda row: row.xp.where(row[plain] == math.inf, 0.0, row[plain]),
-        },
-    )
+def _focused(name: str, plain: Measure, z_loss: bool) -> Cost:
+    """The factor leaves the z-loss alone, which must hold confident rows in check too."""
+
+    def value(row: Row) -> Array:
+        focal = row[plain] * row[FOCAL_FACTOR]
+        return focal + row[LOGSUMEXP_SQUARED] * row[Z_LOSS] if z_loss else focal
+
+    slopes: dict[Operand, Formula] = {
+        plain: lambda row: row[FOCAL_FACTOR],
+        # A masked label costs inf, and its factor is flat.
+        FOCAL_FACTOR: lambda row: row.xp.where(row[plain] == math.inf, 0.0, row[plain]),
+    }
+    if z_loss:
+        slopes[LOGSUMEXP_SQUARED] = lambda row: row[Z_LOSS]
+    return Cost(name, Kind.PER_ROW, value=value, slopes=slopes)
 
 
 def _weighted(name: str, measure: Measure) -> Measure:
@@ -184,6 +190,18 @@ class Fault(Measure):
     """Whether a call should raise."""
 
     rows: Measure | None
+    weight: Measure | None
+
+
+@declared_once
+def or_no_scale(flag: Measure | None) -> Measure:
+    """That a row's scale is NaN, which stands for a temperature out of range; or else a flag."""
+
+    def value(row: Row) -> Array:
+        is_nan = row[P.row_scale] != row[P.row_scale]
+        return is_nan if flag is None else is_nan | row[flag]
+
+    return Measure(f"{flag}_or_no_scale", Kind.PER_ROW, Holds.FLAG, value=value)
 
 
 @declared_once
@@ -200,4 +218,5 @@ def fault(rows: Measure | None, weight: Measure | None = None) -> Fault:
         Holds.FLAG,
         value=lambda row: tests[0](row) | tests[-1](row),
         rows=rows,
+        weight=weight,
     )

@@ -56,8 +56,6 @@ OTHERS_LOG_SUM = Operand("others_log_sum", Kind.PER_ROW)
 OF_OTHERS = OTHERS_PEAK, OTHERS_LOG_SUM
 ONCE = Operand("once", Kind.FULL)
 """True for one of the copies of each id."""
-PADDING = Operand("padding", Kind.FULL)
-"""True for a copy that stands in for padding."""
 
 
 def _above_peak(row: Row, logit: Array) -> Array:
@@ -139,18 +137,14 @@ def _probability(at: At) -> Array:
     return at.xp.where(at[ONCE] > 0.0, P.exp(at) * _whole(at.row).peak_probability, 0.0)
 
 
-def _unless_padding(at: At, value: Array) -> Array:
-    return at.xp.where(at[PADDING] > 0.0, 0.0, value) if PADDING in at.row else value
-
-
 def _log_prob(at: At) -> Array:
     gap, whole = _gap(at.row, at[LOGITS]), _whole(at.row)
-    return _unless_padding(at, at.times(UNIT, (gap + whole.chosen_gap) - whole.log_sum))
+    return at.times(UNIT, (gap + whole.chosen_gap) - whole.log_sum)
 
 
 @once
 def _upstream(at: At) -> Array:
-    return _unless_padding(at, at.times(UNIT, at[LOG_PROBS.gradient]))
+    return at.times(UNIT, at[LOG_PROBS.gradient])
 
 
 _UPSTREAM = Sum("chosen_upstream", term=_upstream)

@@ -83,8 +83,11 @@ def _from_ids(
         others = support.masked_fill(ids == targets[:, None], -math.inf)
         target = log_softmax(torch.cat([target, others], dim=-1))
         if score_ids is not None:
-            scores = (scores - logsumexp(support)[:, None]).masked_fill(score_ids < 0, 0.0)
-    return {"log_probs": target[:, 0]} | ({} if score_ids is None else {"score_log_probs": scores})
+            scores = scores - logsumexp(support)[:, None]
+    found = {"log_probs": target[:, 0]}
+    if score_ids is not None:  # TRL's padding gives 0.
+        found["score_log_probs"] = scores.masked_fill(score_ids < 0, 0.0)
+    return found
 
 
 def divergence(

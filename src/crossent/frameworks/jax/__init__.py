@@ -1,1 +1,7 @@
 """JAX arrays."""
+
+import jax
+
+from crossent.frameworks.versions import require
+
+require(jax, (0, 10))

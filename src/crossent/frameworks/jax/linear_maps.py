@@ -4,7 +4,8 @@ JAX differentiates forwards, and transposes that for `grad`. This is how it come
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,8 @@ def differentiate(
     return jax.jvp(of_moved, ({k: arrays[k] for k in moved},), (moved,))
 
 
-class LinearMap(NamedTuple):
+@dataclass(frozen=True)
+class LinearMap:
     """Both functions take some constants, and then a list of vectors. None is a zero vector."""
 
     forward: Callable[[Sequence[Array], Sequence[Array]], list[Array]]

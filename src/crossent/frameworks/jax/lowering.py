@@ -1,17 +1,35 @@
 """Which back end a program for the CPU gets. What is read of JAX's lowering context is all here."""
 
+from functools import cache
+
+import jax
 from jax.interpreters import mlir
 
+from crossent.formulas.operands import Operand, Values
 from crossent.frameworks.jax import native, standard
-from crossent.kernels.stages import Run
+from crossent.frameworks.versions import warn_of_change
+from crossent.kernels.stages import Results
 
 
-def choose(context: mlir.LoweringRuleContext) -> Run:
+def run(context: mlir.LoweringRuleContext, wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """An export must run without crossent, and XLA can split only its own operations."""
-    module = context.module_context
-    if module.lowering_parameters.for_export or _may_be_split(module.axis_context):
-        return standard.run
-    return native.run
+    try:
+        module = context.module_context
+        is_portable = module.lowering_parameters.for_export or _may_be_split(module.axis_context)
+    except AttributeError as error:
+        is_portable = _warn_once(str(error))
+    if not is_portable:
+        try:
+            return native.run(wanted, inputs)
+        except native.UnknownInterface as error:
+            _warn_once(str(error))
+    return standard.run(wanted, inputs)
+
+
+@cache
+def _warn_once(cause: str) -> bool:
+    warn_of_change(jax, cause)
+    return True
 
 
 def _may_be_split(axes: object) -> bool:

@@ -6,8 +6,11 @@ Its name says what it computes, so an executable from JAX's persistent cache fin
 
 import ctypes
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -36,7 +39,43 @@ _Version = structure(**_HEAD, major=c_int, minor=c_int)
 _Metadata = structure(struct_size=c_size_t, version=_Version, traits=c_int, state=ctypes.c_int64)
 _ASKS_FOR_METADATA = 1
 
+_FIELDS = {
+    "Buffer": "size_t struct_size, * extension_start, XLA_FFI_DataType dtype, * data",
+    "Args": "size_t struct_size, * extension_start, int64_t size, * types, * args",
+    "Rets": "size_t struct_size, * extension_start, int64_t size, * types, * rets",
+    "CallFrame": "size_t struct_size, * extension_start, * api, * ctx, "
+    "XLA_FFI_ExecutionStage stage, XLA_FFI_Args args, XLA_FFI_Rets rets",
+    "(?:Extension_Base|InternalExtension)": r"size_t struct_size, \w+_Type type, * next",
+    "Metadata_Extension": r"\w+ extension_base, * metadata",
+    "Api_Version": "size_t struct_size, * extension_start, int major_version, int minor_version",
+    "Metadata": "size_t struct_size, XLA_FFI_Api_Version api_version, "
+    "XLA_FFI_Handler_Traits traits, XLA_FFI_TypeId state_type_id",
+}
+"""How each of those must start in jaxlib's own copy of the header. A star is any pointer."""
+
 _registered: dict[str, Fit] = {}
+
+
+class UnknownInterface(Exception):
+    """This XLA would not call a target as it expects."""
+
+
+@cache
+def _change_in_header() -> str | None:
+    try:
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    except OSError:
+        return "jaxlib has no header for its foreign function interface"
+    header = " ".join(re.sub("//.*", "", header).split())
+    patterns = [
+        f"XLA_FFI_API_MAJOR {API_VERSION[0]} ",
+        f"XLA_FFI_Extension_Metadata = {_ASKS_FOR_METADATA},",
+    ]
+    for name, fields in _FIELDS.items():
+        start = fields.replace("*", r"[\w ]+\*+").replace(",", ";")
+        patterns.append(rf"struct XLA_FFI_{name} \{{ {start};")
+    is_known = all(re.search(pattern, header) for pattern in patterns)
+    return None if is_known else "XLA's call frame has changed"
 
 
 class _Shapes(JaxArrays, Storable):
@@ -57,6 +96,8 @@ class _Shapes(JaxArrays, Storable):
 
 def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """A `Run` for traced arrays on one CPU device."""
+    if change := _change_in_header():
+        raise UnknownInterface(change)
     fit = Fit(_Shapes(), wanted, inputs)
     shapes = {result: allocate() for result, allocate in fit.allocators}
     if fit.fault is not None:
@@ -66,7 +107,10 @@ def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     if name not in _registered:
         sizes = [shape.size * shape.dtype.itemsize for shape in shapes.values()]
         address = load_passing_function(lambda frame: _handle(fit, team, sizes, frame))
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+        try:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+        except jax.errors.JaxRuntimeError as error:  # XLA drops old versions in time.
+            raise UnknownInterface("XLA refuses this version of its interface") from error
         _registered[name] = fit  # It owns the block of sizes and strides.
     found = jax.ffi.ffi_call(name, [*shapes.values()])(*[inputs[o] for o in fit.arrays])
     return dict(zip(shapes, found, strict=True))

@@ -69,7 +69,7 @@ def _shapes(arrays: Sequence[Array], call: _Call) -> Shapes:
 
 def _lower(context: mlir.LoweringRuleContext, *values: Any, call: _Call, on_cpu: bool) -> Any:
     def compute(*arrays: Array) -> list[Array]:
-        back_end = lowering.choose(context) if on_cpu else partial(portable.run, ARRAYS)
+        back_end = partial(lowering.run, context) if on_cpu else partial(portable.run, ARRAYS)
         found = back_end(call.wanted, call.inputs(arrays))
         pairs = zip(call.wanted, context.avals_out, strict=True)
         return [found[result].astype(aval.dtype) for result, aval in pairs]

@@ -1,1 +1,7 @@
 """PyTorch tensors."""
+
+import torch
+
+from crossent.frameworks.versions import require
+
+require(torch, (2, 11))

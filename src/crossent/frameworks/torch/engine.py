@@ -67,6 +67,11 @@ class _Torch(Engine):
             )
         if out is not None and (tracked or modes.is_transformed()):
             raise ValueError("out= cannot be differentiated; leave it out, or use torch.no_grad()")
+        if out is not None and out.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "out requires grad, and its history would not match its new values; "
+                "pass out.detach(), or use torch.no_grad()"
+            )
 
         if modes.is_transformed() or modes.is_exported():
             kernel = back_ends.kernel_for(standard, wanted, inputs, recipe.linear)

@@ -1,31 +1,46 @@
 """What PyTorch is doing with the operations that run now. Its private names are all here."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from crossent.frameworks.versions import warn_of_change
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-is_jit_tracing = torch._C._is_tracing
-without_autocast = torch._C._DisableAutocast
-accumulates_in_float16 = torch._C._get_cublas_allow_fp16_accumulation
-in_torch_func = torch._C._are_functorch_transforms_active
+
+try:
+    _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+    is_jit_tracing = torch._C._is_tracing
+    without_autocast: Any = torch._C._DisableAutocast
+    accumulates_in_float16 = torch._C._get_cublas_allow_fp16_accumulation
+    in_torch_func = torch._C._are_functorch_transforms_active
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    """Whether a tensor is a gradient of `torch.autograd.grad(is_grads_batched=True)`."""
+    _is_zero: Any = torch.Tensor._is_zerotensor
+    _dual: Any = forward_ad
+    _dual._current_level  # noqa: B018
+except AttributeError as error:
+    # Every call is then taken for an export, which holds only standard operations.
+    warn_of_change(torch, error)
+    _count_dispatch_modes = is_jit_tracing = lambda: True
+    accumulates_in_float16 = in_torch_func = lambda: False
+    is_batched = _is_zero = lambda tensor: False
+    without_autocast, _dual = nullcontext, SimpleNamespace(_current_level=-1)
 
 
 def is_ordinary() -> bool:
     """Whether operations just run, with at most autograd's record."""
     return not (
-        _count_dispatch_modes()
-        or is_jit_tracing()
-        or forward_ad._current_level >= 0
-        or in_torch_func()
+        _count_dispatch_modes() or is_jit_tracing() or _dual._current_level >= 0 or in_torch_func()
     )
 
 
 def is_transformed() -> bool:
     """Whether forward-mode differentiation or a `torch.func` transform is under way."""
-    return forward_ad._current_level >= 0 or in_torch_func()
+    return bool(_dual._current_level >= 0 or in_torch_func())
 
 
 def is_traced() -> bool:
@@ -45,12 +60,7 @@ def direct_apply(function: Any) -> Any:
 
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory does not hold its values."""
-    return tensor.is_neg() or tensor._is_zerotensor()
-
-
-def is_batched(tensor: torch.Tensor) -> bool:
-    """Whether it is a gradient of `torch.autograd.grad(is_grads_batched=True)`."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return bool(tensor.is_neg() or _is_zero(tensor))
 
 
 def is_plain(value: Any) -> bool:
@@ -58,7 +68,7 @@ def is_plain(value: Any) -> bool:
     return (
         type(value) in _PLAIN
         and value.layout is torch.strided
-        and not (value.is_meta or value.is_nested or value.is_neg() or value._is_zerotensor())
+        and not (value.is_meta or value.is_nested or value.is_neg() or _is_zero(value))
     )
 
 
