@@ -327,6 +327,18 @@ def test_the_divergence_of_nearly_equal_logits(backend, classes, size):
     assert_relative(backend.call(crossent.softmax_kl_divergence, p, q), expected, 1e-2)
 
 
+@pytest.mark.parametrize("spread", [0.0, 0.3])
+def test_the_divergence_where_one_class_holds_half_the_mass(backend, spread):
+    """Every block's sums are rescaled by a large step, which must cost no digits."""
+    rng, classes = np.random.default_rng(0), min(40_000, backend.widest)
+    p, q = (spread * rng.standard_normal((2, 9, classes)) + rng.random((2, 9, 1))).astype("f4")
+    for logits in p, q:
+        logits[:, -3] += np.log(classes) + rng.standard_normal(9)
+    (expected,), _ = reference.evaluate(reference.softmax_kl_divergence, [p, q])
+    found = backend.call(crossent.softmax_kl_divergence, p, q)
+    assert_relative(found, expected, rtol=1e-6, atol=1e-6)
+
+
 def test_a_row_of_masks_that_is_not_used_has_no_gradient(autograd):
     logits = np.array([[0.0, 0.0], [-np.inf, -np.inf]])
     _, (found,) = autograd.gradients(lambda x: crossent.logsumexp(x)[0], [logits])

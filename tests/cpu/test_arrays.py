@@ -8,9 +8,9 @@ import pytest
 import scipy.special
 
 import crossent
-from compare import assert_relative, assert_rowwise
-from crossent.frameworks.numpy import ARRAYS, CPU
-from crossent.kernels.cpu import calls
+from compare import assert_relative, assert_rowwise, ulps
+from crossent.frameworks.numpy import ARRAYS, CPU, NUMPY
+from crossent.kernels.cpu import calls, launch
 
 
 def unaligned(array):
@@ -69,6 +69,24 @@ def test_out_may_overlap_the_logits_or_have_another_order():
         crossent.log_softmax(memory[:-1], out=np.empty((300, 39), np.float32).T), expected
     )
     np.testing.assert_array_equal(crossent.log_softmax(memory[:-1], out=memory[1:]), expected)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("width", [2049, 50_257])
+def test_wide_rows_whether_or_not_their_exponentials_are_kept(keeps, width, monkeypatch):
+    monkeypatch.setattr(launch, "_keeps_exponentials", lambda *_: keeps)
+    monkeypatch.setattr(calls, "_kernels", {})
+    monkeypatch.setattr(NUMPY, "plans", {})
+    logits = 4 * np.random.default_rng(0).standard_normal((11, width), np.float32)
+    logits[1] += 1e4
+    logits[2, :-5] = -np.inf
+    exact = np.exp(logits.astype(float) - logits.max(-1, keepdims=True))
+    exact /= exact.sum(-1, keepdims=True)
+    assert ulps(crossent.softmax(logits), exact) <= 8
+    labels = np.array([width - 1] * 10 + [-100])
+    crossent.softmax_cross_entropy_and_grad(logits, labels, reduction="sum", out=logits)
+    exact[:, -1] -= 1
+    assert ulps(logits, exact * (labels >= 0)[:, None]) <= 8
 
 
 def test_a_refused_call_leaves_out_alone():

@@ -70,6 +70,29 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert others == [first, first]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_child_that_is_forked_during_a_matrix_product_works():
+    code = """import os, signal, threading, crossent
+layer = np.ones((400, 300), np.float32), np.ones((900, 300), np.float32), np.zeros(400, int)
+expected = crossent.linear_cross_entropy(*layer)
+def work():
+    while True:
+        crossent.linear_cross_entropy(*layer)
+for _ in range(2):
+    threading.Thread(target=work, daemon=True).start()
+from crossent.kernels.cpu.products import open_blas
+for _ in range(20):
+    while not open_blas()._callers:
+        pass
+    if not (child := os.fork()):
+        signal.alarm(60)
+        is_inside = open_blas()._callers
+        os._exit(int(is_inside or crossent.linear_cross_entropy(*layer) != expected))
+    print(os.waitpid(child, 0)[1], flush=True)
+os._exit(0)"""
+    assert run(code) == ["0"] * 20
+
+
 def test_a_call_while_the_interpreter_exits():
     first, second = run("import atexit; print(loss()); atexit.register(lambda: print(loss()))")
     assert first == second

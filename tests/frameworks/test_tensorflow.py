@@ -80,3 +80,10 @@ def test_variables_are_read_and_get_gradients():
 def test_linear_functions_are_refused():
     with pytest.raises(NotImplementedError, match="form the logits"):
         crossent.linear_cross_entropy(tf.ones((1, 2)), tf.ones((3, 2)), [0])
+
+
+def test_long_rows_are_summed_in_parts_under_xla():
+    logits = 3 * RNG.standard_normal((2, 40_001), np.float32)
+    (expected,), _ = reference.evaluate(reference.softmax_entropy, [logits])
+    found = tf.function(crossent.softmax_entropy, jit_compile=True)(tf.constant(logits))
+    assert_relative(found.numpy(), expected, rtol=1e-6)

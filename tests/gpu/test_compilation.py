@@ -123,6 +123,17 @@ def test_the_loss_streams_whole_vectors(classes, dtype, most, capability):
             assert len(loop) <= most * variant.shape.points * variant.shape.vector
 
 
+def test_a_divergence_spares_the_float64_units():
+    """GeForce cards have one for every 64 float32 ones."""
+    logits, _ = logits_and_labels(50_257, torch.float32)
+    with compiling(89) as kernels:
+        crossent.softmax_kl_divergence(logits, torch.empty_like(logits))
+    variant, compiled = kernels[0]
+    (loop,) = (loop for loop in loops_of(compiled) if any("LDG" in line for line in loop))
+    wide = [line for line in loop if re.search(r"\bD(ADD|MUL|FMA|SETP)|F64", line)]
+    assert len(wide) < 3 * variant.shape.points * variant.shape.vector
+
+
 def test_a_new_row_count_compiles_nothing():
     with compiling(90) as kernels:
         for rows in (1, 2, 16, 17, 1000, 4097):

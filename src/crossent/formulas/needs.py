@@ -1,6 +1,7 @@
 """Finds what a formula needs by running it on placeholders, so that no list can go stale."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,16 @@ class _Recorder:
     """A tile, a block, a point and a summary that notes what is read from it."""
 
     xp, dtype, wide, classes = _ANY, _Placeholder.dtype, _Placeholder.dtype, _ANY
-    ones = exp = count_term = is_class = _ANY
+    merges_with_own_exp = False
+    ones = count_term = is_class = _ANY
 
     def __init__(self) -> None:
         self.read: set[Operand] = set()
+        self.has_exponential = False
+
+    def exp(self, *arguments: Array) -> Array:
+        self.has_exponential = True
+        return _ANY
 
     def __getitem__(self, operand: Operand) -> Array:
         self.read.add(operand)
@@ -70,6 +77,14 @@ def read_by(formula: Callable[[Row], Any], given: frozenset[Operand]) -> set[Ope
     recorder: Any = _Recorder()
     formula(_RecordingRow(recorder, given))
     return set(recorder.read)
+
+
+@cache
+def takes_exponentials(result: Operand, given: frozenset[Operand]) -> bool:
+    """Whether a per-class result does, once its row's statistics are known."""
+    recorder: Any = _Recorder()
+    At(_RecordingRow(recorder, given), recorder)[result]
+    return bool(recorder.has_exponential)
 
 
 def needs(operand: Operand, given: frozenset[Operand]) -> set[Operand]:

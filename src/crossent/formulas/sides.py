@@ -166,7 +166,14 @@ class Side:
         )
         # Equal infinite peaks are level, not NaN apart.
         drop = xp.where(low == high, 0.0, self.stretch(row, low - high))
-        return leads, drop, xp.exp(drop)
+        if not row.tile.merges_with_own_exp:
+            return leads, drop, xp.exp(drop)
+        exp, scale = row.tile.exp, self._scale(row)
+        return (
+            leads,
+            drop,
+            xp.where(low == high, 1.0, exp(low, high, scale) / exp(high, high, scale)),
+        )
 
     def _if_leading(self, part: Part, leading: Array, trailing: Array) -> Array:
         late_leads = self._distance(part if part.late else part.other)[0]

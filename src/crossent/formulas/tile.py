@@ -48,6 +48,8 @@ class Tile(Protocol):
     """The type of results: float32 or float64."""
     wide: Any
     """The type of sums: float64 where that is cheap."""
+    merges_with_own_exp: bool
+    """Whether merging must use `exp` below, as `xp.exp` in the type of sums is too inexact."""
 
     @property
     def given(self) -> Values:

@@ -107,6 +107,8 @@ class _Given(dict[Operand, Array]):
 class WholeArray:
     """A tile that is its own one block and point. Per-row values keep the class axis."""
 
+    merges_with_own_exp = False
+
     def __init__(self, arrays: Arrays, inputs: Values, *, is_wide: bool = False) -> None:
         self.arrays, self.xp, self.inputs = arrays, arrays.xp, inputs
         self.lead = leaders(inputs)[0]

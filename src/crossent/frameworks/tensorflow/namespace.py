@@ -1,11 +1,13 @@
 """The array API functions that crossent uses, on TensorFlow, for sizes that may be unknown."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
 import tensorflow as tf
 
 from crossent.formulas.operands import Array
+from crossent.frameworks.tensorflow import modes
 
 bool, uint8, int64, float32, float64 = tf.bool, tf.uint8, tf.int64, tf.float32, tf.float64
 abs, exp, log, log1p = tf.abs, tf.exp, tf.math.log, tf.math.log1p
@@ -14,6 +16,9 @@ max, maximum, equal, not_equal = tf.reduce_max, tf.maximum, tf.equal, tf.not_equ
 all, argsort, concat, int32, min = tf.reduce_all, tf.argsort, tf.concat, tf.int32, tf.reduce_min
 ceil, floor, minimum = tf.math.ceil, tf.floor, tf.minimum
 broadcast_to, permute_dims, reshape = tf.broadcast_to, tf.transpose, tf.reshape
+
+_LONGEST_SUM = 16_384
+"""On a CPU, XLA takes up to 15 times as long over float64 sums that are somewhat longer."""
 
 
 def astype(array: Array, dtype: Any, copy: object = False) -> Array:
@@ -34,7 +39,11 @@ def log2(array: Array) -> Array:
 
 def sum(array: Array, axis: Any = None, keepdims: object = False) -> Array:
     """In float64: TensorFlow's float32 sum of 50,000 terms is off by over 10 ulp."""
-    return tf.cast(tf.reduce_sum(tf.cast(array, float64), axis, keepdims), array.dtype)
+    parts, length = [array], array.shape[-1] if axis == -1 else None
+    if length and _LONGEST_SUM < length <= 4 * _LONGEST_SUM and modes.is_under_xla():
+        parts = [array[..., k : k + _LONGEST_SUM] for k in range(0, length, _LONGEST_SUM)]
+    first, *others = (tf.reduce_sum(tf.cast(part, float64), axis, keepdims) for part in parts)
+    return tf.cast(functools.reduce(tf.add, others, first), array.dtype)
 
 
 def tanh(array: Array) -> Array:

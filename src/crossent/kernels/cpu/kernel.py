@@ -16,7 +16,7 @@ from crossent.formulas.schedule import Pass, schedule_for
 from crossent.formulas.scopes import BY_CLASS, Row
 from crossent.kernels.cpu import functions as xp
 from crossent.kernels.cpu.arguments import Arguments
-from crossent.kernels.cpu.layouts import LAYOUTS, NOTE_BYTES, Share, SharedTile
+from crossent.kernels.cpu.layouts import LAYOUTS, NOTE_BYTES, LongTile, Share, SharedTile
 from crossent.kernels.cpu.processor import Processor
 from crossent.kernels.cpu.storage import first_lanes
 from crossent.kernels.cpu.tile import Frame, VectorTile
@@ -33,6 +33,7 @@ from crossent.kernels.cpu.vectors import (
     atomic,
     branch,
     call,
+    call_c,
     define,
     each,
     load,
@@ -151,6 +152,7 @@ class _Round:
         self.program, self.totals, self.round, self.noted = one.program, one.totals, round, noted
         self.tile_type = LAYOUTS[variant.layout if one.program.visits_classes else "rows"]
         self.is_shared = self.tile_type is SharedTile
+        self.heap: Value | None = None
         if self.is_shared and round < len(one.program.sweeps):
             sweeps = one.program.sweeps[: round + 1]
             self.program, self.totals = (
@@ -181,7 +183,15 @@ class _Round:
             each(first, xp.minimum(first + count, chunks), 1, self._run_chunk)
             return state, first + count < chunks
 
+        if self.tile_type is not LongTile:
+            repeat(chunks.builder, {}, claim)
+            return
+        room = call_c(
+            "malloc", self.arguments.classes * self.arguments.dtype.itemsize + 2 * CACHE_LINE
+        )
+        self.heap = (room + (CACHE_LINE - 1)) & -CACHE_LINE
         repeat(chunks.builder, {}, claim)
+        call_c("free", room)
 
     def add_up(self) -> None:
         zero = self.chunks.constant(0.0, FLOAT64)
@@ -241,7 +251,9 @@ class _Round:
         outputs = {result: arguments.matrix(result, slab, row) for result in self.program.per_class}
         index_type = INT64 if self.variant.long_rows else INT32
         sizes = self.rows - row, arguments.classes
-        return Frame(given, inputs, outputs, *sizes, arguments.dtype, index_type, arguments.lanes)
+        return Frame(
+            given, inputs, outputs, *sizes, arguments.dtype, index_type, arguments.lanes, self.heap
+        )
 
 
 def _run_program(program: Program, tile: VectorTile, height: int) -> State:

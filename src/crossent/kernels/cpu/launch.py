@@ -7,14 +7,18 @@ from typing import Any, NamedTuple, Self
 
 from crossent.arrays import is_number, leaders
 from crossent.formulas.losses import Fault
-from crossent.formulas.operands import Array, Holds, Kind, Operand, Values
+from crossent.formulas.needs import takes_exponentials
+from crossent.formulas.operands import Q_LOGITS, Array, Holds, Kind, Operand, Values
+from crossent.formulas.program import Program
 from crossent.formulas.schedule import schedule_for
 from crossent.formulas.scopes import BY_CLASS
+from crossent.formulas.sides import P
 from crossent.kernels.cpu import threads
-from crossent.kernels.cpu.library import load_kernel
+from crossent.kernels.cpu.library import load_kernel, processor
 from crossent.kernels.cpu.memory import Memory, Storable, dense_steps
 from crossent.kernels.cpu.variant import (
     MOST_FEW_CLASSES,
+    MOST_LONG_CLASSES,
     MOST_MEDIUM_CLASSES,
     MOST_NARROW_CLASSES,
     MOST_PARTS,
@@ -73,6 +77,21 @@ def _layout_of_adjacent(rows: int, classes: int) -> str:
     return "shared" if rows <= _MOST_SHARED_ROWS and classes >= 2 * _SHORTEST_PART else "wide"
 
 
+def _keeps_exponentials(program: Program, lead: Array) -> bool:
+    """Whether to keep a wide row's exponentials, and not to take them again for its results.
+
+    With 512-bit vectors, float32 results take longer to store than to compute twice.
+    """
+    is_compute_bound = lead.dtype.itemsize != 4 or processor().vector_bytes < 64
+    return (
+        bool(program.sweeps)
+        and lead.shape[-1] <= MOST_LONG_CLASSES
+        and program.given.isdisjoint((Q_LOGITS, P.squeeze))
+        and any(takes_exponentials(result, program.given) for result in program.per_class)
+        and is_compute_bound
+    )
+
+
 def _parts(rows: int, classes: int) -> int:
     """It depends on the shape alone, so that the thread count cannot change a result."""
     most = min(classes // _SHORTEST_PART, MOST_PARTS // max(rows, 4))
@@ -126,6 +145,8 @@ class Fit:
         visits_classes = any(one.program.visits_classes for one in schedule.passes)
         self.elements = rows * classes if visits_classes else rows
         layout = grid.layout if visits_classes else "rows"
+        if layout == "wide" and _keeps_exponentials(schedule.passes[-1].program, lead):
+            layout = "long"
         parts = _parts(rows, classes) if layout == "shared" else 1
         self.variant = Variant(
             wanted,

@@ -56,6 +56,24 @@ class MediumTile(WideTile):
     most_classes = MOST_MEDIUM_CLASSES
 
 
+class LongTile(WideTile):
+    """A long row as a single block, whose exponentials are kept in its thread's own memory.
+
+    That pays where an exponential takes longer than a trip to the second-level cache.
+    """
+
+    block_classes = None
+
+    def fetch_ahead(self, operand: Operand, position: Value) -> None:
+        """While exponentials are taken, memory delivers the next row and this one's results."""
+        if operand not in self.full_inputs or self.is_filling:
+            return super().fetch_ahead(operand, position)
+        ahead = {operand: self.matrices[operand].row_stride} | dict.fromkeys(self.frame.outputs, 0)
+        for array, offset in ahead.items():
+            size = GROUP * self.step * self.matrices[array].storage.itemsize
+            prefetch(self.address(array, position) + offset, size, level=2)
+
+
 class Share(NamedTuple):
     """One part of a row that threads share, in one round of their work."""
 
@@ -253,6 +271,7 @@ LAYOUTS: dict[str, type[VectorTile]] = {
     "narrow": NarrowTile,
     "medium": MediumTile,
     "wide": WideTile,
+    "long": LongTile,
     "shared": SharedTile,
     "column": ColumnTile,
 }

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from crossent.kernels.cpu.processor import Processor
 from crossent.kernels.cpu.variant import Variant
 
 if TYPE_CHECKING:
@@ -36,6 +37,14 @@ def load_kernel(variant: Variant) -> Callable[[bytes, bytes], int]:
         return record_kernel(name, variant, target.processor)
 
     return _KERNEL(load_function(repr(variant), record))
+
+
+@cache
+def processor() -> Processor:
+    """The one that kernels are compiled for."""
+    from crossent.kernels.cpu import compiler
+
+    return compiler.host().processor
 
 
 def load_function(description: str, record: Callable[[str, "Target"], Any]) -> int:

@@ -8,10 +8,13 @@ from crossent.kernels.cpu.vectors import Value, load, stack_space, store
 
 
 class ExpMemo:
-    """Keeps the exponentials of full inputs on the stack, for rows of up to `classes`."""
+    """Keeps the exponentials of full inputs on the stack, for rows of up to `classes`.
 
-    def __init__(self, classes: int | None, class_bytes: int) -> None:
-        self.classes, self.class_bytes = classes, class_bytes
+    With `heap`, it keeps those of one input there instead.
+    """
+
+    def __init__(self, classes: int | None, class_bytes: int, heap: Value | None) -> None:
+        self.classes, self.class_bytes, self.heap = classes, class_bytes, heap
         self.reads: list[tuple[Value, Operand, Value]] = []
         """Each value read from a full input, with that input and the class."""
         self._room: dict[Operand, Value] = {}
@@ -21,7 +24,7 @@ class ExpMemo:
     @contextmanager
     def over_all_classes(self) -> Iterator[None]:
         """Around a loop. What it keeps, later ones recall."""
-        self._in_loop = self.classes is not None
+        self._in_loop = self.classes is not None or self.heap is not None
         yield
         self._in_loop = False
         self._kept = set(self._room)
@@ -35,7 +38,9 @@ class ExpMemo:
             if read is values and keep:
                 if operand not in self._room:
                     size = (self.classes or 0) * self.class_bytes
-                    self._room[operand] = stack_space(values.builder, size)
+                    self._room[operand] = (
+                        stack_space(values.builder, size) if self.heap is None else self.heap
+                    )
                 store(self._room[operand] + position * self.class_bytes, computed := compute())
                 return computed
         return compute()

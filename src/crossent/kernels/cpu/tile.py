@@ -52,6 +52,8 @@ class Frame(NamedTuple):
     dtype: DType
     index_type: DType
     lanes: int
+    heap: Value | None = None
+    """Room for a row of exponentials."""
 
 
 class VectorTile:
@@ -59,6 +61,7 @@ class VectorTile:
 
     xp: Namespace = xp
     wide = FLOAT64
+    merges_with_own_exp = False
     rows_in_lanes = True
     block_classes: int | None = None
     most_classes: int | None = None
@@ -71,11 +74,11 @@ class VectorTile:
         self.step = 1 if self.rows_in_lanes else frame.lanes
         self.full_inputs = [operand for operand in frame.inputs if operand.kind is Kind.FULL]
         kept = self.most_classes if frame.outputs else None
-        self.memo = ExpMemo(kept, frame.lanes * frame.dtype.itemsize // self.step)
+        self.memo = ExpMemo(kept, frame.lanes * frame.dtype.itemsize // self.step, frame.heap)
         self.whole: Span = Span(self, frame.classes.constant(0), frame.classes)
         self.fetched: set[Operand] = set()
         """The full inputs that an earlier loop has brought into the cache."""
-        self._filling = False
+        self.is_filling = False
 
     def read(self, operand: Operand, position: Value, left: Value | None) -> Value:
         """A full input at class `position`. `left` classes remain, if that may be too few."""
@@ -128,7 +131,7 @@ class VectorTile:
 
     def exp(self, values: Value, top: Value, scale: Value | None) -> Value:
         return self.memo.exp(
-            values, lambda: xp.lifted_exp(values, top, scale), keep=not self._filling
+            values, lambda: xp.lifted_exp(values, top, scale), keep=not self.is_filling
         )
 
     def split_ratio(self, p: Value, q: Value, unused: Value) -> tuple[Value, Value]:
@@ -149,7 +152,7 @@ class VectorTile:
                     self.write(result, value, at.position, at.left)
             return state
 
-        self._filling = True
+        self.is_filling = True
         formula(self.whole.sample())
         with self.memo.over_all_classes():
             self.whole.scan({}, visit)

@@ -13,6 +13,7 @@ from crossent.formulas.scopes import BY_CLASS
 MOST_FEW_CLASSES = 16
 MOST_NARROW_CLASSES = 256
 MOST_MEDIUM_CLASSES = 2048
+MOST_LONG_CLASSES = 300_000
 MOST_PARTS = 256
 """Of all rows together, where a few long ones are shared among threads."""
 

@@ -283,10 +283,10 @@ def store(address: Value, value: Value, mask: Value | None = None) -> None:
         _call(builder, name, ir.VoidType(), value.ir, pointer, _WORD(1), mask.ir)
 
 
-def prefetch(address: Value, size: int) -> None:
-    """Ask for `size` bytes to be brought into the first-level cache. A bad address does no harm."""
+def prefetch(address: Value, size: int, level: int = 1) -> None:
+    """Ask for `size` bytes to be brought into a level of the cache. A bad address does no harm."""
     for offset in range(0, size, CACHE_LINE):
-        arguments = (_pointer(address + offset, _BYTE), _WORD(0), _WORD(3), _WORD(1))
+        arguments = (_pointer(address + offset, _BYTE), _WORD(0), _WORD(4 - level), _WORD(1))
         _call(address.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
 
@@ -331,6 +331,11 @@ def define(module: Any, name: str, arity: int, body: Callable[..., Value | None]
     result = body(*(Value(builder, argument, INT64) for argument in function.args))
     builder.ret(_ADDRESS(0) if result is None else result.astype(INT64).ir)
     return function
+
+
+def call_c(name: str, argument: Value) -> Value:
+    """A function of the C library, such as `malloc`."""
+    return argument.holding(_call(argument.builder, name, _ADDRESS, argument.ir))
 
 
 def address_of(function: Any, builder: Any) -> Value:

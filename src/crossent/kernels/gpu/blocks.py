@@ -17,7 +17,9 @@ SHARED_BYTES = 227 << 10
 _WARPS = 4
 """Of a program that has several rows."""
 _WARPS_A_PROCESSOR = 32
-_FEWEST_TURNS, _MOST_TURNS = 4, 256
+_FEWEST_TURNS, MOST_TURNS = 4, 256
+MOST_EXACT_TURNS = 16
+"""Of a divergence of float32 logits, whose running sums are float32 too."""
 _MOST_PARTS = 65_535  # CUDA's limit for a grid's second axis.
 
 
@@ -102,14 +104,16 @@ def for_adjacent_classes(
     return Shape(rows, strips, width, points, warps, vector, edges, classes > width * points)
 
 
-def part_classes(shape: Shape, classes: int, programs: int, processors: int) -> int:
+def part_classes(
+    shape: Shape, classes: int, programs: int, processors: int, most_turns: int
+) -> int:
     """The length of the parts into which rows are cut, so that a few long ones fill the device.
 
     Very long rows are always cut, which bounds both 32-bit positions and float32 running sums.
     """
     turns = _ceil(classes, shape.classes)
     wanted = processors * _WARPS_A_PROCESSOR // (programs * shape.warps)
-    parts = max(min(wanted, turns // _FEWEST_TURNS), _ceil(turns, _MOST_TURNS))
+    parts = max(min(wanted, turns // _FEWEST_TURNS), _ceil(turns, most_turns))
     return _ceil(turns, min(parts, _MOST_PARTS)) * shape.classes
 
 

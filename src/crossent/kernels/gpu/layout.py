@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from crossent.formulas.layers import LAYER
-from crossent.formulas.operands import LOGITS, Kind
+from crossent.formulas.operands import LOGITS, Q_LOGITS, Kind
 from crossent.formulas.program import Program
 from crossent.formulas.sides import P
 from crossent.kernels.gpu import blocks
@@ -115,7 +115,9 @@ def fit(values: Arguments, program: Program, processors: int) -> Launch:
             and P.squeeze not in program.given,
         )
     programs = rows.count_programs(shape)
-    part = blocks.part_classes(shape, classes, programs, processors)
+    is_exact = program.sweeps and Q_LOGITS in program.given and first.dtype.itemsize == 4
+    most_turns = blocks.MOST_EXACT_TURNS if is_exact else blocks.MOST_TURNS
+    part = blocks.part_classes(shape, classes, programs, processors, most_turns)
     grid = programs, -(-classes // part)
     return rows.launch(program, shape, grid, (classes, part), aligned if shape.vector > 1 else ())
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from crossent.formulas.arithmetic import pairwise, split_ratio
 from crossent.formulas.layers import BLOCK
-from crossent.formulas.operands import LOGITS, Kind, Operand
+from crossent.formulas.operands import LOGITS, Q_LOGITS, Kind, Operand
 from crossent.formulas.sides import P
 from crossent.formulas.statistics import Sum
 from crossent.formulas.tile import Point, Summary
@@ -46,7 +46,9 @@ class RowTile:
         stored = FLOAT32 if frame.lead is None else frame.arguments[frame.lead].stored
         is_exact = stored == FLOAT32 or LOGITS not in frame.given
         self.exp = xp.exact_exp if is_exact else xp.quick_exp
-        self.wide = FLOAT64 if is_exact else FLOAT32
+        self.merges_with_own_exp = is_exact and frame.lead is not None and Q_LOGITS in frame.given
+        # Merging two rows' sums in float64 would take GeForce cards longer than reading them.
+        self.wide = FLOAT64 if is_exact and not self.merges_with_own_exp else FLOAT32
 
     def ones(self) -> Value:
         return self.source.constant(1.0, FLOAT32)
