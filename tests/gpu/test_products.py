@@ -205,7 +205,7 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
     ):
         wanted, saved = (loss, *(part.gradient for part in layer)), Saved(row_count=rows)
         plan = devices.plan_for(wanted, inputs, settings)
-        settings = Strategies(plan, (*layer,)).for_rows(rows).settings
+        settings = Strategies(plan, inputs, (*layer,)).for_rows(rows).settings
         if settings.keeps:
             statistics = worth_saving((loss,), (*inputs,), (*layer,))
             found, saved = devices.linear_kernel_for(statistics, inputs, settings)(inputs, saved)

@@ -14,6 +14,7 @@ from backends.on_torch import without_plans
 from crossent.frameworks.torch import engine, products
 from crossent.frameworks.torch.products import CudaDevice
 from crossent.kernels.linear import fused
+from launches import Launches
 
 ROWS, HIDDEN, CLASSES = 132, 72, 600
 """Each is a little over a whole number of the product's blocks."""
@@ -253,6 +254,19 @@ def test_the_gradient_overwrites_kept_logits_unless_the_call_was_traced(device, 
         before = packed.clone()
         loss.backward()
     assert torch.equal(packed, before) == traced
+
+
+def test_a_backward_pass_that_alone_is_traced_follows_the_forward_one(device):
+    """The packed logits fit this workspace once, but not twice."""
+    layer, labels = make_layer(device)
+    labels[0, :5] = -100
+    leaves = [part.requires_grad_() for part in layer]
+    with taking("whole", device):
+        plain, traced = (loss_of(*leaves, labels=labels, workspace=300_000) for _ in range(2))
+        expected = torch.autograd.grad(plain, leaves)
+        with Launches():
+            found = torch.autograd.grad(traced, leaves)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("route", ["whole", "unfused, whole", "kept", "early"])

@@ -98,9 +98,9 @@ def test_each_route_is_taken(route):
     ):
         layer, labels = make_layer(torch.bfloat16)
         fused(*layer, labels, None)
-    types = [call.args[1].dtype for call in addmm.call_args_list]
+    types = list({call.args[1].dtype for call in addmm.call_args_list})
     expected = {"OpenBLAS": [], "PyTorch": [torch.float32], "bfloat16": [torch.bfloat16]}[route]
-    assert (open_blas.call_count, types) == (3 * (route == "OpenBLAS"), 3 * expected)
+    assert (open_blas.call_count, types) == (3 * (route == "OpenBLAS"), expected)
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
@@ -192,6 +192,19 @@ def test_float16_without_kernels_neither_underflows_nor_overflows(autocast, work
         found = errors(ours, plain, layer, labels, scale, autocast)
     assert {call.args[1].dtype for call in multiply.call_args_list} == {torch.float16}
     assert (found < torch.finfo(torch.float16).eps).all()
+
+
+@pytest.mark.parametrize("workspace", WORKSPACES)
+def test_float16_parts_are_rounded_only_once_the_loss_is_scaled(route, workspace):
+    layer, labels = make_layer(torch.float16)
+    plain = lines("loss", workspace)[1]
+
+    def ours(h, w, b, labels):
+        options = {"bias": b, "normalizer": 2.0**38, "workspace": WORKSPACES[workspace]}
+        return crossent.linear_cross_entropy(h, w, labels, **options)
+
+    found = errors(ours, lambda *a: plain(*a) / 2.0**30, layer, labels, 2.0**40)
+    assert (found < torch.finfo(torch.float16).eps / 2).all()
 
 
 def test_numpy_without_open_blas():

@@ -27,7 +27,8 @@ def differentiable(
     """A kernel whose results have derivatives by the inputs `tracked`."""
     back_end = back_ends.choose(inputs)
     if recipe.linear is None:
-        # That spares a second read of the logits. float16 lacks the range for scaling afterwards.
+        # A scalar's gradient is formed in the forward pass, which spares a second read of the
+        # logits. float16 lacks the range for a gradient that is scaled afterwards.
         lead, is_scalar = leaders(inputs)[0], wanted[0].kind is Kind.SCALAR
         is_early = is_scalar and tracked == (LOGITS,) and lead.dtype is not torch.float16
         is_early = is_early and devices.has_cpu_kernels(lead) and back_end is devices
@@ -36,7 +37,7 @@ def differentiable(
     settings = recipe.linear._replace(may_overwrite=back_end is devices)
     gradients = (operand.gradient for operand in tracked if operand.kind is Kind.LAYER)
     plan = devices.plan_for((*wanted, *gradients), inputs, settings)
-    strategy_for, calls = Strategies(plan, tracked).for_rows, dict[int, _Call]()
+    strategy_for, calls = Strategies(plan, inputs, tracked).for_rows, dict[int, _Call]()
 
     def run(inputs: Values, out: Array) -> Results:
         strategy = strategy_for(math.prod(inputs[LAYER.hidden].shape[:-1]))
@@ -183,11 +184,8 @@ class _Function(torch.autograd.Function):
         found = None
         if call.is_one_kernel and is_plain and not again:
             found = call.backward(tensors, numbers, kept, upstream)
-        return (
-            None,
-            None,
-            *(found or call.any_backward(tensors, numbers, kept, upstream, again=again)),
-        )
+        found = found or call.any_backward(tensors, numbers, kept, upstream, again=again)
+        return None, None, *found
 
 
 _apply = modes.direct_apply(_Function)

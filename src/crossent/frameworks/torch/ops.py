@@ -49,7 +49,7 @@ def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kerne
 def linear_kernel_for(
     wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
 ) -> LinearKernel:
-    (*sizes, group), *options = settings._replace(may_overwrite=False)
+    (*sizes, group), *options = settings
 
     @torch.no_grad()
     def run(inputs: Values, saved: Saved) -> tuple[Results, Saved]:
@@ -116,6 +116,8 @@ def _linear(*call: Any) -> list[Tensor]:
     (wanted, inputs), saved, settings = _unpack(*call[:4]), Saved(*call[4]), _settings(*call[5:])
     hidden, count = inputs[LAYER.hidden], saved.row_count
     check_storage(saved)
+    if settings.may_overwrite and saved.logits is not None:  # The forward pass was not traced.
+        saved = saved._replace(logits=saved.logits.clone())
     layouts = describe(call[0], hidden)
     key = *call[2:4], settings, modes.accumulates_in_float16(), *(layouts or ())
     if (kernel := _layers.get(key)) is None:

@@ -27,7 +27,7 @@ class LinearSettings(NamedTuple):
     may_pack: bool = False
     """Whether the logits' scale is a number for which `fused` can pack them."""
     may_overwrite: bool = True
-    """Whether a gradient may overwrite its logits. A traced operator may not change its inputs."""
+    """Whether a gradient may overwrite its logits, which it may not in a traced graph."""
     keeps: Literal["", "logits", "packed"] = ""
     """What the forward pass of this call saves for its backward pass."""
     unrounded: bool = False

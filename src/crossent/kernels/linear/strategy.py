@@ -1,10 +1,9 @@
 """How a differentiable call comes by its gradients in three matrix products, where it can."""
 
-import sys
 from typing import NamedTuple
 
 from crossent.formulas.layers import BLOCK
-from crossent.formulas.operands import Kind, Operand
+from crossent.formulas.operands import Kind, Operand, Values
 from crossent.kernels.linear.plan import LinearPlan
 from crossent.kernels.linear.saved import bytes_held
 from crossent.kernels.linear.settings import LinearSettings
@@ -23,31 +22,42 @@ class Strategy(NamedTuple):
 class Strategies:
     """Chooses one by the number of rows."""
 
-    def __init__(self, plan: LinearPlan, tracked: tuple[Operand, ...]) -> None:
+    def __init__(self, plan: LinearPlan, inputs: Values, tracked: tuple[Operand, ...]) -> None:
         """`plan` is for the results, and the gradients by the layers, all at once."""
-        self.plan, settings, is_host = plan, plan.settings, plan.device.is_host
+        self.plan, settings = plan, plan.settings
         self.is_scalar = plan.wanted[0].kind is Kind.SCALAR
         self.may_be_early = self.is_scalar and plan.by == tracked
-        self.recompute = Strategy(settings)
-        self.keep = Strategy(
-            settings._replace(keeps="packed" if plan.fuses else "logits"),
-            is_optional=not self.is_scalar,
-        )
+        self.row_bytes = len(plan.layers) * plan.classes * plan.logit_type.itemsize
+        self.kept_rows, self.rounded_rows = self._kept_rows(), self._rounded_rows(inputs)
+
+        keeping = settings._replace(keeps="packed" if plan.fuses else "logits")
+        self.keep = Strategy(keeping, is_optional=not self.is_scalar)
         self.early = Strategy(settings, gradients_in_forward=True)
         self.early_sums = Strategy(settings._replace(unrounded=True), gradients_in_forward=True)
+        self.recompute = Strategy(settings)
 
-        self.row_bytes = len(plan.layers) * plan.classes * plan.logit_type.itemsize
-        self.kept_rows = plan.one_tile_rows
-        if plan.fuses:
-            self.kept_rows = plan.workspace // (2 * round_up(plan.classes, BLOCK))
-        # On a CPU, one kernel call is quicker than two. A GPU keeps only a scalar's logits.
-        may_keep = settings.may_overwrite and not self.may_be_early if is_host else self.is_scalar
+    def _kept_rows(self) -> int:
+        """The most rows whose logits the forward pass keeps."""
+        plan = self.plan
+        if plan.device.is_host:  # Early gradients take one kernel call in place of two.
+            may_keep = plan.settings.may_overwrite and not self.may_be_early
+        else:
+            may_keep = self.is_scalar
         if not (plan.by and may_keep):
-            self.kept_rows = 0
-        self.rounded_rows = plan.one_tile_rows if is_host else 0
-        """Up to so many, early gradients come from their products in the types of the inputs."""
-        if is_host and plan.logit_type != plan.sum_type and plan.has_whole_row_tiles(sys.maxsize):
-            self.rounded_rows = plan.unsummed_tiles * plan.tile_rows
+            return 0
+        packed_row = 2 * round_up(plan.classes, BLOCK)
+        return plan.workspace // packed_row if plan.fuses else plan.one_tile_rows
+
+    def _rounded_rows(self, inputs: Values) -> int:
+        """The most rows whose early gradients are left as rounded products give them.
+
+        float16 ones would underflow before a loss scale could reach them.
+        """
+        plan, float16 = self.plan, self.plan.device.arrays.xp.float16
+        if plan.logit_type == plan.sum_type or any(inputs[p].dtype == float16 for p in plan.by):
+            return 0
+        has_tiles = plan.tile_rows >= plan.device.fewest_rows
+        return max(plan.one_tile_rows, plan.unsummed_tiles * plan.tile_rows * has_tiles)
 
     def for_rows(self, rows: int) -> Strategy:
         plan = self.plan
@@ -58,6 +68,6 @@ class Strategies:
         elif self.may_be_early:
             if rows <= self.rounded_rows:
                 return self.early
-            if plan.has_whole_row_tiles(rows):
+            if rows <= plan.one_tile_rows or plan.has_whole_row_tiles(rows):
                 return self.early_sums
         return self.recompute
