@@ -70,5 +70,5 @@ def test_compiles_to_neon(layout, stored, dtype):
     lanes = ".4s" if np.dtype(dtype).itemsize == 4 else ".2d"
     assert any("fmla" in line and lanes in line for line in assembly.splitlines())
     called = [line.split()[1] for line in assembly.splitlines() if line.startswith("\tbl\t")]
-    allowed = ("private", "malloc", "free") if layout == "long" else "private"
+    allowed = ("private", "PyMem_Raw") if layout == "long" else "private"
     assert all(name.startswith(allowed) for name in called), "a kernel must call no library"

@@ -1,5 +1,6 @@
 """Turns recorded code into machine code, and loads that into the process."""
 
+import ctypes
 import os
 from functools import cache
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ def compile_module(module: Any, target: Target) -> bytes:
 
 @cache
 def _linker() -> Any:
+    for name in "PyMem_RawMalloc", "PyMem_RawFree":  # They need no lock, on any system.
+        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
 
 

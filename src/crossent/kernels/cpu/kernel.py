@@ -187,11 +187,12 @@ class _Round:
             repeat(chunks.builder, {}, claim)
             return
         room = call_c(
-            "malloc", self.arguments.classes * self.arguments.dtype.itemsize + 2 * CACHE_LINE
+            "PyMem_RawMalloc",
+            self.arguments.classes * self.arguments.dtype.itemsize + 2 * CACHE_LINE,
         )
         self.heap = (room + (CACHE_LINE - 1)) & -CACHE_LINE
         repeat(chunks.builder, {}, claim)
-        call_c("free", room)
+        call_c("PyMem_RawFree", room)
 
     def add_up(self) -> None:
         zero = self.chunks.constant(0.0, FLOAT64)

@@ -334,7 +334,7 @@ def define(module: Any, name: str, arity: int, body: Callable[..., Value | None]
 
 
 def call_c(name: str, argument: Value) -> Value:
-    """A function of the C library, such as `malloc`."""
+    """One of the functions that `compiler` makes known to the linker."""
     return argument.holding(_call(argument.builder, name, _ADDRESS, argument.ir))
 
 
