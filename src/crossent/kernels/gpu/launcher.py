@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -52,6 +53,10 @@ def compiled(launch: Launch) -> Any:
 def _compiled(launch: Launch, stages: int) -> Any:
     variant = launch.variant
     samples = [Pointer(one.dtype, 0) if isinstance(one, Buffer) else 0 for one in launch.values]
+    # Triton 3.9 restricts the register allocator, and without this a product spills 150 bytes.
+    options = (
+        {"sched4reg": True} if variant.multiplies and hasattr(CUDAOptions, "sched4reg") else {}
+    )
     return kernel_of(variant).run(
         *with_descriptors(launch, samples),
         *launch.integers,
@@ -64,6 +69,7 @@ def _compiled(launch: Launch, stages: int) -> Any:
         enable_fp_fusion=False,
         # Flushing saves three instructions an exponential, but a subnormal probability counts.
         enable_reflect_ftz=LOGITS in variant.job.given,
+        **options,
     )
 
 
