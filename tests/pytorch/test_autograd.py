@@ -28,8 +28,8 @@ OF_LOGITS = {
     "kl": lambda x, y: crossent.softmax_kl_divergence(x, y, q_softcap=2.0),
     "token_stats": lambda x, y: crossent.token_stats(x, LABELS)[:3],
     "log_probs_at": lambda x, y: crossent.log_probs_at(x, IDS.clamp(min=0), base=2),
-    "padded_ids": lambda x, y: crossent.log_probs_at(
-        x, IDS, softcap=3.0, temperature=y[..., 0].exp()
+    "padded_ids": lambda x, y: tuple(
+        one.exp() for one in crossent.log_probs_at(x, IDS, softcap=3.0, temperature=y[..., 0].exp())
     ),
     "labels": lambda x, y: crossent.softmax_cross_entropy(
         x, LABELS, label_smoothing=0.1, z_loss=0.1
