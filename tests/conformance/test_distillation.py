@@ -137,12 +137,12 @@ def test_linear_top_k(layered, k, extra):
 
 
 @pytest.mark.parametrize("classes", [1024, 1500, 20_003])
-def test_the_top_k_wherever_they_lie(classes):
+def test_the_top_k_wherever_they_lie(layered, classes):
     """The largest logits move along a row, and round its end."""
     logits = normal(classes)
     logits[[0, 1, 2, classes // 2]] = 9, 8, 7, 6
     rows = np.stack([np.roll(logits, r) for r in range(-20, 20)])
-    ids, _ = crossent.linear_top_k(np.eye(40, dtype=np.float32), rows.T, 4)
+    ids, _ = layered.call(crossent.linear_top_k, np.eye(40, dtype=np.float32), rows.T, 4)
     np.testing.assert_array_equal(ids, np.argsort(-rows)[:, :4])
 
 

@@ -11,6 +11,7 @@ from crossent.arguments.recipe import Reader, Recipe
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.conversion import to_numpy
 from crossent.frameworks.engine import Engine, rows_pattern
+from crossent.kernels import picks
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Layout, Memory
 from crossent.kernels.cpu.products import CpuDevice
@@ -20,7 +21,6 @@ from crossent.kernels.linear.saved import NOTHING
 from crossent.kernels.stages import Kernel, Results
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
-_GROUP = 16
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -60,16 +60,9 @@ class NumPyArrays(Memory):
         array.ravel()[_flat_places(array, indices)] = values
 
     def largest(self, array: Array, count: int) -> Array:
+        if picks.has_many_groups(array, count):
+            return picks.largest_by_groups(self, array, count)
         rows = array.reshape(-1, array.shape[-1])
-        if (groups := rows.shape[1] // _GROUP) >= _GROUP * count:
-            # They lie in the groups with the largest peaks, or among the few that are left over.
-            whole = groups * _GROUP
-            peaks = rows[:, :whole].reshape(-1, _GROUP, groups).max(axis=1)
-            best = self.largest(peaks, count)
-            left = np.tile(np.arange(whole, rows.shape[1]), (len(rows), 1))
-            places = np.hstack([*(best + start for start in range(0, whole, groups)), left])
-            found = self.pick(places, self.largest(self.pick(rows, places), count))
-            return found.reshape(*array.shape[:-1], count)
         found, step = np.empty((len(rows), count), np.int64), 1 + 2**18 // rows.shape[1]
         for start in range(0, len(rows), step):  # A partition has an index for every element.
             found[start : start + step] = np.argpartition(rows[start : start + step], -count)[

@@ -10,6 +10,7 @@ from crossent.formulas.picks import PICKED, TOP_IDS
 from crossent.kernels.stages import Results
 
 _TABLE_ENTRIES = 1 << 22
+_GROUP = 16
 _MOST_COMPARED = 32
 """Ids a row. Comparing each with each takes no more memory than sorting, which is slow on a GPU."""
 
@@ -87,6 +88,25 @@ def split(
 def largest(arrays: Arrays, logits: Array, count: int) -> Results:
     index = arrays.largest(logits, min(count, logits.shape[-1]))
     return {PICKED: arrays.pick(logits, index), TOP_IDS: index}
+
+
+def has_many_groups(array: Array, count: int) -> bool:
+    return bool(array.shape[-1] >= _GROUP * _GROUP * count)
+
+
+def largest_by_groups(arrays: Arrays, array: Array, count: int) -> Array:
+    """`Arrays.largest` for a CPU, where a maximum is many times as fast as a selection.
+
+    The largest values lie in the groups with the largest peaks, or among the few left over.
+    """
+    xp, (*rows, classes) = arrays.xp, array.shape
+    groups, left_over = divmod(classes, _GROUP)
+    whole, indices = groups * _GROUP, arrays.class_indices(array)
+    peaks = xp.max(xp.reshape(array[..., :whole], (*rows, _GROUP, groups)), axis=-2)
+    members = arrays.largest(peaks, count)[..., None] + indices[:whole:groups]
+    parts = [xp.reshape(members, (*rows, _GROUP * count))]
+    places = xp.concat([*parts, xp.broadcast_to(indices[whole:], (*rows, left_over))], axis=-1)
+    return arrays.pick(places, arrays.largest(arrays.pick(array, places), count))
 
 
 def take(

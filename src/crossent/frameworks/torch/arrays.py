@@ -14,6 +14,7 @@ from crossent.arrays import Host
 from crossent.formulas.operands import Array
 from crossent.frameworks.conversion import leaf_types, not_dense, to_numpy, unwrapped
 from crossent.frameworks.torch import modes
+from crossent.kernels import picks
 from crossent.kernels.cpu import pages
 from crossent.kernels.cpu.memory import Layout, Memory
 
@@ -90,6 +91,8 @@ class _Arrays(Memory):
         array.scatter_(-1, indices, values.expand_as(indices))
 
     def largest(self, array: Array, count: int) -> Array:
+        if _is_at_hand(array) and picks.has_many_groups(array, count):
+            return picks.largest_by_groups(self, array, count)
         return array.topk(count).indices
 
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
