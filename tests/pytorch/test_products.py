@@ -13,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 import crossent
 import crossent.torch
 import reference
-from backends.on_torch import choosing
+from backends.on_torch import choosing, multiplying
 from crossent.frameworks.numpy import CPU
 from crossent.frameworks.torch.products import CpuTensorDevice, TensorDevice
 from crossent.kernels.cpu import products
 from crossent.kernels.linear import saved
+from crossent.kernels.linear.products import Products
 
 ONE_MORE_ROUNDING = 2**0.5
 """A plain layer's gradient is rounded at least once, and independent errors add in quadrature."""
@@ -123,6 +124,21 @@ def test_bfloat16_beside_plain_pytorch(route, job, workspace, factor, autocast):
         assert (found <= 1.02 * theirs + 1e-7).all()
     else:
         assert (found <= ONE_MORE_ROUNDING * theirs + 1e-7).all()
+
+
+@pytest.mark.parametrize(("rows", "heights"), [(160, {80}), (256, {32})])
+def test_tiles_borrow_the_room_of_a_float32_sum(rows, heights):
+    """That sum is as large as 96 rows of logits, and the default workspace here holds 20."""
+    layer, labels = make_layer(torch.bfloat16, rows)
+    _, plain = lines("loss", "one tile")
+    with (
+        multiplying("bfloat16"),
+        mock.patch.multiple(CpuTensorDevice, default_workspace=220_000, fewest_rows=8),
+        mock.patch.object(Products, "logits", autospec=True, side_effect=Products.logits) as spy,
+    ):
+        found, theirs = (errors(f, plain, layer, labels) for f in lines("loss", "one tile"))
+    assert {len(call.args[2]) for call in spy.call_args_list} == heights
+    assert (found <= ONE_MORE_ROUNDING * theirs + 1e-7).all()
 
 
 @pytest.mark.parametrize("job", ["loss", "token_stats", "log_probs_at"])

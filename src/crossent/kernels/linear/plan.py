@@ -63,6 +63,8 @@ class LinearPlan:
     """Up to so many rows, all the logits are made at once."""
     tile_rows: int
     """The most whole rows in one of several tiles."""
+    tall_rows: int
+    """The same, where that spares a float32 sum."""
     unsummed_tiles: int
     """Over so many tiles of rows, products give a weight's gradient with no float32 sum."""
 
@@ -127,7 +129,15 @@ def plan_layer(
 
     # Tiles of whole rows add to a float32 sum of each weight's whole gradient.
     has_sums = has_room_for_weights or factor_size == sum_size or not costs.tile_class
-    tile_rows = costs.whole_rows(classes, workspace, 32 * classes // BLOCK * fuses) * has_sums
+    # Short tiles are slow in 16 bits. By default they may take the room of a weight's gradient
+    # until its sum is rounded, or that of the sum where two tiles need none.
+    may_borrow = device.is_host and logit_type != sum_type and settings.workspace is None
+    sum_bytes = classes * costs.tile_class * may_borrow
+    statistics = 32 * classes // BLOCK * fuses  # Up to eight float32 ones a block.
+    tile_rows, tall_rows = (
+        costs.whole_rows(classes, max(workspace, room), statistics) * has_sums
+        for room in (sum_bytes // 2, sum_bytes)
+    )
 
     all_classes, scales = settings.shard.all_classes, factor_type == device.arrays.xp.float16
     small_work = device.small_work * (_FUSED_WORK if fuses else 1)
@@ -174,6 +184,7 @@ def plan_layer(
         small_rows=small_rows,
         one_tile_rows=one_tile_rows,
         tile_rows=tile_rows,
+        tall_rows=tall_rows,
         # A second rounded product adds to the first for less error than a float32 sum of both has.
         unsummed_tiles=0 if scales else 2 if logit_type != sum_type else 1,
     )

@@ -57,7 +57,7 @@ class Strategies:
         if plan.logit_type == plan.sum_type or any(inputs[p].dtype == float16 for p in plan.by):
             return 0
         has_tiles = plan.tile_rows >= plan.device.fewest_rows
-        return max(plan.one_tile_rows, plan.unsummed_tiles * plan.tile_rows * has_tiles)
+        return max(plan.one_tile_rows, plan.unsummed_tiles * plan.tall_rows * has_tiles)
 
     def for_rows(self, rows: int) -> Strategy:
         plan = self.plan

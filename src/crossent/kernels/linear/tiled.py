@@ -80,11 +80,12 @@ class Tiled:
         return self.aligned(plan_tiles(self.tiles.rows.count, plan.classes, costs, plan.workspace))
 
     def _whole_rows(self) -> Tiling:
-        plan = self.plan
+        plan, count = self.plan, self.tiles.rows.count
+        height, tiles = even(count, plan.tile_rows), plan.unsummed_tiles
+        if tiles * height < count <= tiles * plan.tall_rows and not plan.settings.unrounded:
+            height = -(-count // tiles)
         block = plan.costs.block(plan.classes, plan.workspace)
-        return self.aligned(
-            Tiling(even(self.tiles.rows.count, plan.tile_rows), plan.classes, block)
-        )
+        return self.aligned(Tiling(height, plan.classes, block))
 
     def aligned(self, tiling: Tiling) -> Tiling:
         return tiling.aligned_down(self.device.alignment)
