@@ -23,7 +23,7 @@ CROSSENT = [sys.executable, "-m", "crossent"]
 
 # The labels are integers, which is scikit-learn's fastest case by far.
 MAKE_PREDICTIONS = """
-import sys, duckdb, numpy as np, pandas as pd
+import sys, numpy as np, pandas as pd, pyarrow as pa, pyarrow.csv
 path, rows = sys.argv[1], int(sys.argv[2])
 random = np.random.default_rng(0)
 logits = random.standard_normal((10, rows))
@@ -31,7 +31,7 @@ p = np.exp(1.5 * logits)
 frame = pd.DataFrame((p / p.sum(axis=0)).T).add_prefix("p")
 frame.insert(0, "label", (logits + random.gumbel(size=logits.shape)).argmax(axis=0))
 if path.endswith(".csv"):
-    duckdb.from_df(frame).write_csv(path)
+    pyarrow.csv.write_csv(pa.table(frame), path)
 else:
     frame.to_parquet(path)
 """

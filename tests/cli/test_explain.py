@@ -56,4 +56,4 @@ def test_mistakes(crossent, arguments, message):
 def test_start_loads_nothing_heavy():
     program = "import sys, crossent.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"duckdb", "llvmlite", "matplotlib", "pandas", "torch"} & set(loaded)
+    assert not {"llvmlite", "matplotlib", "pandas", "pyarrow", "torch"} & set(loaded)

@@ -173,5 +173,5 @@ print("torch._dynamo" in sys.modules)"""
 
 
 def test_import_is_light():
-    heavy = "{'llvmlite', 'torch', 'jax', 'tensorflow', 'keras', 'triton', 'duckdb', 'typer'}"
+    heavy = "{'llvmlite', 'torch', 'jax', 'tensorflow', 'keras', 'triton', 'pyarrow', 'typer'}"
     assert run(f"import crossent; print(*{heavy} & set(sys.modules))") == []

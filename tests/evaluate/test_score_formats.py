@@ -15,6 +15,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 from crossent.evaluate import score
+from crossent.evaluate.tables import chunks
 
 CLEAN = "label,dog,cat,fox\ncat,0.2,0.7,0.1\ndog,0.5,0.25,0.25\nfox,0.1,0.6,0.3\ndog,0.8,0.1,0.1\n"
 HEADER, *ROWS = CLEAN.splitlines()
@@ -198,6 +199,11 @@ def test_pickles_are_never_loaded(tmp_path):
         ("p.jsonl", '{"y": 0, "p": [0.5, 0.5]}\n{"y": 0}\n', "row 2: 'p' is empty"),
         ("p.jsonl", '{"y": 0, "p": [0.5, 0.5]}\n{"y": 0, "p\n', "cannot be read.*JSON"),
         ("p.jsonl", '{"y": 0, "p": 0.5}\n{"y": 0, "p": 0.5,}\n', "p.jsonl.*cannot be read"),
+        ("p.jsonl", 'null\n{"y": 0, "p": 0.5}\n', "row 1: .* is empty"),
+        ("p.jsonl", '{"y": 0, "p": 0.5}\nnull\n', "row 2: .* is empty"),
+        ("p.json", '[{"y": 0, "p": 0.5} {"y": 0, "p": 0.5}]', "cannot be read: Expecting ','"),
+        ("p.json", '[{"y": 0, "p": 0.5}, {"y": 0, "p": 0.5}', "cannot be read"),
+        ("p.json", '[{"y": 0, "p": 0.5}] [', "cannot be read: Extra data"),
         ("p.parquet", "PAR1 and no more", "cannot be read"),
         ("p.npy", "", "cannot be read"),
         ("p.xlsx", "", "cannot be read"),
@@ -210,7 +216,7 @@ def test_damaged_files(tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
-def test_names_stay_text_in_queries(tmp_path, suffix):
+def test_names_stay_text(tmp_path, suffix):
     classes = ["it's", 'a"); DROP TABLE x; --', "{c0}\\ $1 ?"]
     frame = pd.DataFrame(P, columns=classes).assign(label=[classes[i] for i in INDICES])
     folder = tmp_path / "label=fox"
@@ -225,7 +231,7 @@ def test_names_stay_text_in_queries(tmp_path, suffix):
 
 
 def test_long_sorted_file_with_late_trouble(tmp_path):
-    """Many batches, classes that the first rows lack, and a line that DuckDB refuses far down."""
+    """Many batches, classes that the first rows lack, and a line that Arrow refuses far down."""
     random = np.random.default_rng(0)
     p = random.dirichlet(np.ones(3), 400_000)
     labels = np.sort(random.integers(0, 3, len(p)))
@@ -236,6 +242,59 @@ def test_long_sorted_file_with_late_trouble(tmp_path):
     assert result.rows == len(p)
     assert result.cross_entropy == pytest.approx(log_loss(labels, p), rel=1e-12)
     assert result.worst[0].row == 1 + p[np.arange(len(p)), labels].argmin()
+
+
+def odd_row(random, label, p, note):
+    """A row in one of the ways that take a chunk to a slower reader."""
+    return random.choice(
+        [
+            f"\n \n,,\n{label},{p},{note}",
+            f'{label},"{str(p).replace(".", ",")}",{note}',
+            f'{label}, "{p}", "{note}"',
+            f"{label},{p},{note},",
+            f'{label},{p},"{note}\n"',
+        ],
+        p=[0.24] * 4 + [0.04],
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_every_csv_reader_gives_the_same_rows(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(chunks, "_SMALLEST_CHUNK", 1)
+    monkeypatch.setattr(chunks, "_LARGEST_CHUNK", 700)
+    random = np.random.default_rng(seed)
+    p = random.random(1500)
+    labels, notes = (random.random(1500) < p).astype(int), random.choice(["x", "\xe9"], 1500)
+    rows = [
+        odd_row(random, *row) if random.random() < 0.02 else "{},{},{}".format(*row)
+        for row in zip(labels, p, notes, strict=True)
+    ]
+    text = "\ufeff" * (seed % 2) + lines("T\xeftle", "", "label,prob,note", *rows)
+    (tmp_path / "p.csv").write_text(text, "utf-8", newline=["\n", "\r\n", "\r"][seed % 3])
+    result = score(tmp_path / "p.csv", by="note")
+    assert result.cross_entropy == pytest.approx(log_loss(labels, p), rel=1e-12)
+    assert [group.rows for group in result.groups] == [sum(notes == "x"), sum(notes != "x")]
+    assert result.worst[0].row == 1 + abs(labels - p).argmax()
+
+
+def test_json_values_that_change_their_type_far_down(tmp_path):
+    rows = [{"label": 1, "prob": 0.25, "fold": 1}] * 3000
+    rows += [{"label": "0", "prob": "0.25", "fold": "late"}, {"label": True, "prob": 1, "fold": 1}]
+    expected = pytest.approx(-(3000 * math.log(0.25) + math.log(0.75)) / 3002)
+    layouts = [lines(*(json.dumps(row, indent=indent) for row in rows)) for indent in (None, 1)]
+    for text in *layouts, json.dumps(rows, indent=1):
+        (tmp_path / "p.json").write_text(text)
+        result = score(tmp_path / "p.json", by="fold")
+        assert (result.cross_entropy, [g.rows for g in result.groups]) == (expected, [3001, 1])
+
+
+def test_long_cells_leave_the_limit_of_the_csv_module_alone(tmp_path):
+    (tmp_path / "p.csv").write_text(lines(HEADER + ",t", *(f"{r},{'x' * 2**18}" for r in ROWS)))
+    program = """import csv
+from crossent.evaluate import score
+print(score("p.csv").rows, csv.field_size_limit())"""
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)
+    assert output.split() == [b"4", b"131072"]
 
 
 def test_needs_no_optional_package(tmp_path):

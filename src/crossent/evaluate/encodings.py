@@ -4,6 +4,7 @@ import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from crossent.evaluate.questions import Question, choice
 
@@ -16,6 +17,12 @@ def reading_codec(encoding: str) -> str:
         raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from None
     name = codecs.lookup(encoding).name
     return "utf-8-sig" if name == "utf-8" else name
+
+
+def has_mark(path: Path) -> bool:
+    """Whether a file starts with the byte-order mark of UTF-8."""
+    with path.open("rb") as file:
+        return file.read(3) == codecs.BOM_UTF8
 
 
 @contextmanager

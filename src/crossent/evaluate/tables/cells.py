@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -66,12 +67,25 @@ def encode(cells: pa.Array) -> tuple[list[str], Integers]:
 
 def as_numbers(cells: pa.Array) -> Floats:
     """One number a cell, without a copy where the cells are floats."""
-    if cells.type not in (pa.float32(), pa.float64()):
-        try:
-            cells = cells.cast(pa.float64(), safe=False)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            return np.array([number_in(text_of(cell)) for cell in cells.to_pylist()])
-    return _view(cells.fill_null(math.nan) if cells.null_count else cells)
+    if cells.type in (pa.float32(), pa.float64()):
+        return _view(cells.fill_null(math.nan) if cells.null_count else cells)
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        cells[:8].cast(pa.float64(), safe=False)  # A long cast takes long to fail.
+        return as_numbers(cells.cast(pa.float64(), safe=False))
+    if is_text(cells.type):
+        with suppress(pa.ArrowInvalid):
+            return _spreadsheet_numbers(cells)
+    return np.array([number_in(text_of(cell)) for cell in cells.to_pylist()])
+
+
+def _spreadsheet_numbers(cells: pa.Array) -> Floats:
+    """What `number_in` does, at once for cells that are all numbers or empty."""
+    cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), ",", ".")
+    cells = pc.replace_substring(cells, "%", "e-2")
+    sizes, numbers = pc.binary_length(cells), np.full(len(cells), np.nan)
+    filled = cells.filter(sizes.cast(pa.bool_()))
+    numbers[as_numbers(sizes) > 0] = _view(filled.cast(pa.float64()))
+    return numbers
 
 
 def _view(cells: pa.Array) -> NDArray[Any]:

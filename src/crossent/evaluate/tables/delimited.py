@@ -1,42 +1,53 @@
 """CSV and its kin.
 
-DuckDB is fast, but once it allows ragged rows it drops those after an open quote without a word.
-So it gets the UTF-8 files that have a row a line, and Python's strict reader gets the others.
+Arrow's reader is fast, but it takes only regular rows, and does not report a quote that is left
+open. So it gets the chunks of UTF-8 files that have a row a line. Python's reader gets the rest.
 """
 
-import csv
+import importlib.util
+import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
-from crossent.evaluate.encodings import decoding, reading_codec
-from crossent.evaluate.tables.cells import encode
-from crossent.evaluate.tables.grid import first_of, grid_table, too_many_cells, usual_width
-from crossent.evaluate.tables.sql import file_literal, literal, query
+from crossent.evaluate.encodings import decoding, has_mark, reading_codec
+from crossent.evaluate.tables.chunks import parse_ahead, read_chunks
+from crossent.evaluate.tables.grid import first_of, grid_table, row_batches, usual_width
 from crossent.evaluate.tables.table import Batch, Table
 
-# The default of 128 KiB is less than a document or a list of logits can take.
-_LONGEST_LINE = 2**24
-csv.field_size_limit(max(_LONGEST_LINE, csv.field_size_limit()))
 _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\r\n'))
+
+
+def _own_csv_module() -> ModuleType:
+    """A second instance of the module behind `csv`, so that its limit on cells is ours alone.
+
+    The default of 128 KiB is less than a document or a list of logits can take.
+    """
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(2**24)
+    return module
+
+
+_csv = _own_csv_module()
 
 
 def open_delimited(path: Path, name: str, encoding: str, lines: list[str]) -> Table:
     """The table in a text file that begins with `lines`."""
-    separator, codec = _separator(lines), reading_codec(encoding)
-
-    def rows() -> Iterator[list[str]]:
-        with decoding(name, encoding), path.open(encoding=codec, newline="") as file:
-            yield from _rows(file, separator, name)
-
-    is_plain = codec == "utf-8-sig" and separator != " " and _has_a_row_a_line(path)
-    expected = path.stat().st_size * len(lines) // max(sum(map(len, lines)), 1)
-    scan = _Scanner(path, name, separator, lines) if is_plain else None
-    return grid_table(name, rows, expected, scan)
+    file = _File(path, name, encoding, _separator(lines), lines)
+    return grid_table(name, file.rows, path.stat().st_size // file.bytes_a_line, file.scan)
 
 
 def _separator(lines: list[str]) -> str:
@@ -53,91 +64,124 @@ def _separator(lines: list[str]) -> str:
     return " " if has_scores and usual_width(first_of(_rows(lines, " "))) > 1 else ","
 
 
-def _rows(lines: Iterable[str], separator: str, name: str | None = None) -> Iterator[list[str]]:
-    """The rows that are not empty. Quotes are checked if the file's `name` is given."""
+def _rows(
+    lines: Iterable[str], separator: str, name: str | None = None, is_one_column: bool = False
+) -> Iterator[list[str]]:
+    """The rows that are not empty. Quotes are checked if the file's `name` is given.
+
+    In a table of one column, a line with only `""` is an empty cell and so a row.
+    """
     if separator == " ":
         lines = (line.strip().removeprefix("# ") for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=bool(name))
+    reader = _csv.reader(
+        lines, delimiter=separator, skipinitialspace=not is_one_column, strict=bool(name)
+    )
     line = 0
     try:
         for row in reader:
             line = reader.line_num
-            if any(map(str.strip, row)):
+            if any(map(str.strip, row)) or (is_one_column and row == [""]):
                 yield row
-    except csv.Error as error:
+    except _csv.Error as error:
         cause = f"a quote is not closed rightly ({error})"
         raise ValueError(f"{name or 'the file'}, line {line + 1}: {cause}") from None
 
 
-def _has_a_row_a_line(path: Path) -> bool:
-    """Whether every line closes the quotes that it opens."""
-    with path.open("rb") as file:
-        while chunk := file.read(2**18):
-            if b'"' in chunk:
-                marks = (chunk + file.readline()).translate(None, _NEITHER_QUOTE_NOR_LINE_END)
-                if b'"' in marks.replace(b'""', b""):
-                    return False
-    return True
-
-
 @dataclass(frozen=True)
-class _Scanner:
-    """Reads with DuckDB, which is told every type and guesses none."""
+class _File:
+    """A delimited file, which begins with `lines`."""
 
     path: Path
     name: str
+    encoding: str
     separator: str
     lines: list[str]
 
-    def __call__(
-        self, width: int, skip: int, places: Mapping[int, bool], size: int
-    ) -> Iterator[Batch]:
-        start = 0
-        for batch in self._batches(width, skip, places, size):
-            *columns, extra = batch.columns
-            if extra.null_count < len(extra) and any((found := encode(extra))[0]):
-                first = next(row for row, index in enumerate(found[1]) if found[0][index])
-                raise too_many_cells(self.name, start + first, width)
-            start += len(batch)
-            yield dict(zip(places, columns, strict=True))
+    @property
+    def bytes_a_line(self) -> int:
+        return max(sum(map(len, self.lines)) // len(self.lines), 1)
 
-    def _batches(
-        self, width: int, skip: int, places: Mapping[int, bool], size: int
-    ) -> Iterator[pa.RecordBatch]:
-        """The columns at `places`, and one more that catches long rows."""
-        numeric = [f"c{place}" for place, is_numeric in places.items() if is_numeric]
-        selected = [f"c{place}" for place in (*places, width)]
-        types = {f"c{place}": "VARCHAR" for place in range(width + 1)}
-        # Parsing in place is a third faster. It lasts until a cell is no plain number.
-        if numeric and len(list(_rows(self.lines[:skip], self.separator))) == skip:
-            source = self._source(types | dict.fromkeys(numeric, "DOUBLE"), skip)
-            with suppress(ValueError):
-                for batch in query(self.name, f"SELECT {', '.join(selected)} FROM {source}", size):
-                    if any(batch[column].null_count for column in numeric):
-                        break
-                    skip += len(batch)
-                    yield batch
+    def rows(self, is_one_column: bool = False) -> Iterator[list[str]]:
+        codec = reading_codec(self.encoding)
+        with decoding(self.name, self.encoding), self.path.open(encoding=codec, newline="") as file:
+            yield from _rows(file, self.separator, self.name, is_one_column)
+
+    def scan(self, width: int, skip: int, places: Mapping[int, bool], size: int) -> Iterator[Batch]:
+        """Read chunks while each has a row a line, and the rest of the file row by row."""
+        done = 0
+        if reading_codec(self.encoding) == "utf-8-sig" and self.separator != " ":
+            chunks = read_chunks(self.path, size * self.bytes_a_line, self._offset_after(skip))
+            for parsed in parse_ahead(partial(self._parse, width, places), chunks):
+                if parsed is None:
+                    break
+                if isinstance(parsed, list):
+                    yield from row_batches(self.name, parsed, done, width, places, size)
                 else:
-                    return
-        cells = ", ".join(_number(column) if column in numeric else column for column in selected)
-        is_filled = f"""CASE WHEN c0 >= '!' AND c0 < '~' THEN true
-            ELSE regexp_matches(concat({", ".join(types)}), '[^\\s\\pZ]') END"""
-        sql = f"SELECT {cells} FROM {self._source(types, 0)} WHERE {is_filled}"
-        for batch in query(self.name, sql, size):
-            yield batch.slice(min(skip, len(batch)))
-            skip = max(skip - len(batch), 0)
+                    for batch in parsed.to_batches(size):
+                        yield {place: batch[str(place)] for place in places}
+                done += len(parsed)
+            else:
+                return
+        rest = itertools.islice(self.rows(width == 1), skip + done, None)
+        yield from row_batches(self.name, rest, done, width, places, size)
 
-    def _source(self, types: dict[str, str], skip: int) -> str:
-        return f"""read_csv({file_literal(self.path)}, columns = {types}, skip = {skip},
-            auto_detect = false, header = false, delim = {literal(self.separator)}, quote = '"',
-            escape = '"', strict_mode = false, null_padding = true, hive_partitioning = false,
-            max_line_size = {_LONGEST_LINE}, buffer_size = {_LONGEST_LINE}, compression = 'none')"""
+    def _offset_after(self, rows: int) -> int:
+        """The byte at which the file goes on after its first `rows` rows."""
+        unread = iter(self.lines)
+        list(itertools.islice(_rows(unread, self.separator), rows))
+        skipped = self.lines[: len(self.lines) - len(list(unread))]
+        return len("".join(skipped).encode("utf-8-sig" if has_mark(self.path) else "utf-8"))
+
+    def _parse(
+        self, width: int, places: Mapping[int, bool], chunk: bytes
+    ) -> pa.Table | list[list[str]] | None:
+        """A chunk's rows, in the fastest way that takes them. `None` if a row may span lines."""
+        has_quotes = b'"' in chunk
+        if has_quotes and _has_open_quote(chunk):
+            return None
+        # Arrow would keep the quotes of a cell that has blanks before them.
+        if not (has_quotes and re.search(re.escape(self.separator).encode() + b' +"', chunk)):
+            if any(places.values()):  # An empty row has no number, so it fails here.
+                with suppress(pa.ArrowInvalid):
+                    return self._columns(chunk, width, places)
+            with suppress(pa.ArrowInvalid):
+                texts = self._columns(chunk, width, dict.fromkeys(range(width), False))
+                return _without_empty_rows(texts)
+        try:
+            lines = io.StringIO(chunk.decode(), newline="")
+            return list(_rows(lines, self.separator, self.name, width == 1))
+        except ValueError:
+            return None  # The reader of the whole file reports this with its line.
+
+    def _columns(self, chunk: bytes, width: int, places: Mapping[int, bool]) -> pa.Table:
+        """The columns at `places`. Arrow is told every type, and guesses none."""
+        types = {str(p): pa.float64() if numeric else pa.string() for p, numeric in places.items()}
+        return arrow_csv.read_csv(
+            pa.BufferReader(chunk),
+            arrow_csv.ReadOptions(
+                column_names=list(map(str, range(width))), use_threads=False, block_size=len(chunk)
+            ),
+            arrow_csv.ParseOptions(delimiter=self.separator),
+            arrow_csv.ConvertOptions(
+                column_types=types, include_columns=list(types), null_values=[]
+            ),
+        )
 
 
-def _number(text: str) -> str:
-    """`cells.number_in` as SQL, which DuckDB's threads run as they read."""
-    plain = f"translate({text}, ',\N{MINUS SIGN}\N{NO-BREAK SPACE}', '.- ')"
-    plain = rf"regexp_replace({plain}, '\s*%\s*$', 'e-2')"
-    # COALESCE is lazy, so ordinary numbers cost one cast. That holds only while `plain` stands
-    # once in it: DuckDB computes a repeated expression for every row, 10 times slower.
-    return f"coalesce(TRY_CAST({text} AS DOUBLE), TRY_CAST({plain} AS DOUBLE))"
+def _has_open_quote(chunk: bytes) -> bool:
+    """Whether some line does not close the quotes that it opens."""
+    marks = chunk.translate(None, _NEITHER_QUOTE_NOR_LINE_END)
+    return b'"' in marks.replace(b'""', b"")
+
+
+def _without_empty_rows(texts: pa.Table) -> pa.Table:
+    """Leave out the rows that `_rows` does."""
+    if texts.num_columns == 1:
+        return texts.filter(pc.invert(pc.utf8_is_space(texts[0])))
+    is_filled = None
+    for cells in texts.columns:
+        has_text = pc.utf8_length(pc.utf8_trim_whitespace(cells)).cast(pa.bool_())
+        is_filled = has_text if is_filled is None else pc.or_(is_filled, has_text)
+        if pc.all(is_filled).as_py():
+            return texts
+    return texts.filter(is_filled)

@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from crossent.evaluate.encodings import decoding, reading_codec
+from crossent.evaluate.encodings import decoding, has_mark, reading_codec
 from crossent.evaluate.questions import Question, choice
 from crossent.evaluate.tables import formats
 from crossent.evaluate.tables.arrays import (
@@ -153,11 +153,6 @@ class Files:
             is_json = re.match(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\[', head)
             if not (is_json or (head and re.search(r"\.(nd)?jsonl?$", name.lower()))):
                 return delimited.open_delimited(path, name, self._encoding, lines)
-            if codec != "utf-8-sig" or _has_mark(path):
+            if codec != "utf-8-sig" or has_mark(path):
                 path = self._copy(path.open(encoding=codec), "w", encoding="utf-8")
             return records.open_json(path, name)
-
-
-def _has_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(3) == b"\xef\xbb\xbf"

@@ -69,22 +69,31 @@ def grid_table(name: str, rows: Rows, expected: int | None, scan: GridScan | Non
     return found
 
 
-def too_many_cells(name: str, row: int, width: int) -> ValueError:
-    return ValueError(f"{name}, row {row + 1}: it has more cells than the {width} columns")
+def row_batches(
+    name: str,
+    rows: Iterable[list[str]],
+    start: int,
+    width: int,
+    places: Mapping[int, bool],
+    size: int,
+) -> Iterator[Batch]:
+    """Rows of text as batches of columns. The first one is the table's row `start`."""
+    data = enumerate(rows, start)
+    while batch := list(itertools.islice(data, min(size, 2**17 // width + 1))):
+        for index, row in batch:
+            if len(row) > width and any(map(str.strip, row[width:])):
+                problem = f"it has more cells than the {width} columns"
+                raise ValueError(f"{name}, row {index + 1}: {problem}")
+        yield {
+            place: pa.array([row[place] if place < len(row) else "" for _, row in batch])
+            for place in places
+        }
 
 
 def _scan(
     name: str, rows: Rows, width: int, skip: int, places: Mapping[int, bool], size: int
 ) -> Iterator[Batch]:
-    data = enumerate(itertools.islice(rows(), skip, None))
-    while batch := list(itertools.islice(data, min(size, 2**17 // width + 1))):
-        for index, row in batch:
-            if len(row) > width and any(map(str.strip, row[width:])):
-                raise too_many_cells(name, index, width)
-        yield {
-            place: pa.array([row[place] if place < len(row) else "" for _, row in batch])
-            for place in places
-        }
+    return row_batches(name, itertools.islice(rows(), skip, None), 0, width, places, size)
 
 
 def _is_title(row: list[str], below: list[str], data: list[str]) -> bool:

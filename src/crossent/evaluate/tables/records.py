@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -11,33 +13,80 @@ import pyarrow as pa
 
 from crossent.evaluate.tables.arrays import arrow_table
 from crossent.evaluate.tables.cells import text_of
+from crossent.evaluate.tables.chunks import read_chunks
+from crossent.evaluate.tables.json_lines import DECODER, lines_table
 from crossent.evaluate.tables.names import is_label, is_score
-from crossent.evaluate.tables.sql import file_literal, literal, query
-from crossent.evaluate.tables.table import HEAD_ROWS, Batch, Table, damage_named
+from crossent.evaluate.tables.table import Table, damage_named
+
+_VALUE_START = re.compile(r"\S")
+_NEXT_LINE = re.compile(r"[ \t]*\n\s*\S")
+_ARRAY_MARK = re.compile(r"\s*([,\]]?)\s*")
 
 
 def open_json(path: Path, name: str) -> Any:
     """The records in a UTF-8 file, or the named columns of its one object."""
-    with path.open(encoding="utf-8") as file, damage_named(name, RecursionError):
-        text = file.read(2**24).lstrip()
-        try:
-            first, end = json.JSONDecoder().raw_decode(text)
-        except json.JSONDecodeError:
-            first, end = None, len(text)  # longer, or damaged, which its reader reports
-        if text[end:].strip():
-            layout = "unstructured" if "\n" in text[:end] or text[end] not in "\r\n" else "nd"
-            return _records(path, name, layout)
-        if isinstance(first, list) and _are_mixed_rows(first):  # pandas' "values"
-            columns = [pa.array(map(text_of, cells)) for cells in zip(*first, strict=True)]
-            return arrow_table(name, pa.table(columns, [""] * len(columns)))
-        if text.startswith("["):
-            return _records(path, name, "array")
-        with damage_named(f"{name}, as JSON,", json.JSONDecodeError):
-            document = json.loads(text + file.read())
+    with (
+        path.open(encoding="utf-8") as file,
+        damage_named(f"{name}, as JSON,", json.JSONDecodeError, RecursionError),
+    ):
+        text = file.read(2**24)
+        if _has_a_value_a_line(text.lstrip()):
+            return lines_table(name, partial(read_chunks, path), path.stat().st_size)
+        text = (text + file.read()).strip()
+        if re.match(r"\[\s*\{", text):
+            return _records(name, _items(text))
+        document, source = next(_values(text), (None, ""))
+        if len(source) < len(text):
+            return _records(name, (source for _, source in _values(text)))
+    if isinstance(document, list):
+        if not _are_mixed_rows(document):
+            return _records(name, _items(text))
+        columns = [pa.array(map(text_of, cells)) for cells in zip(*document, strict=True)]
+        return arrow_table(name, pa.table(columns, [""] * len(columns)))  # pandas' "values"
     if not isinstance(document, dict) or not document:
         raise ValueError(f"{name} has no columns")
     is_lines = bool(re.search(r"\.(jsonl|ndjson)\b", name.lower()))
-    return _columns(document, name, is_lines) or _records(path, name, "unstructured")
+    return _columns(document, name, is_lines) or _records(name, iter([source]))
+
+
+def _has_a_value_a_line(text: str) -> bool:
+    """Whether the first value takes one line, and more follow."""
+    with suppress(json.JSONDecodeError):  # It may be longer than this start of the file.
+        end = DECODER.raw_decode(text)[1]
+        return "\n" not in text[:end] and bool(_NEXT_LINE.match(text, end))
+    return False
+
+
+def _values(text: str) -> Iterator[tuple[Any, str]]:
+    """Each of the values that follow one another in a text, with its source."""
+    end = 0
+    while found := _VALUE_START.search(text, end):
+        value, end = DECODER.raw_decode(text, found.start())
+        yield value, text[found.start() : end]
+
+
+def _items(array: str) -> Iterator[str]:
+    """The source of each item of an array, without holding them all as Python objects."""
+    mark = _ARRAY_MARK.match(array, 1)
+    while mark and mark[1] != "]":
+        end = DECODER.raw_decode(array, mark.end())[1]
+        yield array[mark.end() : end]
+        if not (mark := _ARRAY_MARK.match(array, end)) or not mark[1]:
+            raise json.JSONDecodeError("Expecting ',' delimiter", array, end)
+    if mark and mark.end() < len(array):
+        raise json.JSONDecodeError("Extra data", array, mark.end())
+
+
+def _records(name: str, sources: Iterator[str]) -> Table:
+    """Records that are laid out in any other way, held in memory as JSON Lines."""
+    lines = [source.replace("\n", " ").encode() for source in sources]
+    size = sum(map(len, lines))
+
+    def chunks(wanted_bytes: int) -> Iterator[bytes]:
+        step = wanted_bytes * len(lines) // max(size, 1) + 1
+        return (b"\n".join(lines[start : start + step]) for start in range(0, len(lines), step))
+
+    return lines_table(name, chunks, size)
 
 
 def _are_mixed_rows(rows: list[Any]) -> bool:
@@ -46,37 +95,6 @@ def _are_mixed_rows(rows: list[Any]) -> bool:
         return False
     kinds = [set(map(type, cells)) for cells in zip(*rows, strict=True)]
     return {bool(found & {float, list}) for found in kinds} == {False, True}
-
-
-def _records(path: Path, name: str, layout: str) -> Table:
-    source = f"""read_json_objects({file_literal(path)}, format = '{layout}',
-        compression = 'uncompressed', hive_partitioning = false)"""
-    [first] = query(name, f"SELECT json FROM {source} LIMIT {HEAD_ROWS}", HEAD_ROWS)
-    texts = first[0].to_pylist()
-    with damage_named(f"{name}, as JSON,", json.JSONDecodeError):
-        types = _types([json.loads(text or "null", strict=False) for text in texts])
-    members = types if isinstance(types, dict) else {"": types}
-
-    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
-        wanted = {key: members[key] for key in map(list(members).__getitem__, places)}
-        shape = literal(json.dumps(wanted if members is types else types))
-        for batch in query(name, f"SELECT json_transform(json, {shape}) FROM {source}", rows):
-            columns = batch[0].flatten() if members is types else batch.columns
-            yield dict(zip(places, columns, strict=True))
-
-    expected = path.stat().st_size * len(texts) // (sum(map(len, map(str, texts))) + len(texts))
-    return Table(name, list(members), scan, expected)
-
-
-def _types(values: list[Any]) -> Any:
-    """DuckDB's types for values. Whole numbers are text, as later ones may have fractions."""
-    if objects := [value for value in values if isinstance(value, dict) and value]:
-        keys = dict.fromkeys(key for value in objects for key in value)
-        return {key: _types([value.get(key) for value in objects]) for key in keys}
-    if lists := [value for value in values if isinstance(value, list)]:
-        return [_types([item for value in lists[:100] for item in value])]
-    kinds = set(map(type, values))
-    return "DOUBLE" if float in kinds and str not in kinds else "VARCHAR"
 
 
 def _columns(document: dict[str, Any], name: str, is_lines: bool) -> Any:

@@ -1,6 +1,5 @@
 """A table: its columns with their first rows, and its rows in blocks."""
 
-import csv
 import lzma
 import re
 import zipfile
@@ -29,7 +28,7 @@ Scan = Callable[[Mapping[int, bool], int], Iterator[Batch]]
 HEAD_ROWS = 1000
 _HEAD_VALUES = 100_000
 _BLOCK_VALUES = 2**19  # stays in the processor's cache between passes
-_DAMAGE = (pa.ArrowException, csv.Error, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True, eq=False)
