@@ -106,6 +106,42 @@ def test_failed_run_leaves_no_losses(crossent):
     assert os.listdir() == ["p.csv"]
 
 
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="lists the open files")
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_losses_are_closed_before_they_are_renamed(crossent, monkeypatch, name):
+    """Windows refuses to rename an open file."""
+    was_open = {}
+
+    def replace(draft, target):
+        open_files = [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+        was_open[Path(target).name] = draft.resolve() in open_files
+        os.replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    Path("p.csv").write_text(CSV)
+    assert crossent("score", "p.csv", "--losses", name).status == 0
+    assert was_open[name] is False
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "score p.csv --label a --label b",
+        "score p.csv --unit=bits --unit nats",
+        "score p.csv --header --no-header",
+        "entropy p.csv --by word --by char",
+        "explain --p 1 --p 1",
+        "lm model p.csv --context 8 --context 16",
+    ],
+)
+def test_option_given_twice(crossent, arguments):
+    assert "is given 2 times" in crossent(*arguments.split()).message()
+
+
+def test_switch_may_be_repeated(crossent):
+    assert crossent("explain", "--p", "1", "--json", "--json").json()["entropy"] == 0
+
+
 def test_second_model_is_drawn(crossent, monkeypatch):
     import matplotlib
 

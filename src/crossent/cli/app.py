@@ -14,6 +14,7 @@ import typer
 
 from crossent.cli import entropy, explain, lm, score
 from crossent.cli.errors import mistakes_as_messages
+from crossent.cli.options import Command
 
 app = typer.Typer(
     add_completion=False,
@@ -22,10 +23,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(explain.explain)
+app.command(cls=Command)(explain.explain)
 app.command(cls=score.ScoreCommand)(score.score)
-app.command()(entropy.entropy)
-app.command()(lm.lm)
+app.command(cls=Command)(entropy.entropy)
+app.command(cls=Command)(lm.lm)
 
 
 def _print_version(wanted: bool) -> None:

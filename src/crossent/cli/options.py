@@ -2,10 +2,26 @@
 
 import math
 import re
+from collections import Counter
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+
+class Command(TyperCommand):
+    """Refuses an option of one value that is given twice. Typer would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            # Repeating a plain switch loses nothing, but `--header --no-header` would.
+            is_switch = getattr(option, "is_flag", False) and not option.secondary_opts
+            if count > 1 and not (option.multiple or is_switch):
+                names = " or ".join(option.opts + option.secondary_opts)
+                raise ValueError(f"{names} is given {count} times, but takes one value")
+        return super().parse_args(ctx, args)
 
 
 class Unit(StrEnum):

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
-from crossent.cli.options import EncodingOption, JsonOption, Unit, UnitOption
+from crossent.cli.options import Command, EncodingOption, JsonOption, Unit, UnitOption
 from crossent.cli.progress import progress_bar
 from crossent.cli.render import print_json, print_note
 
@@ -20,7 +19,7 @@ class Kind(StrEnum):
     LOG_PROBABILITY = "log-probability"
 
 
-class ScoreCommand(TyperCommand):
+class ScoreCommand(Command):
     """Lets `--prob a b c` stand for `--prob a --prob b --prob c`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -31,6 +31,8 @@ class LossFile:
             raise ValueError(f"{path} is an input, which the losses would overwrite")
         self._folder = tempfile.TemporaryDirectory(dir=path.parent, prefix=".crossent-")
         self._draft = Path(self._folder.name, path.name)
+        # Given a path, Arrow's CSV writer never closes it, and Windows renames no open file.
+        self._file = self._draft.open("wb")
         self._writer: Any = None
 
     def __enter__(self) -> Self:
@@ -38,8 +40,9 @@ class LossFile:
 
     def __exit__(self, failure: object, *_: object) -> None:
         with self._folder:
-            if self._writer is not None:
-                self._writer.close()
+            with self._file:
+                if self._writer is not None:
+                    self._writer.close()
             if failure is None:
                 self._draft.replace(self._path)
 
@@ -65,7 +68,7 @@ class LossFile:
         if self._is_csv:
             table = pa.table(list(map(_defused, table.columns)), table.column_names)
         writer = csv.CSVWriter if self._is_csv else parquet.ParquetWriter
-        self._writer = self._writer or writer(self._draft, table.schema)
+        self._writer = self._writer or writer(self._file, table.schema)
         self._writer.write_table(table)
 
 
