@@ -2,6 +2,7 @@ import contextlib
 import gzip
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,7 +50,9 @@ def test_probability_zero(crossent):
     ("arguments", "message"),
     [
         ("score lost.csv", "lost.csv: No such file"),
-        ("score .", "directory"),
+        ("score p.csv p.csv", "given twice"),
+        ("score . --losses out.csv", "would be read with the other files"),
+        ("entropy p.csv --given y", "needs --column"),
         ("score p.csv --plot p.csv", "must end in"),
         ("score p.csv --plot lost/p.png", "no folder"),
         ("score p.csv --on id", "--labels FILE; or --against"),
@@ -161,6 +164,51 @@ def test_entropy_of_a_column_and_of_gzip(crossent):
     assert crossent("entropy", "p.csv.gz", "--raw", "--json").json()["symbols"] == len(packed)
     Path("p.csv.gz").write_bytes(packed[:-12])
     assert "--raw" in crossent("entropy", "p.csv.gz").message()
+
+
+def test_entropy_between_columns(crossent):
+    Path("p.csv").write_text("play,sky,wind\ny,sun,0\ny,sun,1\nn,sun,1\nn,rain,0\n")
+    joint = crossent("entropy", "p.csv", "--column", "play", "--column", "sky", "--json").json()
+    assert joint["entropy"] == pytest.approx(1.5)
+    assert joint["least_informative"][0]["symbol"] == ["y", "sun"]
+    assert "'y', 'sun'" in crossent("entropy", "p.csv", "--column", "play,sky").out
+    result = crossent("entropy", "p.csv", "--column", "play", "--given", "sky", "--json").json()
+    left = 0.75 * math.log2(3) - 0.5
+    assert result["conditional_entropy"] == pytest.approx(left)
+    assert result["mutual_information"] == pytest.approx(1 - left)
+
+
+def test_several_models_are_ranked(crossent):
+    Path("p.csv").write_text("y,new,old,best\n" + "1,.8,.5,.9\n0,.3,.5,.2\n" * 9)
+    Path("q.csv").write_text("new\n" + ".6\n.4\n" * 9)
+    arguments = ["score", "p.csv", "--prob", "new", "--losses", "out.csv", "--plot", "p.png"]
+    arguments += ["--against", "old", "--against", "q.csv", "--against", "best"]
+    result = crossent(*arguments, "--json").json()
+    expected = {"old": 0.5, "q.csv": 0.6, "best": math.sqrt(0.9 * 0.8)}
+    assert {c["file"]: math.exp(-c["cross_entropy"]) for c in result["comparisons"]} == (
+        pytest.approx(expected)
+    )
+    assert [other["file"] for other in result["comparisons"]] == list(expected)
+    assert result["against"] == result["comparisons"][0]
+    assert pd.read_csv("out.csv")["against_loss_2"][0] == pytest.approx(-math.log(0.6))
+    table = crossent(*arguments).out.split("best to worst\n")[1].splitlines()[1:5]
+    assert [(line.split()[0], line.split()[-1]) for line in table] == [
+        ("best", "better"),
+        ("(the", "-"),
+        ("q.csv", "worse"),
+        ("old", "worse"),
+    ]
+
+
+@pytest.mark.parametrize("text", ["p_true\n0.5\n0.25\n", "y,p_true\na,0.5\nb,0.25\n"])
+def test_report_of_the_true_class_alone(crossent, text):
+    Path("p.csv").write_text(text)
+    arguments = "p.csv --kind true-class --unit bits --against p.csv --losses out.csv"
+    report = crossent("score", *arguments.split()).out
+    assert "1.500000 bits" in report
+    assert ("baseline" in report) == ("y," in text)
+    assert not re.search("Brier|calibration|temperature|predicted|nan", report)
+    assert "predicted" not in pd.read_csv("out.csv")
 
 
 def test_standard_input(crossent):

@@ -109,9 +109,32 @@ def test_json_and_parquet(tmp_path, shape):
     assert_clean(score(tmp_path / "p.parquet"))
 
 
-@pytest.mark.parametrize("cells", [P.tolist(), list(P), [list(map(str, r)) for r in P]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        P.tolist(),
+        list(P),
+        [list(map(str, row)) for row in P],
+        list(map(tuple, P.tolist())),
+        list(map(list, P)),
+        list(map(repr, P)),
+        [f"tensor({row}, device='cuda:0')" for row in P.tolist()],
+        [dict(enumerate(row)) for row in P.tolist()],
+    ],
+)
 def test_lists_in_csv_cells(tmp_path, cells):
     pd.DataFrame({"probs": cells, "y": INDICES}).to_csv(tmp_path / "p.csv")
+    assert_clean(score(tmp_path / "p.csv"))
+
+
+@pytest.mark.parametrize("write", [json.dumps, lambda row: str(dict(reversed(row.items())))])
+def test_objects_in_csv_cells(tmp_path, write):
+    classes = ["d\xf6g", "cat (wild), big", "fox's"]
+    rows = [
+        dict(zip(np.roll(classes, i).tolist(), np.roll(p, i), strict=True)) for i, p in enumerate(P)
+    ]
+    frame = pd.DataFrame({"probs": map(write, rows), "y": [classes[i] for i in INDICES]})
+    frame.to_csv(tmp_path / "p.csv")
     assert_clean(score(tmp_path / "p.csv"))
 
 

@@ -65,6 +65,10 @@ def generate(seed, folder):
     kind = pick(["probability", "probability", "percent", "logit", "log-probability"])
     values = {"percent": 100 * p, "logit": logits, "log-probability": np.log(p)}.get(kind, p)
     shape = pick(["columns", "columns", "list"] + ["one", "one", "top"] * (width == 2))
+    if seed % 4 == 3:
+        shape = pick(["long", "long", "true class"])
+        if shape == "true class":
+            kind, values = "probability", p
     if kind == "logit" and shape in ("one", "top"):
         values = special.logit(p)
     truth = {"kind": kind, "label": pick(TRUTH_NAMES)}
@@ -82,6 +86,26 @@ def generate(seed, folder):
             names += ["prob", "score"] if positive else ["prob_neg", "p_not_sick", "p_healthy"]
         columns = {pick(names): values[:, positive]}
         truth["positive"] = classes[positive]
+    elif shape == "long":
+        # Sorted by id, or by class as `melt` leaves them.
+        row, of = (
+            np.divmod(np.arange(p.size), width)
+            if pick([0, 1])
+            else np.divmod(np.arange(p.size), rows)[::-1]
+        )
+        columns = {
+            pick(["id", "doc_id", "image"]): 3 * row + 10,
+            pick(["option", "variable", "name"]): list(
+                map(pick(["{}", "p_{}"]).format, classes[of])
+            ),
+            pick(["prob", "value", "score"]): values[row, of],
+        }
+        truth |= dict(zip(["on", "class_column"], columns, strict=False))
+        columns[truth["label"]] = classes[y[row]] if pick([0, 1]) else (of == y[row]) * 1
+        options = {"logits": True} if "log" in kind else {"kind": kind}
+        return Layout(write(columns, "p"), options, truth, log_loss(y, p))
+    elif shape == "true class":
+        columns = {pick(["p_true", "gold_prob", "p_correct", "label_prob"]): p[np.arange(rows), y]}
     else:
         columns = {pick(["confidence", "score", "probability"]): values.max(axis=1)}
     truth["prob"] = list(columns)
@@ -128,7 +152,7 @@ def outcomes(layout, options, depth=0):
     return found
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(160))
 def test_right_number_or_a_question(tmp_path, seed):
     layout = generate(seed, tmp_path)
     # A number that comes without a question is the only outcome.

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from crossent.evaluate import score
+from crossent.evaluate.questions import Question
 
 
 @pytest.fixture
@@ -38,6 +39,7 @@ UNDERSTOOD = [
     ("y,p_1,p_-1 -1,.3,.7 1,.4,.6", {}, [0.7, 0.4]),
     ("y,True,False false,.3,.7 true,.4,.6", {}, [0.7, 0.4]),
     ("label,x,y,id y,.1,.7,.2 id,.4,.3,.3 x,.5,.4,.1", {}, [0.7, 0.3, 0.5]),
+    ("sick,Class~True,Class~False False,.3,.7 True,.4,.6", {}, [0.7, 0.4]),
     ("y,C,C++,C# C++,.1,.7,.2 C#,.4,.3,.3", {}, [0.7, 0.3]),
     # A class that never occurs still counts, and other numbers do not.
     ("y,a,weight,b,never,fold a,.5,.15,.2,.3,0 b,.1,.25,.6,.3,0", {}, [0.5, 0.6]),
@@ -54,12 +56,20 @@ UNDERSTOOD = [
     ("y,age,prob 1,31.5,.3 0,40.5,.4", {}, [0.3, 0.6]),
     ("y,x0,x1,prob 1,2.5,3.1,.3 0,4.5,1.7,.4", {}, [0.3, 0.6]),
     ("y,prob_0 1,.3 0,.4", {}, [0.7, 0.4]),
-    ("y,model yes,.3 No,.4", {}, [0.3, 0.6]),
+    ("y,model yes,.3 No,.4", {"prob": "model"}, [0.3, 0.6]),
+    ("id,y_true,y_pred,y_prob,fold 1,1,1,.8,0 2,0,1,.6,1 3,1,0,.3,1", {}, [0.8, 0.4, 0.3]),
+    ("y_true,y_pred,y_prob 1,1,.8 0,1,.3 0,0,.2", {}, [0.8, 0.7, 0.8]),
+    ("Survived,fold,pred,prob 1,0,1,.8 0,1,0,.3", {}, [0.8, 0.7]),
+    ("label,is_male,p_fraud 1,0,.8 0,0,.3 0,1,.6 1,1,.4", {}, [0.8, 0.7, 0.4, 0.4]),
+    ("is_correct,p_correct 1,.8 0,.3", {}, [0.8, 0.7]),
+    ("id,user_id,y,p 1,7,1,.8 2,7,0,.3", {}, [0.8, 0.7]),
+    ("user_id,y,p 7,1,.8 7,0,.3", {"by": "user_id"}, [0.8, 0.7]),
+    ("label,is_male,prob 1,0,.2 0,0,.3", {"by": "label"}, [0.2, 0.7]),
     ("y,p 1,.3 -1,.4", {}, [0.3, 0.6]),
     ("y,p_ham spam,.3 ham,.4", {}, [0.7, 0.4]),
     ("y,p spam,.3 ham,.4", {"positive": "Spam"}, [0.3, 0.6]),
     ("y,p ham,.3 ham,.4", {"positive": "spam"}, [0.7, 0.6]),
-    ("y,z 1,2 0,2 1,inf", LOGITS, [sigmoid(2), sigmoid(-2), 1]),
+    ("y,logit 1,2 0,2 1,inf", LOGITS, [sigmoid(2), sigmoid(-2), 1]),
     ("y,p 0.25,.3 1,1", {}, [0.3**0.25 * 0.7**0.75, 1]),
     ("y,p 0.25,.3 1,.5", {"positive": 0}, [0.7**0.25 * 0.3**0.75, 0.5]),
 ]
@@ -87,6 +97,15 @@ REFUSED = [
     ("y,pred,p spam,spam,.9 spam,ham,.7 ham,ham,.6", {}, "Pass predicted='pred'"),
     ("y,p_not_spam spam,.3 ham,.4", {}, "positive="),
     ("y,model_0 1,.3 0,.4", {}, "positive="),
+    ("y,model yes,.3 no,.4", {}, "does not say that it predicts 'yes'"),
+    ("playoff,won,prob 0,1,.3 0,0.5,.4", {}, "which of 'playoff', 'won'"),
+    ("diagnosis,is_male,prob B,1,.3 M,0,.4", {}, "which of 'diagnosis', 'is_male'"),
+    ("y,z 1,2 0,2", LOGITS, "does not say that it predicts '1'"),
+    ("target,acc 0,1 1,0", {}, "no column of probabilities"),
+    ("y,p Win,.3 Lose,.4 Win,.6 Loss,.2", {}, "row 4: the label 'Loss' is one more"),
+    ("y,p 1,.3 ,.4", {}, r"row 2: .*ignore=\[''\]"),
+    ("y,p 1,.3", {"positive": 1, "kind": "true-class"}, "more than one option"),
+    ("y,p,hit 1,.8,1 0,.7,2", {"correct": "hit"}, "row 2: '2' does not say"),
     ("y,p 1,.3 2,.4", {}, "positive="),
     ("y,p spam,.3 ham,.4", {"positive": "eggs"}, "the classes are 'ham', 'spam'"),
     ("y,m1,m2 yes,.3,.2 no,.4,.1", {}, "which of 'm1', 'm2'"),
@@ -111,6 +130,41 @@ REFUSED = [
 def test_refused(csv, text, options, message):
     with pytest.raises(ValueError, match=message):
         score(csv(text), **options)
+
+
+# The file, and for each reading that its question offers, the true classes' probabilities.
+AS_GIVEN = [0.9, 0.8, 0.4, 0.7]
+OFFERED = [
+    ("label,pred,true_class_prob 1,1,.9 0,0,.8 1,0,.4 0,0,.7", [AS_GIVEN]),
+    ("label,confidence,correct 1,.9,1 0,.8,1 1,.6,0 0,.7,1", [AS_GIVEN]),
+    ("label,prob,is_correct 1,.9,1 0,.8,1 1,.4,0 0,.7,1", [AS_GIVEN, [0.9, 0.2, 0.4, 0.3]]),
+    ("label,guess,prob 1,1,.9 0,0,.8 1,0,.4 0,0,.7", [AS_GIVEN, [0.9, 0.2, 0.4, 0.3]]),
+    ("y,pred,pred_class_prob 1,1,.9 0,0,.8 1,0,.6 0,0,.7", [AS_GIVEN]),
+    ("y,p_true 1,.9 0,.8", [[0.9, 0.8], [0.9, 0.2], [0.1, 0.8]]),
+    (
+        "y,pred,prob 1,1,.1 0,0,.8 1,0,.6 0,0,.7",
+        [AS_GIVEN, [0.1, 0.2, 0.6, 0.3], [0.1, 0.8, 0.6, 0.7]],
+    ),
+    ("y,gold_prob a,.9 b,.8 c,.4", [[0.9, 0.8, 0.4]]),
+    ("id,y,prob 1,1,.9 1,1,.8", [[0.9, 0.8]]),
+    (
+        "race,horse,prob,won u,a,.7,1 u,b,.3,0 v,a,.2,0 v,c,.8,1 w,b,.5,1 w,c,.5,0",
+        [[0.7, 0.8, 0.5]] * 2,
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "readings"), OFFERED)
+def test_each_offer_gives_the_reading_that_it_claims(csv, text, readings):
+    with pytest.raises(Question) as question:
+        score(csv(text))
+    found = [score(csv(text), **way.options).cross_entropy for way in question.value.choices]
+    assert found == [loss(*probabilities) for probabilities in readings]
+
+
+def test_names_outrank_a_list_of_the_same_classes(csv):
+    result = score(csv("y,dog,cat cat,.2,.8 dog,.7,.3"), prob="dog,cat", classes=["cat", "dog"])
+    assert (result.cross_entropy, "by name" in result.notes[0]) == (loss(0.8, 0.7), True)
 
 
 def test_mapping_is_reported(csv):

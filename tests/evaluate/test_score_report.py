@@ -168,6 +168,42 @@ def test_weights(classes):
     assert equal.interval == interval(losses(logits, labels))
 
 
+def test_arrays_of_weights_and_groups_and_losses():
+    logits, labels = model(70_000, 3)  # several blocks
+    weights, folds = np.random.default_rng(1).random(70_000), np.arange(70_000) % 2
+    expected = losses(logits, labels) / math.log(2)
+    labels[[1, -1]], expected[[1, -1]] = -100, math.nan
+    options = {"labels": labels, "logits": True, "ignore": -100, "base": 2}
+    result = score(logits, weight=weights, by=folds, losses=True, **options)
+    np.testing.assert_allclose(result.losses, expected, rtol=1e-9)
+    mean = np.average(expected[::2], weights=weights[::2])
+    assert result.groups[0].cross_entropy == pytest.approx(mean)
+    with pytest.raises(ValueError, match=r"70,000 rows, but .* has 69,999"):
+        score(logits, weight=weights[1:], **options)
+
+
+def test_series_of_weights_in_another_order():
+    frame = pd.DataFrame({"y": [0, 1], "p": [0.2, 0.7]})
+    with pytest.raises(ValueError, match="align"):
+        score(frame, weight=pd.Series([1, 3], index=[1, 0]))
+
+
+@pytest.mark.parametrize("as_logs", [False, True])
+def test_probability_of_the_true_class(as_logs):
+    logits, labels = model(3000, 40)
+    expected = losses(logits, labels)
+    own = -expected if as_logs else np.exp(-expected)
+    result = score({"y": labels, "own": own}, kind="true-class", logits=as_logs)
+    assert (result.cross_entropy, result.interval) == (
+        pytest.approx(expected.mean()),
+        interval(expected),
+    )
+    assert result.baseline == pytest.approx(stats.entropy(np.bincount(labels)))
+    by_class = {int(part.name): part.cross_entropy for part in result.classes}
+    assert by_class == pytest.approx(pd.Series(expected).groupby(labels).mean().to_dict())
+    assert (result.accuracy, result.brier, result.temperature) == (None, None, None)
+
+
 @pytest.mark.parametrize("weight", [-1, math.nan, math.inf])
 def test_bad_weight(weight):
     with pytest.raises(ValueError, match="row 2: the weight"):

@@ -6,8 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.metrics import mutual_info_score
 
-from crossent.evaluate import count_entropy, file_entropy, symbols
+from crossent.evaluate import column_entropy, count_entropy, file_entropy, symbols
 
 SPLIT = {
     "byte": lambda text: text.encode(),
@@ -64,6 +65,27 @@ def test_encodings_and_byte_order_marks(encoding):
 def test_bad_text(data, encoding, message):
     with pytest.raises(ValueError, match=message):
         file_entropy(io.BytesIO(data), "word", encoding=encoding)
+
+
+def test_entropy_between_columns():
+    random = np.random.default_rng(0)
+    x, z = random.integers(0, 50, (2, 150_000))  # several blocks
+    table = {"x": x, "y": (x + random.poisson(2, len(x))) % 7, "z": z}
+    result = column_entropy(table, "y", given="x")
+    assert result.mutual_information == pytest.approx(mutual_info_score(x, table["y"]))
+    joint = stats.entropy(list(Counter(zip(*table.values(), strict=True)).values()))
+    assert column_entropy(table, ["x", "y", "z"]).entropy == pytest.approx(joint)
+    known = stats.entropy(np.bincount(50 * x + z))
+    result = column_entropy(table, "y", given=["x", "z"])
+    assert result.conditional_entropy == pytest.approx(joint - known)
+    assert column_entropy(table, "x", given="x").conditional_entropy == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_empty_cells_of_a_table_of_one_column(tmp_path, encoding):
+    (tmp_path / "pets.csv").write_text('pet\ncat\n""\n\n  \ndog\n""\n', encoding)
+    result = column_entropy(tmp_path / "pets.csv", "pet", encoding=encoding, base=2)
+    assert (result.entropy, result.symbols) == (pytest.approx(1.5), 4)
 
 
 def test_bytes_are_streamed(tmp_path):

@@ -20,7 +20,6 @@ from crossent.cli.render import (
 from crossent.evaluate.symbols import (
     Symbol,
     SymbolEntropy,
-    column_entropy,
     count_entropy,
     file_entropy,
 )
@@ -41,7 +40,14 @@ def entropy(
         By | None, typer.Option(help="What a symbol is; a byte by default.", case_sensitive=False)
     ] = None,
     column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Count the cells of a table's column.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Count a table's column; repeat it for joint entropy."),
+    ] = None,
+    given: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COL", help="A known column: conditional entropy, mutual information."
+        ),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not unpack a gzip file.")] = False,
     counts: Annotated[
@@ -55,20 +61,30 @@ def entropy(
     as_json: JsonOption = False,
 ) -> None:
     """Measure the entropy of a file, or of counts."""
-    if column is not None and by is not None:
+    if given is not None and not column:
+        raise ValueError("--given needs --column, for the column that it tells about")
+    if column and by is not None:
         raise ValueError("give --column or --by, not both: a column's symbols are its cells")
     if counts is not None:
-        if file is not None or column is not None:
+        if file is not None or column:
             raise ValueError("give a file or --counts, not both")
         kind = "symbol"
         result = count_entropy(parse_numbers(counts, "--counts"), top=top, base=unit.base)
     elif file is None and sys.stdin.isatty():
         raise ValueError("give a file, --counts 3,2,2,1, or text on standard input")
-    elif column is not None:
-        kind = "cell"
+    elif column:
+        from crossent.evaluate.columns import column_entropy
+
+        kind = "row" if column[1:] else "cell"
         with progress_bar("Counting") as progress:
             result = column_entropy(
-                file or "-", column, encoding=encoding, top=top, base=unit.base, progress=progress
+                file or "-",
+                column,
+                given=given or (),
+                encoding=encoding,
+                top=top,
+                base=unit.base,
+                progress=progress,
             )
     else:
         kind = by = by or By.BYTE
@@ -87,15 +103,20 @@ def entropy(
     if as_json:
         print_json(result, unit=unit, by=kind)
     else:
-        _print_report(result, kind, unit)
+        _print_report(result, kind, given, unit)
 
 
-def _print_report(result: SymbolEntropy, kind: str, unit: Unit) -> None:
+def _print_report(result: SymbolEntropy, kind: str, given: str | None, unit: Unit) -> None:
     noun = "character" if kind == "char" else kind
     size = math.ceil(round(result.total * math.log2(unit.base) / 8, 6))
+    figures = {
+        "entropy": result.entropy,
+        f"given {given}": result.conditional_entropy,
+        "mutual information": result.mutual_information,
+    }
     print_facts(
         [
-            ("entropy", f"{number(result.entropy)} {unit} a {noun}"),
+            *((k, f"{number(x)} {unit} a {noun}") for k, x in figures.items() if x is not None),
             (
                 "maximum",
                 f"{number(result.maximum)} {unit}, for {result.distinct:,} distinct {noun}s",
@@ -125,6 +146,8 @@ def _print_report(result: SymbolEntropy, kind: str, unit: Unit) -> None:
 
 
 def _spell(item: Symbol, kind: str) -> str:
+    if isinstance(item.symbol, tuple):
+        return ", ".join(repr(shorten(cell)) for cell in item.symbol)
     if isinstance(item.symbol, str):
         return repr(shorten(item.symbol))
     if kind != "byte":

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     PERCENT = "percent"
     LOGIT = "logit"
     LOG_PROBABILITY = "log-probability"
+    TRUE_CLASS = "true-class"
 
 
 class ScoreCommand(Command):
@@ -44,8 +45,11 @@ def _switch(flag: str, text: str) -> Any:
 
 
 def score(
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="A table, or arrays; - for standard input.")
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE...", help="Tables, arrays or folders, read as one; - for standard input."
+        ),
     ],
     label: Annotated[str | None, _option("COL", "The column of true classes.")] = None,
     labels: Annotated[str | None, _option("FILE", "A second file with the labels.")] = None,
@@ -71,6 +75,12 @@ def score(
     predicted: Annotated[
         str | None, _option("COL", "Or the column that names that class row by row.")
     ] = None,
+    correct: Annotated[
+        str | None, _option("COL", "Or the column that says whether the winner is right.")
+    ] = None,
+    class_column: Annotated[
+        str | None, _option("COL", "The classes of a table with a row for each id and class.")
+    ] = None,
     class_axis: Annotated[int | None, _option("N", "The axis that holds the classes.")] = None,
     ignore: Annotated[
         list[str] | None, _option("LABEL", "Leave out rows with this label, such as -100.")
@@ -81,7 +91,7 @@ def score(
     weight: Annotated[str | None, _option("COL", "The column of row weights.")] = None,
     by: Annotated[str | None, _option("COL", "Also score each group of this column.")] = None,
     against: Annotated[
-        str | None, _option("FILE|COL", "Compare with another model on the same rows.")
+        list[str] | None, _option("FILE|COL", "Compare with another model; may be repeated.")
     ] = None,
     losses: Annotated[
         Path | None, _option("FILE", "Write each row's loss: .csv or .parquet.")
@@ -115,7 +125,7 @@ def score(
 
     with progress_bar("Scoring") as progress:
         result = run.score(
-            file,
+            files,
             label=label,
             labels=labels,
             on=on,
@@ -128,12 +138,14 @@ def score(
             classes=classes.split(",") if classes else (),
             positive=positive,
             predicted=predicted,
+            correct=correct,
+            class_column=class_column,
             class_axis=class_axis,
             ignore=ignore or (),
             leave_out=leave_out or (),
             weight=weight,
             by=by,
-            against=against,
+            against_each=against or (),
             losses=losses,
             worst=worst,
             calibration=plot is not None,
@@ -147,8 +159,8 @@ def score(
     for note in result.notes:
         print_note(note)
     if as_json:
-        print_json(result, unit=unit)
+        print_json({k: v for k, v in vars(result).items() if k != "losses"}, unit=unit)
     else:
         print_report(result, unit, labels, by)
     if plot is not None:
-        score_plot.draw(result, unit, Path(file).name, plot)
+        score_plot.draw(result, unit, Path(files[0]).name, plot)

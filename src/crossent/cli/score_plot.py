@@ -1,5 +1,6 @@
 """The picture that `crossent score --plot` draws."""
 
+import itertools
 import math
 import warnings
 from pathlib import Path
@@ -15,7 +16,8 @@ with needs_extra("plot"):
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_BLUE, _GREEN, _GREY, _RED = "#2b6cb0", "#38a169", "#718096", "#c53030"
+_BLUE, _GREY, _RED = "#2b6cb0", "#718096", "#c53030"
+_RIVAL_COLOURS = "#38a169", "#805ad5", "#d69e2e", "#d53f8c", "#319795"
 _MOST_BARS = 20
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -30,6 +32,8 @@ def check_path(path: Path) -> None:
 
 def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
     """Save calibration and loss by class, side by side."""
+    if not result.classes:
+        raise ValueError("without labels there is nothing to draw")
     # With these two off, a class named `$x$` is drawn as it is spelled.
     with matplotlib.rc_context(
         {
@@ -44,13 +48,16 @@ def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
             f"{_name(title, 50)}: cross-entropy {result.cross_entropy:.4g} {unit} "
             f"on {result.rows:,} rows"
         )
-        if (other := result.against) is not None:
+        rivals = list(zip(result.comparisons, itertools.cycle(_RIVAL_COLOURS)))
+        for other, _ in rivals:
             heading += f"\nagainst {_name(other.file, 50)}: {other.cross_entropy:.4g} {unit}"
         figure.suptitle(heading, fontweight="bold")
-        panels = figure.subplot_mosaic("ac;bc", height_ratios=[5, 1])
-        if result.calibration is not None:
-            _draw_calibration(panels["a"], panels["b"], result.calibration, other)
-        _draw_classes(panels["c"], result, unit)
+        if result.calibration is None:
+            _draw_classes(figure.subplots(), result, rivals, unit)
+        else:
+            panels = figure.subplot_mosaic("ac;bc", height_ratios=[5, 1])
+            _draw_calibration(panels["a"], panels["b"], result.calibration, rivals)
+            _draw_classes(panels["c"], result, rivals, unit)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             figure.savefig(path)
@@ -59,16 +66,17 @@ def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
 
 
 def _draw_calibration(
-    curve: Axes, counts: Axes, calibration: Calibration, other: Comparison | None
+    curve: Axes, counts: Axes, calibration: Calibration, rivals: list[tuple[Comparison, str]]
 ) -> None:
     predicted = [item.predicted for item in calibration.bins]
     curve.plot([0, 1], [0, 1], "--", color=_GREY, linewidth=1, label="perfectly calibrated")
     observed = [item.observed for item in calibration.bins]
     curve.plot(predicted, observed, "o-", color=_BLUE, clip_on=False, label="observed")
-    if other is not None and other.calibration is not None:
-        points = zip(*((b.predicted, b.observed) for b in other.calibration.bins), strict=True)
-        label = f"against {_name(other.file)} (error {other.calibration_error:.3f})"
-        curve.plot(*points, "s-", color=_GREEN, clip_on=False, label=label)
+    for other, colour in rivals:
+        if (theirs := other.calibration) is not None:
+            points = zip(*((b.predicted, b.observed) for b in theirs.bins), strict=True)
+            label = f"against {_name(other.file)} (error {theirs.expected_error:.3f})"
+            curve.plot(*points, "s-", color=colour, clip_on=False, label=label)
     curve.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
     curve.set_title(f"Calibration (expected error {calibration.expected_error:.3f})")
     curve.legend(frameon=False)
@@ -84,17 +92,21 @@ def _draw_calibration(
         counts.set_xlabel(f"predicted probability of {_name(calibration.of)}")
 
 
-def _draw_classes(axes: Axes, result: Score, unit: Unit) -> None:
+def _draw_classes(
+    axes: Axes, result: Score, rivals: list[tuple[Comparison, str]], unit: Unit
+) -> None:
     occurring = [part for part in result.classes if part.rows]
     parts = costliest(occurring, _MOST_BARS)
     losses = [part.cross_entropy or 0.0 for part in parts]
     ends = [part.interval[1] for part in parts if part.interval]
-    others = (
-        {p.name: p.cross_entropy or 0.0 for p in result.against.classes} if result.against else {}
-    )
-    marks = [(others[p.name], place) for place, p in enumerate(parts) if p.name in others]
-    ends += [loss for loss, _ in marks]
-    limit = 1.1 * max(filter(math.isfinite, [*losses, *ends, result.baseline])) or 1.0
+    places = {part.name: place for place, part in enumerate(parts)}
+    marks = [
+        [(p.cross_entropy or 0.0, places[p.name]) for p in other.classes if p.name in places]
+        for other, _ in rivals
+    ]
+    ends += [loss for own in marks for loss, _ in own]
+    baseline = result.baseline or 0.0
+    limit = 1.1 * max(filter(math.isfinite, [*losses, *ends, baseline])) or 1.0
 
     for place, (part, loss) in enumerate(zip(parts, losses, strict=True)):
         axes.barh(place, min(loss, limit), 0.65, color=_BLUE if loss < math.inf else _RED)
@@ -102,14 +114,13 @@ def _draw_classes(axes: Axes, result: Score, unit: Unit) -> None:
             axes.text(0.02 * limit, place, "infinite", color="white", va="center")
         if part.interval:
             axes.plot(part.interval, [place, place], color="black", linewidth=1.2)
-    if marks:
-        points = zip(*((min(loss, limit), place) for loss, place in marks), strict=True)
-        axes.plot(
-            *points, "s", color=_GREEN, markeredgecolor="white", clip_on=False, label="against"
-        )
+    for index, ((_, colour), own) in enumerate(zip(rivals, marks, strict=True)):
+        points = zip(*((min(loss, limit), place) for loss, place in own), strict=True)
+        label = None if index else "against"
+        axes.plot(*points, "s", color=colour, markeredgecolor="white", clip_on=False, label=label)
     if result.cross_entropy < math.inf:
         axes.axvline(result.cross_entropy, color="#dd6b20", label="all rows")
-    axes.axvline(result.baseline, color=_GREY, linestyle="--", label="baseline")
+    axes.axvline(baseline, color=_GREY, linestyle="--", label="baseline")
 
     names = [f"{_name(part.name)} ({round(part.rows, 1):,})" for part in parts]
     axes.set_yticks(range(len(parts)), names)

@@ -27,17 +27,23 @@ _KINDS = {
     "percent": "percentages",
     "logit": "logits",
     "log-probability": "log-probabilities",
+    "true-class": "probabilities",
 }
 
 
 def print_report(result: Score, unit: Unit, labels_file: str | None, by: str | None) -> None:
     """Print the result first, and then how it was made."""
     print_facts(_headline(result, unit))
-    if result.against is not None:
+    if result.comparisons[1:]:
+        _print_ranking(result, unit)
+    elif result.against is not None:
         _print_comparison(result.against, unit)
-        if result.against.groups is not None:
-            _print_differences(result.against.groups, str(by), unit)
-    _print_parts("Loss by class", "class", result.classes, unit)
+    for other in result.comparisons:
+        if other.groups is not None:
+            second = other.file if result.comparisons[1:] else "second"
+            _print_differences(other.groups, f"First minus {second}, by {by}", str(by), unit)
+    if result.classes:
+        _print_parts("Loss by class", "class", result.classes, unit)
     if result.groups is not None:
         _print_parts(f"Loss by {by}", str(by), result.groups, unit)
     if result.worst:
@@ -60,27 +66,57 @@ def _headline(result: Score, unit: Unit) -> Iterator[tuple[str, str]]:
         yield "probability 0", f"for the true class, in row{'s' * (zeros.count > 1)} {rows}"
         clipped = f"{number(zeros.clipped_cross_entropy)} {unit}"
         yield "clipped", f"{clipped}, as scikit-learn reports it, with 0 as {zeros.clipped_at:.1e}"
-    yield "baseline", f"{number(result.baseline)} {unit}, from the class frequencies alone"
-    yield "accuracy", number(result.accuracy)
-    yield "Brier score", number(result.brier)
-    yield "calibration error", number(result.calibration_error)
+    if result.baseline is not None:
+        yield "baseline", f"{number(result.baseline)} {unit}, from the class frequencies alone"
+    yield from _known(
+        ("accuracy", result.accuracy),
+        ("Brier score", result.brier),
+        ("calibration error", result.calibration_error),
+    )
     yield "rows", f"{result.rows:,}"
     if (best := result.temperature) is not None:
         loss, basis = f"{number(best.cross_entropy)} {unit}", "in-sample"
         if best.fitted_rows < result.rows:
             loss, basis = f"about {loss}", f"in-sample, on {best.fitted_rows:,} random rows"
         yield "best temperature", f"{best.value:.4f}, which gives {loss} ({basis})"
-    elif zeros is None:
+    elif zeros is None and result.kind != "true-class":
         yield "best temperature", "none: the loss has no lowest point between 0 and infinity"
 
 
+def _known(*figures: tuple[str, float | None]) -> list[tuple[str, str]]:
+    return [(name, number(value)) for name, value in figures if value is not None]
+
+
+def _verdict(other: Comparison) -> str | None:
+    """How another model compares with the first, where the interval tells."""
+    if other.interval is None or other.interval[0] <= 0 <= other.interval[1]:
+        return None
+    return "worse" if other.difference < 0 else "better"
+
+
+def _print_ranking(result: Score, unit: Unit) -> None:
+    """Every model from best to worst, each with its paired difference from the first."""
+    rows = [(result.cross_entropy, "(the first)", result.accuracy, ["-", "-", "-"])]
+    for other in result.comparisons:
+        against_first = [number(other.difference), _span(other.interval)]
+        against_first.append(_verdict(other) or "unclear")
+        rows.append((other.cross_entropy, other.file, other.accuracy, against_first))
+    print_heading("Models, from best to worst")
+    print_table(
+        ["model", unit, "accuracy", "first minus it", "95% interval", "it is"],
+        [
+            [name, number(loss), _cell(accuracy), *against_first]
+            for loss, name, accuracy, against_first in sorted(rows, key=lambda row: row[0])
+        ],
+    )
+
+
 def _print_comparison(other: Comparison, unit: Unit) -> None:
+    verdict = f"{other.file} is {_verdict(other)}"
     if other.interval is None:
         verdict = "none without an interval"
-    elif other.interval[0] <= 0 <= other.interval[1]:
+    elif _verdict(other) is None:
         verdict = "no clear difference: the interval includes 0"
-    else:
-        verdict = f"{other.file} is {'worse' if other.difference < 0 else 'better'}"
     difference = _with_interval(other.difference, other.interval, unit)
     if math.isnan(other.difference):
         difference = "undefined: both losses are infinite"
@@ -88,8 +124,7 @@ def _print_comparison(other: Comparison, unit: Unit) -> None:
     print_facts(
         [
             ("its cross-entropy", f"{number(other.cross_entropy)} {unit}"),
-            ("its accuracy", number(other.accuracy)),
-            ("its Brier score", number(other.brier)),
+            *_known(("its accuracy", other.accuracy), ("its Brier score", other.brier)),
             ("first minus second", difference),
             ("rows", f"the first wins {other.rows_better:,} and loses {other.rows_worse:,}"),
             ("verdict", verdict),
@@ -98,9 +133,9 @@ def _print_comparison(other: Comparison, unit: Unit) -> None:
     )
 
 
-def _print_differences(groups: list[GroupDifference], by: str, unit: Unit) -> None:
+def _print_differences(groups: list[GroupDifference], title: str, by: str, unit: Unit) -> None:
     largest = set(sorted(groups, key=lambda g: -g.rows * abs(g.difference))[:_MOST_LINES])
-    print_heading(f"First minus second, by {by}")
+    print_heading(title)
     rows = [
         [shorten(g.name) or "(empty)", f"{g.rows:,}", number(g.difference), _span(g.interval)]
         for g in groups
@@ -118,9 +153,9 @@ def _print_parts(title: str, kind: str, parts: list[Part], unit: Unit) -> None:
         [
             shorten(part.name) or "(empty)",
             f"{round(part.rows, 2):,}",
-            "-" if part.cross_entropy is None else number(part.cross_entropy),
+            _cell(part.cross_entropy),
             _span(part.interval),
-            "-" if part.accuracy is None else number(part.accuracy),
+            _cell(part.accuracy),
         ]
         for part in shown
     ]
@@ -130,16 +165,17 @@ def _print_parts(title: str, kind: str, parts: list[Part], unit: Unit) -> None:
 
 
 def _print_rows(rows: list[Row], unit: Unit) -> None:
+    names = {
+        "id": [row.id for row in rows],
+        "label": [row.label for row in rows],
+        "predicted": [row.predicted for row in rows],
+    }
     columns = {
         "row": [str(row.row) for row in rows],
-        "id": [shorten(row.id or "") for row in rows],
-        "label": [shorten(row.label) for row in rows],
-        "predicted": [shorten(row.predicted) for row in rows],
+        **{k: [shorten(x or "") for x in cells] for k, cells in names.items() if None not in cells},
         "p(label)": [number(row.probability) for row in rows],
         unit.value: [number(row.loss) for row in rows],
     }
-    if rows[0].id is None:
-        del columns["id"]
     print_heading("Worst rows")
     print_table(list(columns), zip(*columns.values(), strict=True), ">" + "<" * (len(columns) - 3))
 
@@ -148,14 +184,26 @@ def _reading(result: Score, labels_file: str | None) -> Iterator[tuple[str, str]
     labels = result.label
     if labels_file is not None:
         labels += f" in {labels_file}, {_pairing(result.joined_on)}"
-    yield "labels", labels
+    if labels:
+        yield "labels", labels
+    if result.class_column is not None:
+        yield "classes", f"{result.class_column}, with each id's rows read as one"
     pairs = [
         f"{column} -> {classes if isinstance(classes, str) else _some(classes) + ', in order'}"
         for column, classes in result.mapping.items()
     ]
     if result.predicted is not None:
         pairs = [f"{column} -> the class in {result.predicted}" for column in result.mapping]
-    yield _KINDS[result.kind], _some(pairs, most=_MOST_LINES)
+    elif result.correct is not None:
+        pairs = [f"{c} -> the label if {result.correct}, or else the other" for c in result.mapping]
+    elif result.kind == "true-class":
+        pairs = [f"{column} -> each row's own label" for column in result.mapping]
+    yield (
+        "log-probabilities"
+        if result.logits and result.kind == "true-class"
+        else _KINDS[result.kind],
+        _some(pairs, most=_MOST_LINES),
+    )
     if result.weight is not None:
         yield "weights", result.weight
     if result.left_out:
@@ -169,6 +217,10 @@ def _reading(result: Score, labels_file: str | None) -> Iterator[tuple[str, str]
 
 def _pairing(on: str | None) -> str:
     return "paired by position" if on is None else f"joined on {on}"
+
+
+def _cell(value: float | None) -> str:
+    return "-" if value is None else number(value)
 
 
 def _span(interval: Interval) -> str:

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 _MODULES = {
-    "column_entropy": "symbols",
+    "column_entropy": "columns",
     "count_entropy": "symbols",
     "explain_distribution": "steps",
     "explain_softmax": "steps",

@@ -6,12 +6,11 @@ import io
 import itertools
 import math
 import os
-import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -19,9 +18,6 @@ import crossent
 from crossent.evaluate.encodings import decoding, reading_codec
 from crossent.evaluate.progress import Progress, no_progress
 from crossent.evaluate.questions import Question, choice
-
-if TYPE_CHECKING:
-    from crossent.evaluate.tables.files import Data
 
 SymbolKind = Literal["byte", "char", "word", "line"]
 _CHUNK_BYTES = 2**20
@@ -31,8 +27,8 @@ _CHUNK_BYTES = 2**20
 class Symbol:
     """One symbol, and the information that each occurrence of it carries."""
 
-    symbol: str | int
-    """Text, or a byte's value, or a position in a list of counts."""
+    symbol: str | int | tuple[str, ...]
+    """Text, a byte's value, a position in a list of counts, or a row's cells in several columns."""
     count: float
     probability: float
     information: float
@@ -51,10 +47,14 @@ class SymbolEntropy:
     """The entropy times the number of symbols."""
     least_informative: list[Symbol]
     most_informative: list[Symbol]
+    conditional_entropy: float | None = None
+    """What is left of the entropy once the `given` columns are known."""
+    mutual_information: float | None = None
+    """What they take away, which is also called the information gain."""
 
 
 def count_entropy(
-    counts: Sequence[float] | Mapping[str, float] | Mapping[int, float],
+    counts: Sequence[float] | Mapping[Any, float],
     *,
     top: int = 5,
     base: float = math.e,
@@ -124,34 +124,6 @@ def file_entropy(
             counts = _count_words(texts) if by == "word" else _count_lines(texts)
     if not counts:
         raise ValueError(f"{name} is empty: it has no {by}s to count")
-    return count_entropy(counts, top=top, base=base)
-
-
-def column_entropy(
-    table: "Data",
-    column: str,
-    *,
-    encoding: str = "utf-8",
-    top: int = 5,
-    base: float = math.e,
-    progress: Progress = no_progress,
-) -> SymbolEntropy:
-    """The entropy of the cells in a column of anything that `score` reads."""
-    from crossent.evaluate.tables.cells import encode
-    from crossent.evaluate.tables.files import Files
-
-    counts = Counter[str]()
-    with tempfile.TemporaryDirectory() as folder:
-        found = Files(folder, encoding).tables(table, "the table")[0]
-        if found.other_reading and not found.find(column):
-            found = found.other_reading()
-        if not (chosen := found.column(column)).texts:
-            raise ValueError(f"{found.name}: {column!r} holds lists, and not one symbol a row")
-        for block in found.read(texts=[chosen]):
-            texts, places = encode(block.cells[chosen])
-            for text, count in zip(texts, np.bincount(places).tolist(), strict=True):
-                counts[text] += count
-            progress(block.start + block.size, found.expected_rows)
     return count_entropy(counts, top=top, base=base)
 
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 Interval = tuple[float, float] | None
 """95%, by the normal approximation; `None` for a single row or an infinite mean."""
 
@@ -23,8 +26,8 @@ class Row:
 
     row: int
     id: str | None
-    label: str
-    predicted: str
+    label: str | None
+    predicted: str | None
     probability: float
     """What the label was given."""
     loss: float
@@ -88,15 +91,15 @@ class Comparison:
     file: str
     """Or its columns, if it is in the same file."""
     cross_entropy: float
-    accuracy: float
+    accuracy: float | None
     difference: float
     interval: Interval
     rows_better: int
     rows_worse: int
     columns: list[str]
     joined_on: str | None
-    brier: float
-    calibration_error: float
+    brier: float | None
+    calibration_error: float | None
     calibration: Calibration | None
     classes: list[Part]
     groups: list[GroupDifference] | None
@@ -104,17 +107,20 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Score:
-    """How well predictions fit their labels, and how the files were read."""
+    """How well predictions fit their labels, and how the files were read.
+
+    The probability of each row's own label gives the loss alone, and leaves other figures `None`.
+    """
 
     rows: int
     cross_entropy: float
     interval: Interval
-    baseline: float
+    baseline: float | None
     """The loss of always predicting the classes' frequencies."""
-    accuracy: float
-    brier: float
+    accuracy: float | None
+    brier: float | None
     """The squared error summed over the classes, and halved if there are two."""
-    calibration_error: float
+    calibration_error: float | None
     classes: list[Part]
     worst: list[Row]
     temperature: Temperature | None
@@ -127,6 +133,9 @@ class Score:
     kind: str
     predicted: str | None
     """The column that names, in each row, the class whose score is given."""
+    correct: str | None
+    """Or the column that says whether that class is the label."""
+    class_column: str | None
     weight: str | None
     mapping: dict[str, str | list[str]]
     """Each column's class, or a list column's classes in order."""
@@ -135,3 +144,7 @@ class Score:
     ignored_rows: int
     notes: list[str] = field(default_factory=list)
     against: Comparison | None = None
+    """The first of the `comparisons`."""
+    comparisons: list[Comparison] = field(default_factory=list)
+    losses: NDArray[np.float64] | None = field(default=None, repr=False, compare=False)
+    """Each row's loss, if it was asked for. An ignored row has NaN."""

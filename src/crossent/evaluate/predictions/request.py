@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["probability", "percent", "logit", "log-probability"]
+Kind = Literal["probability", "percent", "logit", "log-probability", "true-class"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Request:
     classes: list[str]
     positive: str | None
     predicted: str | None
+    correct: str | None
+    class_column: str | None
     ignore: list[str]
     leave_out: list[str]
     weight: str | None
@@ -28,4 +30,11 @@ class Request:
 
     @property
     def is_logarithmic(self) -> bool:
-        return self.kind in ("logit", "log-probability") if self.kind else self.logits
+        if self.kind in (None, "true-class"):
+            return self.logits
+        return self.kind in ("logit", "log-probability")
+
+    @property
+    def says_whose_score(self) -> bool:
+        """Whether an option settles which class a lone column speaks of."""
+        return bool(self.positive or self.predicted or self.correct or self.kind == "true-class")

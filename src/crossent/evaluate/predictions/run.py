@@ -2,29 +2,31 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from crossent.evaluate.predictions.decide.evidence import Evidence
+from crossent.evaluate.predictions.decide.doubts import check_reading
 from crossent.evaluate.predictions.decide.headers import settle_headers
 from crossent.evaluate.predictions.decide.labels import find_labels
 from crossent.evaluate.predictions.decide.layout import names_of
 from crossent.evaluate.predictions.decide.reading import Reading, decide
+from crossent.evaluate.predictions.long_tables import one_row_an_id
 from crossent.evaluate.predictions.report import Score
 from crossent.evaluate.predictions.request import Kind, Request
 from crossent.evaluate.predictions.scoring.comparison import Rival
+from crossent.evaluate.predictions.scoring.losses import LossArray, LossFile
 from crossent.evaluate.predictions.scoring.rows import RowReader
 from crossent.evaluate.predictions.scoring.tally import Tally
 from crossent.evaluate.progress import Progress, no_progress
 from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.tables.arrays import column_for
 from crossent.evaluate.tables.cells import Floats
-from crossent.evaluate.tables.files import Data, Files
+from crossent.evaluate.tables.files import Data, opened_files, paths_in
 from crossent.evaluate.tables.table import Table
 
 Name = str | int
@@ -45,13 +47,16 @@ def score(
     classes: Sequence[Name] = (),
     positive: Name | None = None,
     predicted: Name | None = None,
+    correct: Name | None = None,
+    class_column: Name | None = None,
     class_axis: int | None = None,
     ignore: Name | Sequence[Name] = (),
     leave_out: Name | Sequence[Name] = (),
-    weight: Name | None = None,
-    by: Name | None = None,
+    weight: Name | ArrayLike | None = None,
+    by: Name | ArrayLike | None = None,
     against: Data | None = None,
-    losses: str | os.PathLike[str] | None = None,
+    against_each: Sequence[Data] = (),
+    losses: str | os.PathLike[str] | bool | None = None,
     worst: int = 5,
     calibration: bool = False,
     header: bool | None = None,
@@ -63,10 +68,12 @@ def score(
     """Score predictions against their labels. Each option is the flag of the same name.
 
     Args:
-        predictions: A file, named columns such as a data frame, or an array or tensor.
+        predictions: A file, a folder or a list of them; named columns such as a data frame; or
+            an array or tensor.
         label: The column of true classes, or a column for each class's share.
         labels: A second file or array that holds the labels.
-        on: The id on which a second file is joined; `"A=B"` if it has two names.
+        on: The id on which a second file is joined; `"A=B"` if it has two names. Also the id
+            beside `class_column`.
         in_order: Pair the rows of two files as they stand, whatever ids they have.
         subset: Some labels have no prediction.
         repeats: Some labels have several, as in repeated cross-validation.
@@ -76,13 +83,17 @@ def score(
         classes: The classes in the order of the predictions, where these do not name them.
         positive: The class that a single column predicts.
         predicted: Or the column that names that class row by row.
+        correct: Or the column that says whether that class, the winner, is the label.
+        class_column: The column of classes in a table with a row for each id and class.
         class_axis: The axis of an array that holds the classes.
         ignore: Labels whose rows are left out, such as -100.
         leave_out: Columns that have nothing to do with the predictions.
-        weight: A column of row weights.
-        by: A column by which to group the rows.
+        weight: A column of row weights, or an array in the order of the predictions.
+        by: A column by which to group the rows, or such an array.
         against: Another model's predictions for the same rows, or the name of their column.
-        losses: A .csv or .parquet file to which each row's loss is written.
+        against_each: Several such models, as repeated `--against` gives them.
+        losses: A .csv or .parquet file to which each row's loss is written, or `True` to have
+            them in the result.
         worst: How many of the costliest rows to report.
         calibration: Also report the bins behind the calibration error.
         header: Whether a first row that could be either is a header, and not data.
@@ -91,9 +102,20 @@ def score(
         base: The base of the logarithm.
         progress: Called with the rows read and the rows expected.
 
+    Returns:
+        The mean loss with its interval, the other figures, and how the input was read.
+
     Raises:
         ValueError: If a row cannot be scored, or the input can be read in more than one way.
+
+    >>> round(score([0.9, 0.2], labels=[1, 0], weight=[1, 3]).cross_entropy, 6)
+    0.193698
     """
+    arrays = {
+        name: values
+        for name, values in (("(weight)", weight), ("(group)", by))
+        if hasattr(values, "__len__") and not isinstance(values, str)
+    }
     request = Request(
         label=",".join(_names(label)) or None,
         on=on,
@@ -106,61 +128,69 @@ def score(
         classes=[name.strip() for name in _names(classes)],
         positive=_name(positive),
         predicted=_name(predicted),
+        correct=_name(correct),
+        class_column=_name(class_column),
         ignore=_names(ignore),
         leave_out=_names(leave_out),
-        weight=_name(weight),
-        by=_name(by),
+        weight="(weight)" if "(weight)" in arrays else _name(weight),
+        by="(group)" if "(group)" in arrays else _name(by),
     )
-    _check_options(request, has_second_file=labels is not None or against is not None)
+    others = [*([] if against is None else [against]), *against_each]
+    _check_options(request, has_second_file=labels is not None or bool(others))
     with ExitStack() as stack:
-        loss_file = None
-        if losses is not None:
-            from crossent.evaluate.predictions.scoring.losses import LossFile
-
-            inputs = predictions, labels, against
+        loss_file, loss_array = None, LossArray() if losses is True else None
+        if isinstance(losses, str | os.PathLike):
+            inputs = [path for data in (predictions, labels, *others) for path in paths_in(data)]
             loss_file = stack.enter_context(LossFile(Path(losses), inputs, base))
-        files = Files(stack.enter_context(tempfile.TemporaryDirectory()), encoding, sheet)
-        table, label_table = files.tables(predictions, "predictions", labels, class_axis)
-        table, label_table = settle_headers(table, label_table, header)
+        files = stack.enter_context(opened_files(encoding, sheet))
+        given = files.tables(predictions, "predictions", labels, class_axis)
+        table, label_table = settle_headers(*given, header)
+        for name, values in arrays.items():
+            table.attach(name, column_for(predictions, values))
+        table = one_row_an_id(table, request)
+        label_table = table if labels is None else label_table
 
-        rival_names = _rival_columns(table, against)
-        own = replace(request, leave_out=request.leave_out + rival_names)
+        rival_columns = [_rival_columns(table, other) for other in others]
+        left_out = [name for names in rival_columns for name in names]
+        own = replace(request, leave_out=request.leave_out + left_out)
         first = decide(table, find_labels(label_table, table, own), own)
-        Evidence(first, own).check()
-        second, rival, other = None, None, None
-        if rival_names:
-            second = _same_file_rival(first, replace(request, prob=rival_names, predicted=None))
-        elif against is not None:
-            other_table = files.tables(against, "against", None, class_axis)[0]
-            second = _rival(settle_headers(other_table, label_table, header)[0], first, request)
-        if second is not None:
-            other, rival = _score_rival(first, second, request, calibration, base, progress)
+        check_reading(first, own)
+        rivals, notes = [], [*table.notes, *label_table.notes]
+        for other, names in zip(others, rival_columns, strict=True):
+            if names:
+                second = _same_file_rival(first, request, names)
+            else:
+                other_table = files.tables(other, "against", None, class_axis)[0]
+                second = _rival(settle_headers(other_table, label_table, header)[0], first, request)
+            scored = _score_rival(second, request, calibration, base, progress)
+            rivals.append(Rival(",".join(names) or second.table.name, first, second, *scored))
+            notes += second.table.notes
 
         reader, tally = RowReader(first, request.ignore), Tally(first, worst, base)
         for rows in reader:
             ours = tally.add(rows)
-            their_losses = rival.add(rows, ours) if rival else None
+            theirs = [rival.add(rows, ours) for rival in rivals]
             if loss_file:
-                loss_file.add(rows, ours, their_losses, first.layout.classes, reader.group_names)
+                loss_file.add(rows, ours, theirs, first.layout, reader.group_names)
+            if loss_array:
+                loss_array.add(rows, ours)
             progress(int(rows.places[-1]) + 1, table.expected_rows)
         result = tally.report(reader, calibration)
-        notes = [*table.notes, *label_table.notes, *(second.table.notes if second else [])]
         notes += reader.group_notes()
         if repeats:
             notes.append("the intervals take repeated rows as independent, and are too narrow")
-        if rival and second and other:
-            name = ",".join(rival_names) or second.table.name
-            result = replace(
-                result, against=rival.report(name, result, other, reader.group_names, base)
-            )
-        return replace(result, notes=list(dict.fromkeys(notes)))
+        comparisons = [rival.report(result, reader.group_names, base) for rival in rivals]
+        return replace(
+            result,
+            class_column=request.class_column,
+            notes=list(dict.fromkeys(notes)),
+            against=comparisons[0] if comparisons else None,
+            comparisons=comparisons,
+            losses=loss_array.whole(result) / math.log(base) if loss_array else None,
+        )
 
 
 def _name(name: object) -> str | None:
-    if isinstance(name, Iterable) and not isinstance(name, str):
-        raise ValueError(
-            'weights and groups are named columns, as in labels={"y": y, "w": w}, weight="w"'
-        )
     return None if name is None else str(name)
 
 
@@ -175,54 +205,62 @@ def _check_options(request: Request, has_second_file: bool) -> None:
         raise ValueError("a class is listed twice")
     if request.kind not in (None, *get_args(Kind)):
         raise ValueError(f"kind must be one of {get_args(Kind)}, not {request.kind!r}")
-    if request.on is not None or request.subset or request.repeats:
-        if request.in_order:
-            raise ValueError("rows cannot be both joined on an id and paired in order")
-        if not has_second_file:
-            raise Question(
-                "there is no second file to join", choice(labels=...), choice(against=...)
-            )
+    if (
+        sum(map(bool, (request.positive, request.predicted, request.correct)))
+        + (request.kind == "true-class")
+        > 1
+    ):
+        raise ValueError("more than one option says whose score the column holds")
+    is_joined = request.subset or (request.on is not None and request.class_column is None)
+    if request.in_order and (is_joined or request.repeats):
+        raise ValueError("rows cannot be both joined on an id and paired in order")
+    if is_joined and not has_second_file:
+        raise Question("there is no second file to join", choice(labels=...), choice(against=...))
 
 
-def _rival_columns(table: Table, against: Data | None) -> list[str]:
+def _rival_columns(table: Table, against: Data) -> list[str]:
     """The second model's columns, if `against` names some and no file."""
-    if isinstance(against, list | tuple) and all(isinstance(name, str) for name in against):
+    if isinstance(against, list | tuple) and all(
+        isinstance(name, str) and not os.path.isfile(name) for name in against
+    ):
         return names_of(table.several([str(name) for name in against]))
-    if not isinstance(against, str) or against == "-" or os.path.exists(against):
+    if (
+        not isinstance(against, str)
+        or against == "-"
+        or (os.path.exists(against) and not (os.path.isdir(against) and table.find(against)))
+    ):
         return []
     if not (table.find(against) or table.find(against.split(",")[0])):
         raise ValueError(f"{against!r} is neither a file nor a column of {table.name}")
     return names_of(table.several([against]))
 
 
-def _same_file_rival(first: Reading, request: Request) -> Reading:
-    second = replace(decide(first.table, first.labels, request), pairing=first.pairing)
+def _same_file_rival(first: Reading, request: Request, columns: list[str]) -> Reading:
     # The file's predicted classes are the first model's.
-    Evidence(
-        replace(second, unused=[]), replace(request, label=first.labels.columns[0].name)
-    ).check()
+    request = replace(request, prob=columns, predicted=None, correct=None)
+    second = replace(decide(first.table, first.labels, request), pairing=first.pairing)
+    label = ",".join(names_of(first.labels.columns))
+    check_reading(replace(second, unused=[]), replace(request, label=label))
     return second
 
 
 def _rival(table: Table, first: Reading, request: Request) -> Reading:
-    left_out = request.leave_out + _names(request.by)
-    on = request.on
+    table, on = one_row_an_id(table, request), request.on
     if on is not None and first.labels.table is first.table and not table.find(on):
         on = "=".join(reversed(on.split("=", 1)))  # the first name is the first file's
+    left_out = request.leave_out + _names(request.by)
     second = decide(table, first.labels, replace(request, on=on, by=None, leave_out=left_out))
-    Evidence(second, request).check()
-    copy = None if first.labels.are_shares else table.find(first.labels.columns[0].name)
-    return replace(second, copy=copy) if copy in second.unused else second
+    check_reading(second, request)
+    copies = [] if first.labels.are_shares else [table.find(c.name) for c in first.labels.columns]
+    return replace(second, copy=copies[0]) if copies and copies[0] in second.unused else second
 
 
 def _score_rival(
-    first: Reading, second: Reading, request: Request, bins: bool, base: float, progress: Progress
-) -> tuple[Score, Rival]:
-    reader, tally = RowReader(second, request.ignore), Tally(second, 0, base)
-    parts: list[Floats] = []
-    end = 0
+    second: Reading, request: Request, bins: bool, base: float, progress: Progress
+) -> tuple[Score, Floats]:
+    reader, tally, losses = RowReader(second, request.ignore), Tally(second, 0, base), LossArray()
     for rows in reader:
-        parts.append(np.full(rows.places[-1] + 1 - end, np.nan))
-        parts[-1][rows.places - end] = tally.add(rows)
-        progress(end := int(rows.places[-1]) + 1, second.table.expected_rows)
-    return tally.report(reader, bins), Rival(first, second, np.concatenate(parts))
+        losses.add(rows, tally.add(rows))
+        progress(int(rows.places[-1]) + 1, second.table.expected_rows)
+    result = tally.report(reader, bins)
+    return result, losses.whole(result)

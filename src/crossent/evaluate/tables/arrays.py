@@ -53,6 +53,13 @@ def named_arrays(data: Any, role: str) -> Arrays:
     return arrays
 
 
+def column_for(data: Any, values: Any) -> pa.Array:
+    """An array with a value for each row of `data`, such as weights, as a column."""
+    _indexes([data, values])  # Refuses two pandas objects whose rows are in different orders.
+    array = _array(values).reshape(-1)
+    return _objects(array) if array.dtype.kind == "O" else as_arrow(array)
+
+
 def _indexes(columns: list[Any]) -> list[tuple[str, Any]]:
     """The index of pandas columns, which may be all that tells their rows' order."""
     indexes = [column.index for column in columns if hasattr(column, "iloc")]
@@ -147,7 +154,7 @@ def array_table(name: str, arrays: Arrays, rows: Shape, axis: int) -> Table:
 
     def scan(places: Mapping[int, bool], size: int) -> Iterator[Batch]:
         for start in range(0, count, size):
-            yield {place: _arrow(stored[place][start : start + size]) for place in places}
+            yield {place: as_arrow(stored[place][start : start + size]) for place in places}
 
     table = Table(name, list(columns), scan, count)
     for key, array in arrays.items():
@@ -177,7 +184,8 @@ def _objects(values: Sequence[Any] | NDArray[Any]) -> pa.Array:
         return pa.array(map(text_of, values))
 
 
-def _arrow(part: NDArray[Any] | pa.Array) -> pa.Array:
+def as_arrow(part: NDArray[Any] | pa.Array) -> pa.Array:
+    """A vector as a column, or a matrix as a list column."""
     if isinstance(part, pa.Array) or part.dtype.kind not in "biuf":
         return part if isinstance(part, pa.Array) else pa.array(part.tolist())
     if part.dtype.kind == "b" and part.ndim == 1:

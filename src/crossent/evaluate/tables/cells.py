@@ -1,5 +1,6 @@
 """Arrow arrays as text and as numbers. A cell that is not a number is NaN."""
 
+import json
 import math
 import re
 from collections import Counter
@@ -17,7 +18,10 @@ Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
 
 _SPREADSHEET_MARKS = str.maketrans(",\N{MINUS SIGN}", ".-")
-_LIST_OF_NUMBERS = re.compile(r"\[[\s\"']*[-+]?(\d|\.\d|inf|nan|null).*\]", re.I | re.DOTALL)
+# What Python prints around a value, as in `np.float64(0.7)` or `tensor([0.7], device='cuda:0')`.
+_TYPE_NAME = r"\b(?:np\.\w+|array|tensor)\((\[[^\]]*\]|[^(),]*)[^()]*\)"
+_KEY = r"""(?:"[^"]*"|'[^']*'|[\w.+-]+)\s*:"""
+_LIST_OF_NUMBERS = re.compile(r"[\[({][\s\"']*[-+]?(\d|\.\d|inf|nan|null).*[\])}]", re.I | re.S)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -38,7 +42,9 @@ def flatten(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
         for inner, member in flatten(name, cells.values):
             yield inner, pa.LargeListArray.from_arrays(cells.offsets.cast(pa.int64()), member)
     elif types.is_dictionary(kind):
-        yield from flatten(name, cells.dictionary_decode())
+        # Arrow cannot decode a dictionary of string views, which is what Polars writes.
+        for inner, values in flatten(name, cells.dictionary):
+            yield inner, values.take(cells.indices)
     else:
         yield name, cells.cast(pa.large_string()) if types.is_string_view(kind) else cells
 
@@ -94,10 +100,43 @@ def _view(cells: pa.Array) -> NDArray[Any]:
 
 
 def as_lists(cells: pa.Array) -> pa.Array:
-    """Split text as JSON and Python write a list, or as NumPy does, without commas."""
+    """Split the text of a list, a tuple or an object, as JSON, Python or NumPy write it."""
     if is_list(cells.type):
         return cells
-    return pc.split_pattern_regex(pc.utf8_trim(cells, "[]'\" \t\r\n"), r"['\"\s]*[,\s]['\"\s]*")
+    values = pc.utf8_trim(_without_names(cells), "[](){},'\" \t\r\n")
+    return pc.split_pattern_regex(values, r"['\"\s]*[,\s]['\"\s]*")
+
+
+def _without_names(cells: pa.Array) -> pa.Array:
+    """Text without the names of types and the keys of objects."""
+    for mark, pattern, replacement in ("(", _TYPE_NAME, r"\1"), (":", _KEY, ""):
+        if pc.any(pc.match_substring(cells, mark)).as_py():  # Far quicker than a replacement.
+            cells = pc.replace_substring_regex(cells, pattern, replacement)
+    return cells
+
+
+def holds_objects(cells: pa.Array) -> bool:
+    """Whether the cells are text such as `{"cat": 0.7, "dog": 0.3}`."""
+    return is_text(cells.type) and any(
+        re.fullmatch(r"\{.*:.*\}", text_of(cell), re.S) for cell in cells[:3].to_pylist()
+    )
+
+
+def keys_in(cells: pa.Array) -> tuple[list[str], Integers, Integers]:
+    """The different names in lists or keys of objects, each one's place, and each row's count."""
+    if is_list(cells.type):
+        return *encode(cells.flatten()), lengths(cells)
+    text = pc.utf8_trim(pc.replace_substring_regex(cells, _TYPE_NAME, r"\1"), "{}, \t\r\n")
+    text = pc.replace_substring_regex(text, r":[^:]*$", "")
+    keys = pc.split_pattern_regex(text, r""":\s*["']?[\w.+-]+["']?\s*,""")
+    names, places = encode(keys.flatten())
+    return list(map(_unquoted, names)), places, lengths(keys)
+
+
+def _unquoted(key: str) -> str:
+    with suppress(ValueError):
+        return text_of(json.loads(key))
+    return key.strip("'")
 
 
 def lengths(lists: pa.Array) -> Integers:
@@ -107,7 +146,8 @@ def lengths(lists: pa.Array) -> Integers:
 def list_width(cells: pa.Array) -> int:
     """The usual length of a column's lists of numbers, or 0 if it holds none."""
     if is_text(cells.type):
-        if not any(_LIST_OF_NUMBERS.fullmatch(text_of(cell)) for cell in cells[:3].to_pylist()):
+        first = map(text_of, _without_names(cells[:3]).to_pylist())
+        if not any(map(_LIST_OF_NUMBERS.fullmatch, first)):
             return 0
     elif not is_list(cells.type):
         return 0
@@ -118,7 +158,8 @@ def list_width(cells: pa.Array) -> int:
 def as_matrix(cells: pa.Array, width: int) -> Floats:
     """Lists as `[rows, width]`. A list of another length gives a row of NaN."""
     lists = as_lists(cells)
-    values, found = as_numbers(lists.flatten()), lengths(lists)
+    items, found = lists.flatten(), lengths(lists)
+    values = _log_likelihoods(items) if is_list(items.type) else as_numbers(items)
     if (fits := found == width).all():
         return values.reshape(-1, width)
     matrix = np.full((len(lists), width), np.nan)
@@ -126,11 +167,21 @@ def as_matrix(cells: pa.Array, width: int) -> Floats:
     return matrix
 
 
+def _log_likelihoods(pairs: pa.Array) -> Floats:
+    """The numbers in lm-evaluation-harness's `[log-likelihood, is greedy]`, or else NaN."""
+    if is_text(pairs.type.value_type) and len(pairs) and (lengths(pairs) == 2).all():
+        items = pairs.flatten()
+        texts, places = encode(items)
+        if {texts[place].lower() for place in np.unique(places[1::2])} <= {"false", "true"}:
+            return np.array(list(map(number_in, texts)))[places[::2]]
+    return np.full(len(pairs), np.nan)
+
+
 def sort_by_keys(matrix: Floats, keys: pa.Array, classes: list[str]) -> Floats:
     """Bring rows whose `keys` name each value's class into the order of `classes`."""
-    names, places = encode(keys.flatten())
+    names, places, found = keys_in(keys)
     index = {name: place for place, name in enumerate(classes)}
-    found, width = lengths(keys), matrix.shape[1]
+    width = matrix.shape[1]
     fits = found == width
     columns = np.array([index.get(name, -1) for name in names], np.intp)[places]
     ordered = np.full((len(matrix), len(classes) + 1), np.nan)  # the last is for unknown keys

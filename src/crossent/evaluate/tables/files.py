@@ -10,8 +10,8 @@ import shutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,10 +29,12 @@ from crossent.evaluate.tables.arrays import (
     named_arrays,
     row_shape,
 )
+from crossent.evaluate.tables.stacking import stack
 from crossent.evaluate.tables.table import Table, damage_named
 
-Data = str | os.PathLike[str] | Mapping[Any, ArrayLike] | ArrayLike
-"""A path (`-` is standard input), named columns such as a dict or a data frame, or an array."""
+FilePath = str | os.PathLike[str]
+Data = FilePath | Sequence[FilePath] | Mapping[Any, ArrayLike] | ArrayLike
+"""Files or folders (`-` is standard input), named columns such as a data frame, or an array."""
 
 _COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -40,6 +42,21 @@ _COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
     b"\xfd7zXZ": lzma.open,
     b"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
 }
+
+
+def paths_in(data: object) -> list[str]:
+    """The paths, if `data` is one or a list of them."""
+    items = data if isinstance(data, list | tuple) else [data]
+    paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
+    return paths if len(paths) == len(items) else []
+
+
+@contextmanager
+def opened_files(encoding: str, sheet: str | None = None) -> Iterator["Files"]:
+    """`Files` with a temporary folder of its own."""
+    # Windows cannot delete a copy that is still mapped or open, which must not cost the result.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Files(folder, encoding, sheet)
 
 
 class Files:
@@ -52,7 +69,7 @@ class Files:
         self, data: Data, role: str, labels: Data | None = None, class_axis: int | None = None
     ) -> tuple[Table, Table]:
         """The predictions and their labels, whose shape tells which axes of an array are rows."""
-        name, found = self.load(data, role)
+        name, found = self.load(data, role, class_axis)
         other_name, other = (name, {}) if labels is None else self.load(labels, "labels")
         rows = None
         if not isinstance(found, Table):
@@ -67,9 +84,17 @@ class Files:
             rows = row_shape(other_name, other, {}, -1)
         return found, array_table(other_name, other, *rows)
 
-    def load(self, data: Data, role: str) -> tuple[str, Table | Arrays]:
+    def load(
+        self, data: Data, role: str, class_axis: int | None = None
+    ) -> tuple[str, Table | Arrays]:
         """A name for messages, which is `role` unless `data` is a file, and the content."""
         found: Any = data
+        # A list of text is the labels themselves, where it is given for them.
+        if (paths := paths_in(data)) and (role != "labels" or isinstance(data, str | os.PathLike)):
+            if paths[1:] or os.path.isdir(paths[0]):
+                table = stack(paths, lambda path: self.tables(path, role, None, class_axis)[0])
+                return table.name, table
+            data = paths[0]
         if isinstance(data, str | os.PathLike):
             path, name = Path(data), "standard input" if data == "-" else os.fspath(data)
             if data == "-" or not path.is_file():

@@ -13,7 +13,7 @@ from pyarrow import json as arrow_json
 from crossent.evaluate.encodings import decoding
 from crossent.evaluate.tables.cells import number_in, text_of
 from crossent.evaluate.tables.chunks import parse_ahead
-from crossent.evaluate.tables.table import HEAD_ROWS, Batch, Table
+from crossent.evaluate.tables.table import HEAD_ROWS, Batch, NoRows, Table
 
 DECODER = json.JSONDecoder(strict=False)
 _SCALAR_TYPES = {bool: pa.bool_(), int: pa.int64(), str: pa.string()}
@@ -23,7 +23,7 @@ def lines_table(name: str, chunks: Callable[[int], Iterator[bytes]], size: int) 
     """The table in `size` bytes of lines, which `chunks` gives about so many bytes at a time."""
     head = list(itertools.islice((x for c in chunks(2**16) for x in _lines(c)), HEAD_ROWS))
     if not head:
-        raise ValueError(f"{name} has no rows")
+        raise NoRows(name)
     records = _decode(name, head, 0)
     # Lines that hold lists or numbers are one column without a name.
     are_objects = any(isinstance(record, dict) and record for record in records)
@@ -90,7 +90,7 @@ def _written_type(values: list[Any]) -> pa.DataType:
     if lists := [value for value in values if isinstance(value, list)]:
         return pa.list_(_written_type([item for value in lists[:100] for item in value]))
     kinds = set(map(type, values)) - {type(None)}
-    if float in kinds and str not in kinds:
+    if float in kinds and kinds <= {float, int}:
         return pa.float64()
     return _SCALAR_TYPES.get(kinds.pop(), pa.string()) if len(kinds) == 1 else pa.string()
 

@@ -21,6 +21,12 @@ _SCORE = re.compile(
     r"p|pr|[py]hat|prob(a?s?|abilit(y|ies))|pred(s?|ict|icted|ictions?)|forecast|scores?|logits?"
     r"|logp|logprobs?|outputs?"
 )
+_CORRECTNESS = re.compile(r"((is|was)_)?(correct|right|hit|match|acc|accuracy)(_(flag|norm))?")
+_BOOKKEEPING_WORDS = {"fold", "kfold", "split", "epoch", "seed", "run", "weight"}
+_TRUTH_WORDS = {"true", "truth", "gt", "gold", "correct", "actual", "observed", "obs", "chosen"}
+_CLASS_WORDS = {"label", "target", "class", "answer", "outcome", "likelihood"}
+FILLER_WORDS = {"class", "label", "of", "is", "y", "log", "odds", "model", "test", "val", "oof"}
+"""They say nothing of which class a column predicts."""
 _NO = {"0", "-1", "n", "no", "not", "non", "neg", "negative"}
 _YES = {"1", "y", "yes", "pos", "positive"}
 # A name of more words than this is a sentence, in which no class name is looked for.
@@ -71,6 +77,37 @@ def is_label(name: str) -> bool:
 def is_prediction(name: str) -> bool:
     """Whether a name has a word such as `predicted`."""
     return any(_PREDICTION.fullmatch(word) for word in words(name))
+
+
+def is_top(name: str) -> bool:
+    """Whether a name says that the column is the score of each row's winning class."""
+    said = set(words(name))
+    is_of_predicted_class = is_prediction(name) and {"class", "label"} & said and "1" not in said
+    return bool({"conf", "confidence", "max", "top"} & said or is_of_predicted_class)
+
+
+def is_correctness(name: str) -> bool:
+    """Whether a name is a usual one for whether the model is right."""
+    return bool(_CORRECTNESS.fullmatch("_".join(words(name))))
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a name has a word such as `fold`, whose values are never classes."""
+    return bool(_BOOKKEEPING_WORDS & set(words(name)))
+
+
+def is_true_class(name: str, label_name: str) -> bool:
+    """Whether a name such as `p_true` or `gold_prob` may mean each row's own label."""
+    # Beside the labels `is_correct`, `p_correct` is the probability of a yes.
+    said = set(words(name)) - ({"correct", "chosen"} & set(words(label_name)[-1:]))
+    if fold(name) == fold(label_name) or said & (_YES | _NO) - {"y"}:
+        return False
+    return bool(said & _TRUTH_WORDS or (said & _CLASS_WORDS and not is_prediction(name)))
+
+
+def telling_words(name: str) -> list[str]:
+    """The words of a name that may say which class it predicts, as `fraud` does in `p_fraud`."""
+    return [word for word in words(name) if not is_score(word) and word not in FILLER_WORDS]
 
 
 def polarity(name: str) -> bool | None:

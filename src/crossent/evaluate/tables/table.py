@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +71,13 @@ class Block(NamedTuple):
     cells: dict[Column, pa.Array]
 
 
+class NoRows(ValueError):
+    """A table without rows. Among several files it is skipped, and alone it is an error."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} has no rows")
+
+
 @contextmanager
 def damage_named(name: str, *failures: type[Exception]) -> Iterator[None]:
     """Report a damaged file by the first line of the library's message."""
@@ -85,13 +92,18 @@ class Table:
     """Rows that are scanned anew for each question, so that they need not fit in memory."""
 
     def __init__(self, name: str, names: Sequence[str], scan: Scan, rows: int | None) -> None:
-        self.name, self._scan, self.has_header = name, scan, any(names)
+        self.name, self.scan, self.has_header = name, scan, any(names)
         self.expected_rows = rows
         """For a progress bar: it may be an estimate."""
         self.notes: list[str] = []
         self.other_reading: Callable[[], Table] | None = None
         """The table with its first row read the other way, if it may be a header or data."""
+        self.at: Callable[[int], str] = partial(row_in, name)
+        """Where a row is, to start a message."""
         head, self.head_is_all = self._read_head(len(names))
+        self._head_rows = len(head[0])
+        self.fields = [pa.field(outer, head[index].type) for index, outer in enumerate(names)]
+        """The file's own columns, of which a struct gives several `columns`."""
         members = {
             (index, member): (inner or f"column{index + 1}", array)
             for index, outer in enumerate(names)
@@ -111,14 +123,12 @@ class Table:
             if is_cut := rows >= HEAD_ROWS or size > 20 * _HEAD_VALUES:
                 break
         if not rows:
-            raise ValueError(f"{self.name} has no rows")
+            raise NoRows(self.name)
         return {i: pa.concat_arrays([batch[i] for batch in batches]) for i in batch}, not is_cut
 
     def _batches(self, places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         with damage_named(self.name):
-            yield from (
-                batch for batch in self._scan(places, rows) if any(map(len, batch.values()))
-            )
+            yield from (batch for batch in self.scan(places, rows) if any(map(len, batch.values())))
 
     def read(self, numbers: Sequence[Column] = (), texts: Sequence[Column] = ()) -> Iterator[Block]:
         """Stream some columns as numbers and some as they are, reading one batch ahead."""
@@ -169,6 +179,12 @@ class Table:
         block = next(b for b in self.read(texts=[column]) if row < b.start + b.size)
         return cells.text_of(block.cells[column][row - block.start].as_py())
 
+    def first_row(self, column: Column, text: str) -> int:
+        """The first row in which a column holds `text`, as it must somewhere."""
+        blocks = ((b.start, *cells.encode(b.cells[column])) for b in self.read(texts=[column]))
+        start, texts, places = next(block for block in blocks if text in block[1])
+        return start + int((places == texts.index(text)).argmax())
+
     def find(self, name: str) -> Column | None:
         """The column of that name, or the only one that is another spelling of it."""
         found = [column for column in self.columns if column.name == name]
@@ -189,9 +205,27 @@ class Table:
         )
         return [self.column(part) for part in parts]
 
-    def at(self, row: int) -> str:
-        """Where a row is, to start a message. People count from 1."""
-        return f"{self.name}, row {row + 1}"
+    def attach(self, name: str, values: pa.Array) -> None:
+        """Add a column that has a value for each row, in the rows' order."""
+        if len(values) != (count := self.count_rows()):
+            raise ValueError(f"{self.name} has {count:,} rows, but {name} has {len(values):,}")
+        scan, place = self.scan, len(self.fields)
+
+        def scan_both(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+            start, own = 0, {p: is_numeric for p, is_numeric in places.items() if p != place}
+            for batch in scan(own or {0: False}, rows):
+                end = start + len(next(iter(batch.values())))
+                yield {p: values[start:end] if p == place else batch[p] for p in places}
+                start = end
+
+        self.scan = scan_both
+        self.fields.append(pa.field(name, values.type))
+        self.columns.append(_describe(name, (place, 0), values[: self._head_rows]))
+
+
+def row_in(name: str, row: int) -> str:
+    """A file's row, counted from 1 as people do."""
+    return f"{name}, row {row + 1}"
 
 
 def first_rows(columns: Sequence[Column]) -> Floats:
@@ -211,6 +245,10 @@ def _describe(name: str, place: tuple[int, int], head: pa.Array) -> Column:
         is_numeric = True
     precision = np.finfo(f"f{kind.byte_width if pa.types.is_floating(kind) else 8}")
     values = numbers.astype(np.float64) if is_numeric else None
+    if values is not None and width and cells.holds_objects(head):
+        classes = sorted(set(cells.keys_in(head)[0]))
+        ordered = cells.sort_by_keys(values, head, classes)
+        return Column(name, place, texts, ordered, float(precision.eps), classes, place)
     return Column(name, place, texts, values, float(precision.eps))
 
 

@@ -18,6 +18,8 @@ SLACK = 1e-3
 
 def choose_kind(table: Table, layout: Layout, request: Request) -> Kind:
     """`logits` covers two kinds, and is a mistake for two others."""
+    if layout.is_true_class:
+        return "log-probability" if request.logits else "probability"
     if request.kind or not request.logits:
         return request.kind or "probability"
     columns, said = layout.columns, set(words(layout.columns[0].name))
@@ -36,7 +38,9 @@ def choose_kind(table: Table, layout: Layout, request: Request) -> Kind:
         wholes: dict[Kind, int] = {"probability": 1, "percent": 100}
         finite = head[np.isfinite(head)]
         for kind, whole in wholes.items():
-            if (finite % whole > 0).any() and table.always(columns, partial(_sums, whole=whole)):
+            if (finite % whole > 0).any() and table.always(
+                columns, partial(rows_sum_to, whole=whole)
+            ):
                 raise ask(f"sum to {whole}, as logits would not", kind)
         for base in (2, 10) if head.max() < 0 else ():
             if table.always(columns, partial(_are_logarithms, base=base)):
@@ -59,39 +63,12 @@ def choose_kind(table: Table, layout: Layout, request: Request) -> Kind:
 
 
 def _are_logarithms(rows: Floats, base: int) -> bool:
-    return _sums(float(base) ** rows, 1, 1e-4)
+    return rows_sum_to(float(base) ** rows, 1, 1e-4)
 
 
 def _other_base(table: Table, base: object) -> ValueError:
     return ValueError(f"{table.name} holds logarithms to base {base}; save natural ones")
 
 
-def _sums(rows: Floats, whole: float, tolerance: float = 0.02) -> bool:
+def rows_sum_to(rows: Floats, whole: float, tolerance: float = 0.02) -> bool:
     return not ((rows < 0).any() or (abs(rows.sum(axis=1) / whole - 1) > tolerance).any())
-
-
-def not_probabilities(where: str, layout: Layout, row: Floats, kind: Kind) -> Question:
-    """Say what is wrong with a row, and offer only a kind that the first rows bear out."""
-    names, head = listing(names_of(layout.columns)), first_rows(layout.columns)
-    head = head[~np.isnan(head).any(axis=1)]
-    whole = 100 if kind == "percent" else 1
-    if kind == "log-probability":
-        return Question(f"{where}: {row[0]:g} in {names} is above 0, so it is no log-probability")
-    if (outside := row[abs(row / whole - 0.5) > 0.5 + SLACK]).size:
-        problem = f"{where}: {outside[0]:g} in {names} is not a {kind.replace('cent', 'centage')}"
-    else:
-        problem = f"{where}: {names} sum to {row.sum():.6g}, which rounding does not explain"
-    is_single = layout.positive is not None
-    # A few values out of range, or many just beyond it, are damage and no other kind of score.
-    is_usual = len(head) and np.mean(((head < -SLACK) | (head > 1.1)).any(axis=1)) > 0.1
-    total = head[:1].sum()
-    if total > 1.5 and abs(total - 100) > 2 and len(head) > 2 and _sums(head, total, 1e-6):
-        return Question(f"{problem}. The first rows all sum to {total:g}: divide them by that")
-    if kind == "percent" or not is_usual:
-        fix = choice("to name one model's columns, with every class's", prob=...)
-        return Question(problem, fix if layout.columns[1:] and not outside.size else None)
-    could_be_percent = abs(head - 50).max() <= 50 if is_single else _sums(head, 100)
-    percent = [choice("for percentages", kind="percent")] if could_be_percent else []
-    if percent and (not is_single or head.max() > 10):
-        return Question(problem, *percent)
-    return Question(problem, choice("for logits or log-probabilities", logits=True), *percent)

@@ -10,6 +10,7 @@ from crossent.evaluate.tables.names import (
     Affix,
     affixes,
     fold,
+    is_bookkeeping,
     is_id,
     is_label,
     is_prediction,
@@ -20,6 +21,8 @@ from crossent.evaluate.tables.names import (
 )
 from crossent.evaluate.tables.table import Column, Table
 
+_CODES = [{"0", "0.5", "1"}, {"-1", "1"}, {"1", "2"}, {"no", "yes"}]
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -27,16 +30,17 @@ class Labels:
 
     table: Table
     columns: list[Column]
+    """There may be none beside the probability of each row's own label."""
     classes: list[str] | None
     """Of shares that name theirs, in their order."""
 
     @property
     def are_shares(self) -> bool:
-        return len(self.columns) > 1 or self.columns[0].is_list
+        return len(self.columns) > 1 or any(column.is_list for column in self.columns)
 
     def values(self, request: Request, room: int) -> set[str]:
         """The classes that occur, where the predictions have `room` for so many at most."""
-        if self.are_shares:
+        if self.are_shares or not self.columns:
             return set(self.classes or map(str, range(sum(c.width for c in self.columns))))
         column, skipped = self.columns[0], {"", *map(fold, request.ignore)}
         values = {value for value in column.texts if fold(value) not in skipped}
@@ -58,16 +62,17 @@ def find_labels(table: Table, predictions: Table, request: Request) -> Labels:
             raise ValueError("several columns of labels must each hold one class's share")
         return _labels(table, columns)
     is_apart = table is not predictions
-    names = [request.by, request.weight, request.on, *request.leave_out]
-    names += [] if is_apart else [request.predicted, *request.prob]
+    names = [request.weight, request.on, *request.leave_out]
+    names += [] if is_apart else [request.predicted, request.correct, *request.prob]
     taken = [table.find(name) for name in names if name]
     columns = [c for c in table.columns if c not in taken and (any(c.texts) or c.is_list)]
 
     found = [column for column in columns if is_label(column.name)]
-    # A class may be called `y` or `target` too.
+    # A class may be called `y` or `target` too, and `class_true` may stand beside `class_false`.
+    found = [c for c in found if table.find(fold(c.name).replace("true", "false")) in (None, c)]
     found = [column for column in found if not column.has_fractions] or found
     shares = _share_columns(columns, predictions, is_apart) if is_apart or not found else []
-    shares = [s for s in shares if not found or all(predictions.find(c.name) for c in s)]
+    shares = [s for s in shares if set(found) <= set(s)]
     if len(shares) == 1:
         return _labels(table, shares[0])
     if not found and is_apart:
@@ -77,6 +82,12 @@ def find_labels(table: Table, predictions: Table, request: Request) -> Labels:
         found = columns if not table.has_header and len(columns) == 1 else found
     if not found or (len(found) > 1 and is_apart):
         found = [c for c in columns if _names_columns(c, predictions)] or found
+    scores = [c for c in predictions.columns if c.has_fractions and is_score(c.name)]
+    if not found and not shares and len(request.prob or scores) == 1:
+        found = two_class_columns(columns)
+    found = [c for c in found if not request.by or c is not table.find(request.by)] or found
+    if not found and request.kind == "true-class":
+        return Labels(table, [], None)
     if len(found) == 1 and not shares and len(table.columns) + is_apart > 1:
         return _labels(table, found)
     if len(options := [",".join(names_of(group)) for group in shares] or names_of(found)) > 1:
@@ -88,6 +99,17 @@ def find_labels(table: Table, predictions: Table, request: Request) -> Labels:
         choice("to name their column", label=...),
         choice("to name their file", labels=...),
     )
+
+
+def two_class_columns(columns: list[Column]) -> list[Column]:
+    """The columns that may be labels of two classes, with or without ties."""
+    return [
+        column
+        for column in columns
+        if (cells := {fold(text) for text in set(column.texts) if text})
+        and ((len(cells) == 2 and column.numbers is None) or any(cells <= c for c in _CODES))
+        and not any(test(column.name) for test in (is_bookkeeping, is_id, is_prediction, is_score))
+    ]
 
 
 def _labels(table: Table, columns: list[Column]) -> Labels:

@@ -13,13 +13,15 @@ LARGEST_ROUNDING = 0.05
 
 @dataclass(frozen=True)
 class Layout:
-    """A column a class, one list column, or one column for the `positive` of two classes."""
+    """A column a class, one list column, or a lone column for the `positive` of two classes."""
 
     columns: list[Column]
     classes: list[str]
     positive: int | None = None
     is_named: bool = True
     """Whether the file's own names gave the classes their order."""
+    is_true_class: bool = False
+    """Whether it is a lone column for each row's own label, and so says nothing of the others."""
 
     @property
     def has_fractional_labels(self) -> bool:

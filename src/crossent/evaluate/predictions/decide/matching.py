@@ -5,19 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crossent.evaluate.predictions.decide.binary import (
-    NO_TOP_1,
-    binary_layout,
-    could_be_binary,
-    find_binary_column,
-    telling_words,
-)
 from crossent.evaluate.predictions.decide.layout import (
     LARGEST_ROUNDING,
     Layout,
     names_of,
     sum_to_one,
 )
+from crossent.evaluate.predictions.decide.lone import could_be_binary
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import Question, choice
 from crossent.evaluate.tables.names import (
@@ -29,6 +23,7 @@ from crossent.evaluate.tables.names import (
     is_score,
     listing,
     match_names,
+    telling_words,
     words,
 )
 from crossent.evaluate.tables.table import Column, Table, first_rows
@@ -37,7 +32,7 @@ _MOST_COLUMNS_TO_COMBINE = 10
 
 
 def choose_layout(table: Table, free: list[Column], labels: set[str], request: Request) -> Layout:
-    """Find the predictions for `labels` among the `free` columns."""
+    """Find the predictions for `labels` among the `free` columns. A lone one gets no classes."""
     if request.prob:
         return _given_layout(table, table.several(request.prob), free, labels, request)
     numeric = [column for column in free if column.numbers is not None]
@@ -45,6 +40,8 @@ def choose_layout(table: Table, free: list[Column], labels: set[str], request: R
     lists = [column for column in numeric if column.is_list]
     plain = [column for column in scalars if not is_id(column.name) or column.has_fractions]
     logits = request.is_logarithmic
+    if request.kind == "true-class":
+        return _lone_column(table, plain, labels, request)
 
     wanted = set(map(fold, request.classes or labels))
     matches = match_names(names_of(scalars) if table.has_header else [], wanted)
@@ -76,21 +73,33 @@ def choose_layout(table: Table, free: list[Column], labels: set[str], request: R
 
     if len(plain) > 1 and not table.has_header:
         return _given_layout(table, plain, free, labels, request)
-    if could_be_binary(labels) or len(plain) == 1:
-        column = find_binary_column(table, plain, labels, request)
-        return binary_layout(table, column, labels, request)
-    if len(fractional := [column for column in plain if column.has_fractions]) == 1:
-        raise ValueError(
-            f"{table.name} has one column of scores, {fractional[0].name!r}, for more than two "
-            f"classes. {NO_TOP_1}"
+    return _lone_column(table, plain, labels, request)
+
+
+def _lone_column(table: Table, columns: list[Column], labels: set[str], request: Request) -> Layout:
+    """The only column that can hold scores."""
+    found = [column for column in columns if column.has_fractions]
+    if request.kind in (None, "probability", "true-class") and not request.logits:
+        found = [c for c in found if (abs(first_rows([c]) - 0.5) <= 0.5).mean() > 0.5] or found
+    # Whole numbers of only two values are flags, such as `acc`, unless they are named as scores.
+    found = found or [c for c in columns if len(set(c.texts)) > 2 or is_score(c.name)]
+    if len(found := found or columns * (not table.has_header or request.logits)) == 1:
+        return Layout(found, [])
+    if not found:
+        raise Question(
+            f"{table.name} has no column of probabilities or logits beside its labels",
+            choice("if the labels are in another file", labels=...),
         )
-    if not plain:
-        raise ValueError(f"{table.name} has no column of probabilities or logits")
-    raise Question(
-        f"{table.name}: the columns {listing(names_of(plain))} do not match the labels "
-        f"{listing(sorted(labels))}",
-        choice("to name the columns, and their classes in order", prob=..., classes=...),
-    )
+    names, classes = names_of(found), sorted(labels)
+    by_hand = choice("for a column a class, and their classes in order", prob=..., classes=...)
+    if request.kind != "true-class" and (sum_to_one(found) or not could_be_binary(labels)):
+        orders = [classes, classes[::-1]] if len(classes) == len(names) == 2 else []
+        ways = [choice(f"if {names[0]!r} is {c[0]!r}", prob=names, classes=c) for c in orders]
+        problem = f"the columns {listing(names)} do not match the labels {listing(classes)}"
+        raise Question(f"{table.name}: {problem}", *(ways or [by_hand]))
+    ways = [choice("if that is", prob=[name]) for name in names[:4]]
+    problem = f"which of {listing(names)} is the prediction is not clear"
+    raise Question(f"{table.name}: {problem}", *ways, by_hand)
 
 
 def _given_layout(
@@ -106,7 +115,7 @@ def _given_layout(
         if column.is_list and len(columns) > 1:
             raise ValueError(f"{column.name!r} is a list of all classes, so give it alone")
     if (width := sum(column.width for column in columns)) == 1:
-        return binary_layout(table, columns[0], labels, request)
+        return Layout(columns, [])
 
     names = names_of(columns) if table.has_header and columns[1:] else columns[0].classes or []
     named, found = _classes_in(names, set(request.classes) or labels)
@@ -115,9 +124,10 @@ def _given_layout(
             count = len(request.classes)
             raise ValueError(f"{count} classes are listed, but {table.name} predicts {width}")
         if found == width and [*map(fold, named)] != [*map(fold, request.classes)]:
-            problem = f"{table.name}: the classes are listed against the names {listing(names)}"
-            raise Question(problem, choice(classes=named))
-        return Layout(columns, request.classes, is_named=found == width)
+            table.notes.append("the columns are matched to the classes by name, and not in order")
+        return Layout(
+            columns, named if found == width else request.classes, is_named=found == width
+        )
     # A file's own list of classes need not be what its labels count in.
     positions = [str(index) for index in range(width)]
     are_positions = not columns[1:] and set(map(fold, labels)) <= set(positions)

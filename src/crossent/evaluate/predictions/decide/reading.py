@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from crossent.evaluate.predictions.decide.kinds import choose_kind
 from crossent.evaluate.predictions.decide.labels import Labels
 from crossent.evaluate.predictions.decide.layout import Layout
+from crossent.evaluate.predictions.decide.lone import lone_layout
 from crossent.evaluate.predictions.decide.matching import choose_layout
 from crossent.evaluate.predictions.decide.pairing import Pairing, pair_rows
 from crossent.evaluate.predictions.request import Kind, Request
 from crossent.evaluate.tables.names import is_id, is_row_number
 from crossent.evaluate.tables.table import Column, Table
+
+_MOST_CLASSES = 10**6
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Reading:
     kind: Kind
     predicted: Column | None
     """Names in each row the class whose score the layout's one column holds."""
+    correct: Column | None
+    """Or says whether that class is the label."""
     weight: Column | None
     group: Column | None
     id: Column | None
@@ -32,7 +37,7 @@ class Reading:
 
 
 def decide(table: Table, labels: Labels, request: Request) -> Reading:
-    """Read `table` as predictions of `labels`. `evidence` checks the result against the rest."""
+    """Read `table` as predictions of `labels`. `doubts.py` checks the result against the rest."""
 
     def in_either(name: str | None) -> Column | None:
         if name is None:
@@ -40,13 +45,15 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
         return table.find(name) or labels.table.find(name) or table.column(name)
 
     weight, group = in_either(request.weight), in_either(request.by)
-    predicted = None if request.predicted is None else table.column(request.predicted)
+    predicted, correct = in_either(request.predicted), in_either(request.correct)
     left_out = [t.find(name) for name in request.leave_out for t in (table, labels.table)]
-    taken = [column for column in (*labels.columns, weight, predicted, *left_out) if column]
+    taken = [
+        column for column in (*labels.columns, weight, predicted, correct, *left_out) if column
+    ]
 
     scores = [c for c in table.columns if c.numbers is not None and c not in taken]
     room = sum(c.width for c in scores if c.has_fractions or not is_id(c.name))
-    values = labels.values(request, max(room, 2))
+    values = labels.values(request, _MOST_CLASSES if request.kind == "true-class" else max(room, 2))
     pairing = Pairing()
     if labels.table is not table:
         pairing = pair_rows(table, labels.table, taken, values, request)
@@ -61,14 +68,14 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
     ]
     free = [c for c in table.columns if c not in (*taken, group, pairing.key)]
     layout = choose_layout(table, [c for c in free if c not in copies], values, request)
-    if predicted and layout.positive is None:
-        raise ValueError(
-            "a column of predicted classes is only for one score a row, of two classes"
-        )
+    if sum(column.width for column in layout.columns) == 1:
+        layout = lone_layout(table, layout.columns[0], labels, values, request)
+    elif predicted or correct or request.kind == "true-class":
+        raise ValueError(f"{table.name} has every class's score, but the options are for one a row")
     unused = [column for column in free if column not in layout.columns]
     ids = [c for c in unused if is_id(c.name) and any(c.texts)]
     id_column = pairing.key or min(ids, key=lambda column: is_row_number(column.name), default=None)
     kind = choose_kind(table, layout, request)
     return Reading(
-        table, labels, pairing, layout, kind, predicted, weight, group, id_column, unused
+        table, labels, pairing, layout, kind, predicted, correct, weight, group, id_column, unused
     )

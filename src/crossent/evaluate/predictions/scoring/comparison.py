@@ -15,8 +15,11 @@ from crossent.evaluate.tables.cells import Floats
 class Rival:
     """Holds the second model's losses, 8 bytes a row, while the first is scored."""
 
-    def __init__(self, first: Reading, second: Reading, losses: Floats) -> None:
-        """`losses` has one for each row of the second model's file, or of its first rows."""
+    def __init__(
+        self, name: str, first: Reading, second: Reading, result: Score, losses: Floats
+    ) -> None:
+        """`result` is the second model's, and `losses` has one for each row of its file."""
+        self._name, self._result = name, result
         self._mismatch = f"{first.table.name} and {second.table.name} do not score the same rows"
         orders = first.pairing.order, second.pairing.order
         if orders[0] is not orders[1]:
@@ -25,9 +28,7 @@ class Rival:
             our_ranks, their_ranks = (np.argsort(x, kind="stable") for x in (ours, theirs))
             if not np.array_equal(ours[our_ranks], theirs[their_ranks]):
                 raise ValueError(self._mismatch)
-            padded = np.pad(losses, (0, count - len(losses)), constant_values=np.nan)
-            losses = np.empty(count)
-            losses[our_ranks] = padded[their_ranks]
+            losses[our_ranks] = losses[their_ranks]
         self._losses, self._better, self._worse = losses, 0, 0
         self._all, self._groups = Totals(1, -math.inf), Totals(0, -math.inf)
 
@@ -47,9 +48,8 @@ class Rival:
             self._groups.add(rows.groups, differences, ours < theirs, rows.weights)
         return theirs
 
-    def report(
-        self, name: str, first: Score, other: Score, groups: list[str], base: float
-    ) -> Comparison:
+    def report(self, first: Score, groups: list[str], base: float) -> Comparison:
+        name, other = self._name, self._result
         whole = self._all.part(0, "", math.log(base))
         if whole.rows != other.rows:
             raise ValueError(self._mismatch)

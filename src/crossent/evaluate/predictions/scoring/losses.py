@@ -1,4 +1,4 @@
-"""Each row's loss, written as CSV or Parquet while the rows are scored."""
+"""Each row's loss: gathered in an array, or written as CSV or Parquet while rows are scored."""
 
 import math
 import os
@@ -10,25 +10,48 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import csv, parquet
 
+from crossent.evaluate.predictions.decide.layout import Layout
+from crossent.evaluate.predictions.report import Score
 from crossent.evaluate.predictions.scoring.rows import Rows
-from crossent.evaluate.predictions.scoring.tally import label_names
+from crossent.evaluate.predictions.scoring.tally import row_classes
 from crossent.evaluate.tables.cells import Floats
+
+
+class LossArray:
+    """Holds a loss for each row of a table, 8 bytes a row. A row that is ignored has NaN."""
+
+    def __init__(self) -> None:
+        self._parts: list[Floats] = []
+        self._end = 0
+
+    def add(self, rows: Rows, losses: Floats) -> None:
+        self._parts.append(np.full(rows.places[-1] + 1 - self._end, np.nan))
+        self._parts[-1][rows.places - self._end] = losses
+        self._end += len(self._parts[-1])
+
+    def whole(self, result: Score) -> NDArray[np.float64]:
+        """The losses in nats, once the table's `result` is known."""
+        rest = np.full(result.rows + result.ignored_rows - self._end, np.nan)
+        return np.concatenate([*self._parts, rest])
 
 
 class LossFile:
     """Takes the place of `path` only once every row has been scored."""
 
-    def __init__(self, path: Path, inputs: Iterable[object], base: float) -> None:
+    def __init__(self, path: Path, inputs: Iterable[str], base: float) -> None:
         self._path, self._nats, self._is_csv = path, math.log(base), path.suffix.lower() == ".csv"
         if not self._is_csv and path.suffix.lower() != ".parquet":
             raise ValueError(f"{path}: the name of the losses' file must end in .csv or .parquet")
         if not path.parent.is_dir():
             raise ValueError(f"{path}: there is no folder {path.parent}")
-        files = [name for name in inputs if isinstance(name, str | os.PathLike)]
-        if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in files):
-            raise ValueError(f"{path} is an input, which the losses would overwrite")
+        for name in filter(os.path.exists, inputs):
+            if path.exists() and path.samefile(name):
+                raise ValueError(f"{path} is an input, which the losses would overwrite")
+            if Path(name).resolve() in path.resolve().parents:
+                raise ValueError(f"{path} would be read with the other files in {name}")
         self._folder = tempfile.TemporaryDirectory(dir=path.parent, prefix=".crossent-")
         self._draft = Path(self._folder.name, path.name)
         # Given a path, Arrow's CSV writer never closes it, and Windows renames no open file.
@@ -50,20 +73,22 @@ class LossFile:
         self,
         rows: Rows,
         losses: Floats,
-        against: Floats | None,
-        classes: list[str],
+        against: list[Floats],
+        layout: Layout,
         groups: list[str],
     ) -> None:
+        labels, predicted = row_classes(rows, layout, slice(None))
         columns = {
             "row": rows.places + 1,
             "id": rows.ids,
             "group": None if rows.groups is None else [groups[i] for i in rows.groups.tolist()],
-            "label": label_names(rows.targets, classes),
-            "predicted": label_names(rows.scores.predicted, classes),
+            "label": labels,
+            "predicted": predicted,
             "probability": np.exp(-losses),
             "loss": losses / self._nats,
-            "against_loss": None if against is None else against / self._nats,
         }
+        for number, theirs in enumerate(against, 1):
+            columns["against_loss" + f"_{number}" * (number > 1)] = theirs / self._nats
         table = pa.table({name: cells for name, cells in columns.items() if cells is not None})
         if self._is_csv:
             table = pa.table(list(map(_defused, table.columns)), table.column_names)

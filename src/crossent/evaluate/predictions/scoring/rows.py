@@ -11,7 +11,7 @@ from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.scoring.scores import ScoreReader, Scores, Targets, sum_tolerance
 from crossent.evaluate.questions import Choice, Question, choice
 from crossent.evaluate.tables.cells import Floats, Integers, as_numbers, encode, number_in, text_of
-from crossent.evaluate.tables.names import ClassIndex, as_number, fold, listing
+from crossent.evaluate.tables.names import ClassIndex, as_number, fold, listing, polarity
 from crossent.evaluate.tables.table import Block, Column, first_rows
 
 _MOST_GROUPS = 100_000
@@ -59,6 +59,9 @@ class RowReader:
                 groups = self._encode(block, reading.group, self._number_group)[kept]
             if reading.predicted:
                 predicted = self._encode(block, reading.predicted, self._predicted)
+            elif reading.correct:
+                is_right = self._encode(block, reading.correct, _yes_or_no)
+                predicted = np.where(is_right, targets, 1 - targets)
             yield Rows(
                 places,
                 ids if ids is None or isinstance(kept, slice) else ids.take(kept),
@@ -72,8 +75,8 @@ class RowReader:
         """Blocks of the predictions, with the columns of a second file joined to them."""
         reading, labels, order = self._reading, self._labels, self._reading.pairing.order
         numbers = list(reading.layout.columns)
-        extras = reading.id, reading.group, reading.predicted, reading.weight, reading.copy
-        texts = list(filter(None, extras))
+        extras = reading.id, reading.group, reading.predicted, reading.correct, reading.weight
+        texts = list(filter(None, (*extras, reading.copy)))
         (numbers if labels.are_shares else texts).extend(labels.columns)
         own = set(reading.table.columns)
         blocks = reading.table.read(*([c for c in some if c in own] for some in (numbers, texts)))
@@ -82,6 +85,7 @@ class RowReader:
             return
 
         shares, cells = [c for c in numbers if c not in own], [c for c in texts if c not in own]
+        cells = cells or labels.table.columns[:1] * (not shares)  # Its rows must still be counted.
         parts = [
             part._replace(numbers={c: _compact(values) for c, values in part.numbers.items()})
             for part in labels.table.read(shares, cells)
@@ -128,6 +132,8 @@ class RowReader:
     def _targets(self, block: Block) -> Targets:
         if self._labels.are_shares:
             return self._shares(block)
+        if not self._labels.columns:
+            return np.zeros(block.size, np.intp)
         column = self._labels.columns[0]
         classes = self._encode(block, column, self._class)
         if (copy := self._reading.copy) is not None:
@@ -206,10 +212,12 @@ class RowReader:
             return _IGNORED
         if (index := self._index.find(label)) is not None:
             return index
-        if self._reading.layout.has_fractional_labels and 0 <= number_in(label) <= 1:
+        may_be_share = self._reading.layout.has_fractional_labels and not self._reading.correct
+        if may_be_share and 0 <= number_in(label) <= 1:
             return _FRACTION
         if not label:
-            raise Question(f"the label in {self._labels.columns[0].name!r} is empty")
+            problem = f"the label in {self._labels.columns[0].name!r} is empty"
+            raise Question(problem, choice("to leave out the rows without one", ignore=[""]))
         problem = f"the label {label!r} is none of the classes {listing(self._classes)}"
         raise Question(problem, *self._ways_to_read(label))
 
@@ -219,9 +227,9 @@ class RowReader:
         found = self._labels.table.distinct(self._labels.columns[0], 4 * width)
         numbers = {as_number(text) for text in found if fold(text) not in self._skipped}
         known = sorted(number for number in numbers if number is not None)
-        if (number := as_number(label)) is None:
-            return []
         ignore = choice("if it marks rows without a label", ignore=[label])
+        if (number := as_number(label)) is None:
+            return [ignore] if fold(label) in ("na", "nan", "none", "null", "?") else []
         renumber = choice("to list the classes in the predictions' order", classes=...)
         if len(known) > width or number < -width or layout.positive is not None:
             return [ignore] if number < 0 or number >= 99 else []
@@ -230,6 +238,12 @@ class RowReader:
             classes = [f"{known[rank]:.15g}" for rank in ranks]
             return [choice("if the predictions are in this order", classes=classes)]
         return [renumber, ignore] if number < 0 else [renumber]
+
+
+def _yes_or_no(text: str) -> int:
+    if (answer := polarity(text)) is None:
+        raise Question(f"{text!r} does not say whether the model is right")
+    return answer
 
 
 def _compact(values: Floats) -> Floats:

@@ -6,10 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import crossent
-from crossent.evaluate.predictions.decide.kinds import SLACK, not_probabilities
-from crossent.evaluate.predictions.decide.layout import LARGEST_ROUNDING
+from crossent.evaluate.predictions.decide.kinds import SLACK, rows_sum_to
+from crossent.evaluate.predictions.decide.layout import LARGEST_ROUNDING, Layout, names_of
 from crossent.evaluate.predictions.decide.reading import Reading
+from crossent.evaluate.predictions.request import Kind
+from crossent.evaluate.questions import Question, choice
 from crossent.evaluate.tables.cells import Floats, Integers
+from crossent.evaluate.tables.names import listing
 from crossent.evaluate.tables.table import Block, first_rows
 
 # Three significant digits, or bfloat16, can move a sum this far.
@@ -65,7 +68,9 @@ class ScoreReader:
         given = (columns[0] if columns[0].ndim == 2 else np.stack(columns).T)[kept]
         values = given if self._whole == 1 else given / self._whole
         with np.errstate(all="ignore"):
-            if (positive := self._layout.positive) is not None:
+            if self._layout.is_true_class:  # The label's own score, and that of all the rest.
+                values = self._two_classes(values[:, 0].astype(np.float64)).T
+            elif (positive := self._layout.positive) is not None:
                 pair = self._two_classes(values[:, 0].astype(np.float64))
                 is_first = (positive if classes is None else classes[kept]) == 0
                 values = np.where(is_first, pair, pair[::-1]).T
@@ -111,7 +116,34 @@ class ScoreReader:
             raise ValueError(f"{where}: {column.name!r} {problem}")
         if self._kind == "logit" or (self._kind == "log-probability" and len(values) > 1):
             raise ValueError(f"{where}: every logit is -inf")
-        raise not_probabilities(where, self._layout, values, self._kind)
+        raise _not_probabilities(where, self._layout, values, self._kind)
+
+
+def _not_probabilities(where: str, layout: Layout, row: Floats, kind: Kind) -> Question:
+    """Say what is wrong with a row, and offer only a kind that the first rows bear out."""
+    names, head = listing(names_of(layout.columns)), first_rows(layout.columns)
+    head = head[~np.isnan(head).any(axis=1)]
+    whole = 100 if kind == "percent" else 1
+    if kind == "log-probability":
+        return Question(f"{where}: {row[0]:g} in {names} is above 0, so it is no log-probability")
+    if (outside := row[abs(row / whole - 0.5) > 0.5 + SLACK]).size:
+        problem = f"{where}: {outside[0]:g} in {names} is not a {kind.replace('cent', 'centage')}"
+    else:
+        problem = f"{where}: {names} sum to {row.sum():.6g}, which rounding does not explain"
+    is_single = len(row) == 1
+    # A few values out of range, or many just beyond it, are damage and no other kind of score.
+    is_usual = len(head) and np.mean(((head < -SLACK) | (head > 1.1)).any(axis=1)) > 0.1
+    total = head[:1].sum()
+    if total > 1.5 and abs(total - 100) > 2 and len(head) > 2 and rows_sum_to(head, total, 1e-6):
+        return Question(f"{problem}. The first rows all sum to {total:g}: divide them by that")
+    if kind == "percent" or not is_usual:
+        fix = choice("to name one model's columns, with every class's", prob=...)
+        return Question(problem, fix if layout.columns[1:] and not outside.size else None)
+    could_be_percent = abs(head - 50).max() <= 50 if is_single else rows_sum_to(head, 100)
+    percent = [choice("for percentages", kind="percent")] if could_be_percent else []
+    if percent and (not is_single or head.max() > 10):
+        return Question(problem, *percent)
+    return Question(problem, choice("for logits or log-probabilities", logits=True), *percent)
 
 
 def _top_classes(values: Floats) -> Integers:

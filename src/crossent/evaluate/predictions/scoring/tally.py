@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 import crossent
-from crossent.evaluate.predictions.decide.layout import names_of
+from crossent.evaluate.predictions.decide.layout import Layout, names_of
 from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.report import (
     Calibration,
@@ -20,7 +20,7 @@ from crossent.evaluate.predictions.scoring.rows import RowReader, Rows
 from crossent.evaluate.predictions.scoring.scores import Targets
 from crossent.evaluate.predictions.scoring.temperature import Sample
 from crossent.evaluate.predictions.scoring.totals import Totals
-from crossent.evaluate.tables.cells import Floats, text_of
+from crossent.evaluate.tables.cells import Floats, Integers, text_of
 from crossent.evaluate.tables.names import as_number
 
 _BINS = 10
@@ -35,7 +35,7 @@ class Tally:
         self._base, self._nats, self._wanted = base, math.log(base), worst
         self._epsilon = min(column.epsilon for column in reading.layout.columns)
         self._all, self._classes, self._groups = Totals(1), Totals(len(self._names)), Totals()
-        self._sample = Sample(len(self._names), reading.table.expected_rows)
+        self._sample = Sample(max(len(self._names), 1), reading.table.expected_rows)
         self._bins = np.zeros((3, _BINS))
         self._brier = self._clipped = 0.0
         self._zero_count, self._zero_rows = 0, list[int]()
@@ -44,6 +44,8 @@ class Tally:
     def add(self, rows: Rows) -> Floats:
         """Count a block, and return its rows' losses in nats."""
         scores, targets, weights = rows.scores, rows.targets, rows.weights
+        if self._reading.layout.is_true_class:
+            return self._add_true_class(rows)
         p, losses = scores.probabilities, scores.losses(targets)
         if targets.ndim == 1:
             correct = scores.predicted == targets
@@ -62,20 +64,31 @@ class Tally:
             )
             errors = np.square(p - targets).sum(axis=1)
 
-        self._all.add(None, losses, correct, weights)
-        if rows.groups is not None:
-            self._groups.add(rows.groups, losses, correct, weights)
-        self._clipped += float(_weighted(clipped, weights).sum())
+        self._add_losses(rows, losses, clipped, correct)
         self._brier += float(_weighted(errors, weights).sum())
+        if not self._zero_count:
+            self._sample.add(rows)
+        self._add_calibration(rows, correct)
+        return losses
+
+    def _add_true_class(self, rows: Rows) -> Floats:
+        """The label's own probability comes first in the scores, whichever class it is."""
+        losses = rows.scores.losses(np.zeros_like(rows.targets))
+        unknown = np.full(len(losses), np.nan)
+        self._classes.add(rows.targets, losses, unknown, rows.weights)
+        self._add_losses(rows, losses, self._clip(losses), unknown)
+        return losses
+
+    def _add_losses(self, rows: Rows, losses: Floats, clipped: Floats, correct: np.ndarray) -> None:
+        self._all.add(None, losses, correct, rows.weights)
+        if rows.groups is not None:
+            self._groups.add(rows.groups, losses, correct, rows.weights)
+        self._clipped += float(_weighted(clipped, rows.weights).sum())
         if losses.max() == math.inf:
             zeros = rows.places[losses == math.inf] + 1
             self._zero_count += len(zeros)
             self._zero_rows += zeros[: _MOST_ZERO_ROWS - len(self._zero_rows)].tolist()
-        elif not self._zero_count:
-            self._sample.add(rows)
-        self._add_calibration(rows, correct)
         self._add_worst(rows, losses)
-        return losses
 
     def _clip(self, losses: Floats) -> Floats:
         return losses.clip(-math.log1p(-self._epsilon), -math.log(self._epsilon))
@@ -97,11 +110,11 @@ class Tally:
         bar = self._worst[-1].loss if len(self._worst) == wanted else -math.inf
         places = np.flatnonzero(losses / self._nats > bar)
         places = places[np.argsort(-losses[places], kind="stable")[:wanted]]
-        labels = label_names(rows.targets[places], self._names)
-        for place, label in zip(places.tolist(), labels, strict=True):
+        labels, guesses = row_classes(rows, self._reading.layout, places)
+        for index, place in enumerate(places.tolist()):
             row, loss = int(rows.places[place]) + 1, float(losses[place])
             key = None if rows.ids is None else text_of(rows.ids[place].as_py())
-            guess = self._names[rows.scores.predicted[place]]
+            label, guess = (names[index] if names else None for names in (labels, guesses))
             self._worst.append(Row(row, key, label, guess, math.exp(-loss), loss / self._nats))
         self._worst = sorted(self._worst, key=lambda row: -row.loss)[:wanted]
 
@@ -109,7 +122,7 @@ class Tally:
         """The result, once `reader` has given all its rows."""
         reading, layout, names = self._reading, self._reading.layout, self._names
         whole, weight = self._all.part(0, "", self._nats), float(self._all.weights[0])
-        if whole.cross_entropy is None or whole.accuracy is None:
+        if whole.cross_entropy is None:
             raise ValueError(f"{reading.table.name}: every row is ignored or has weight 0")
         temperature = zeros = None
         if self._zero_count:
@@ -125,32 +138,35 @@ class Tally:
             if size
         ]
         calibration = Calibration(names[1] if len(names) == 2 else None, bins, error)
+        brier = max(self._brier, 0) / weight / (2 if len(names) == 2 else 1)
+        baseline = crossent.entropy(self._classes.weights, normalize=True, base=self._base)
+        has_all_classes = not layout.is_true_class
         mapping: dict[str, str | list[str]] = {layout.columns[0].name: names}
         if layout.columns[1:]:
             mapping = dict(zip(names_of(layout.columns), names, strict=True))
-        elif layout.positive is not None and not reading.predicted:
+        elif layout.positive is not None and not (reading.predicted or reading.correct):
             mapping = {layout.columns[0].name: names[layout.positive]}
         return Score(
             rows=int(whole.rows),
             cross_entropy=whole.cross_entropy,
             interval=whole.interval,
-            baseline=float(
-                crossent.entropy(self._classes.weights, normalize=True, base=self._base)
-            ),
+            baseline=float(baseline) if names else None,
             accuracy=whole.accuracy,
-            brier=max(self._brier, 0) / weight / (2 if len(names) == 2 else 1),
-            calibration_error=error,
+            brier=brier if has_all_classes else None,
+            calibration_error=error if has_all_classes else None,
             classes=self._classes.parts(names, self._nats),
             worst=self._worst,
             temperature=temperature,
             zero_probability=zeros,
-            calibration=calibration if with_bins else None,
+            calibration=calibration if with_bins and has_all_classes else None,
             groups=in_order(self._groups.parts(reader.group_names, self._nats)) or None,
             label=",".join(names_of(reading.labels.columns)),
             joined_on=reading.pairing.on,
             logits=reading.kind in ("logit", "log-probability"),
-            kind=reading.kind,
+            kind=reading.kind if has_all_classes else "true-class",
             predicted=reading.predicted.name if reading.predicted else None,
+            correct=reading.correct.name if reading.correct else None,
+            class_column=None,
             weight=reading.weight.name if reading.weight else None,
             mapping=mapping,
             left_out=[column.name for column in reading.unused],
@@ -159,7 +175,17 @@ class Tally:
         )
 
 
-def label_names(targets: Targets, names: list[str]) -> list[str]:
+def row_classes(
+    rows: Rows, layout: Layout, chosen: Integers | slice
+) -> tuple[list[str] | None, list[str] | None]:
+    """The labels and the predicted classes of the `chosen` rows, as far as they are known."""
+    labels = _class_names(rows.targets[chosen], layout.classes) if layout.classes else None
+    if layout.is_true_class:
+        return labels, None
+    return labels, _class_names(rows.scores.predicted[chosen], layout.classes)
+
+
+def _class_names(targets: Targets, names: list[str]) -> list[str]:
     """Each row's class. Shares give the largest, or class 1's share if the classes are 0 and 1."""
     if targets.ndim == 2 and names == ["0", "1"]:
         return [f"{share:g}" for share in targets[:, 1].tolist()]

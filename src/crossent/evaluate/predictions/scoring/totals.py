@@ -6,6 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 from crossent.evaluate.predictions.report import Part
+from crossent.evaluate.standard_errors import residual_error
 from crossent.evaluate.tables.cells import Floats, Integers
 
 _Z_95 = NormalDist().inv_cdf(0.975)
@@ -56,13 +57,15 @@ class Totals:
         if not rows:
             return Part(name, 0, None, None, None)
         mean, interval = loss / weight, None
-        if rows >= 2 and math.isfinite(square):
-            # The variance of a ratio of sums; with equal weights, the usual standard error.
-            spread = max(square - 2 * mean * cross + mean * mean * squared_weight, 0)
-            margin = _Z_95 * math.sqrt(spread * rows / (rows - 1)) / weight
-            interval = max(mean - margin, self._lowest) / nats, (mean + margin) / nats
+        if math.isfinite(square):
+            squared_residuals = max(square - 2 * mean * cross + mean * mean * squared_weight, 0)
+            if (error := residual_error(squared_residuals, rows, weight)) is not None:
+                margin = _Z_95 * error
+                interval = max(mean - margin, self._lowest) / nats, (mean + margin) / nats
         count = int(rows) if rows.is_integer() else rows
-        return Part(name, count, mean / nats, interval, correct / weight)
+        return Part(
+            name, count, mean / nats, interval, None if math.isnan(correct) else correct / weight
+        )
 
     def parts(self, names: list[str], nats: float) -> list[Part]:
         return [self.part(i, name, nats) for i, name in enumerate(names[: len(self.weights)])]

@@ -1,0 +1,177 @@
+"""Several files, or the files in a folder, as one table: each file's rows below the last one's."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from crossent.evaluate.tables.cells import is_list
+from crossent.evaluate.tables.names import fold, is_row_number, listing
+from crossent.evaluate.tables.table import Batch, NoRows, Scan, Table, damage_named, row_in
+
+FILE_COLUMN = "file"
+"""The column that is added with each row's file, unless the files have one of that name."""
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+class _Part(NamedTuple):
+    """What is kept of a file. Its first rows are not, as there may be thousands of files."""
+
+    name: str
+    scan: Scan
+    fields: list[pa.Field]
+    partitions: dict[str, str]
+    """The columns that its folders give, such as `fold=0`."""
+    classes: dict[str, list[str]]
+    """Of the list columns whose classes are named once for the file."""
+    expected_rows: int
+    notes: list[str]
+    other_reading: Callable[[], Table] | None
+
+
+def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
+    """The files at `paths` and in the folders there, which must have the same columns."""
+    parts, seen = [], set()
+    for path, partitions in (file for given in paths for file in _files_at(given)):
+        if (real := os.path.realpath(path)) in seen:
+            raise ValueError(f"{path} is given twice")
+        seen.add(real)
+        with suppress(NoRows):
+            parts.append(_part(open_table(path), partitions))
+    name = paths[0] + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+    if not parts:
+        raise NoRows(name)
+    return _stacked(name, parts)
+
+
+def _files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """A file, or each file below a folder with the partitions that it is in."""
+    if not os.path.isdir(path):
+        yield path, {}
+        return
+    for folder, folders, files in os.walk(path, onerror=_raise, followlinks=True):
+        # Such names are for bookkeeping, as `_SUCCESS` and `.part-0.crc` are.
+        folders[:] = sorted(name for name in folders if name[0] not in "._" or "=" in name)
+        pairs = (name.partition("=") for name in Path(folder).relative_to(path).parts)
+        partitions = {
+            unquote(key): "" if value == _NO_VALUE else unquote(value)
+            for key, equals, value in pairs
+            if equals
+        }
+        for name in sorted(name for name in files if name[0] not in "._"):
+            yield os.path.join(folder, name), partitions
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _part(table: Table, partitions: dict[str, str]) -> _Part:
+    return _Part(
+        table.name,
+        table.scan,
+        table.fields,
+        {key: value for key, value in partitions.items() if not table.find(key)},
+        {c.name: c.classes for c in table.columns if c.classes and not c.keys},
+        table.expected_rows or 0,
+        table.notes,
+        table.other_reading,
+    )
+
+
+def _stacked(name: str, parts: list[_Part]) -> Table:
+    first = parts[0]
+    names = [field.name for field in first.fields]
+    # pandas saves its index only where that is not the default one, so some files may lack it.
+    if any(len(part.fields) != len(names) for part in parts):
+        names = [name for name in names if not is_row_number(name)]
+    orders = [_places_in(part, names, first) for part in parts]
+    stored_types = [[parts[i].fields[p].type for p in order] for i, order in enumerate(orders)]
+    types = [
+        _common_type(name, column, set(kinds))
+        for column, *kinds in zip(names, *stored_types, strict=True)
+    ]
+    added = list(first.partitions)
+    if any(names) and FILE_COLUMN not in map(fold, names + added):
+        added.append(FILE_COLUMN)
+
+    def scan_part(index: int, places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+        part, order = parts[index], orders[index]
+        stored = {order[p]: is_numeric for p, is_numeric in places.items() if p < len(names)}
+        constants = {FILE_COLUMN: part.name} | part.partitions
+        with damage_named(part.name):
+            for batch in part.scan(stored or {0: False}, rows):
+                size, found = len(next(iter(batch.values()))), {}
+                for place, is_numeric in places.items():
+                    if place >= len(names):
+                        found[place] = pa.repeat(constants[added[place - len(names)]], size)
+                    else:
+                        cells = batch[order[place]]
+                        found[place] = cells if is_numeric else cells.cast(types[place])
+                yield found
+
+    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+        for index in range(len(parts)):
+            yield from scan_part(index, places, rows)
+
+    def at(row: int) -> str:
+        for index, part in enumerate(parts[:-1]):
+            count = sum(len(batch[0]) for batch in scan_part(index, {0: False}, 2**16))
+            if row < count:
+                return row_in(part.name, row)
+            row -= count
+        return row_in(parts[-1].name, row)
+
+    table = Table(name, names + added, scan, sum(part.expected_rows for part in parts))
+    table.at, table.notes = at, [note for part in parts for note in part.notes]
+    table.columns = [
+        replace(column, classes=first.classes.get(column.name, column.classes))
+        for column in table.columns
+    ]
+    if first.other_reading:
+        table.other_reading = partial(_other_reading, name, parts)
+    return table
+
+
+def _other_reading(name: str, parts: list[_Part]) -> Table:
+    """The table with the first rows that may be headers or data read the other way."""
+    others = [_part(p.other_reading(), p.partitions) if p.other_reading else p for p in parts]
+    return _stacked(name, others)
+
+
+def _places_in(part: _Part, wanted: list[str], first: _Part) -> list[int]:
+    """Where a file has each of the `wanted` columns, whose order and spelling may differ."""
+    own = [field.name for field in part.fields]
+    if part.classes != first.classes:
+        raise ValueError(f"{part.name} and {first.name} list different classes")
+    if part.partitions.keys() == first.partitions.keys():
+        if own == wanted:
+            return list(range(len(own)))
+        for spell in str, fold:
+            places = {spell(name): place for place, name in enumerate(own)}
+            keys = list(map(spell, wanted))
+            is_same = places.keys() >= set(keys) and all(map(is_row_number, places.keys() - keys))
+            if is_same and len(places) == len(own) and len(set(keys)) == len(keys):
+                return [places[key] for key in keys]
+    raise ValueError(
+        f"{part.name} has the columns {listing([*own, *part.partitions])}, but {first.name} has "
+        f"{listing([*wanted, *first.partitions])}"
+    )
+
+
+def _common_type(name: str, column: str, types: set[pa.DataType]) -> pa.DataType:
+    """A type that loses nothing of any file's cells: their own, or else text."""
+    if len(types) == 1:
+        return next(iter(types))
+    if not any(map(pa.types.is_nested, types)):
+        return pa.large_string()
+    if all(is_list(kind) and not pa.types.is_nested(kind.value_type) for kind in types):
+        return pa.large_list(pa.large_string())
+    found = listing(sorted(map(str, types)))
+    raise ValueError(f"{name}: the files store {column!r} in different types: {found}")
