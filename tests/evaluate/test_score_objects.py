@@ -68,13 +68,16 @@ def test_output_of_a_trainer(outputs):
     assert score(output, logits=True).cross_entropy == LOGITS_LOSS
 
 
+def test_safetensors(tmp_path):
+    arrays = {"logits": LOGITS.astype(ml_dtypes.bfloat16), "labels": np.array(Y)}
+    safetensors.numpy.save_file(arrays, tmp_path / "p.safetensors")
+    assert score(tmp_path / "p.safetensors", logits=True).cross_entropy == LOGITS_LOSS
+
+
 def test_files_of_tensors(tmp_path):
     tensors = {"logits": torch.tensor(LOGITS).bfloat16(), "labels": torch.tensor(Y)}
     torch.save(tensors, tmp_path / "p.pt")
-    arrays = {"logits": LOGITS.astype(ml_dtypes.bfloat16), "labels": np.array(Y)}
-    safetensors.numpy.save_file(arrays, tmp_path / "p.safetensors")
-    for name in "p.pt", "p.safetensors":
-        assert score(tmp_path / name, logits=True).cross_entropy == LOGITS_LOSS
+    assert score(tmp_path / "p.pt", logits=True).cross_entropy == LOGITS_LOSS
     torch.save({"logits": FRAME}, tmp_path / "p.pt")
     with pytest.raises(ValueError, match="more than tensors"):
         score(tmp_path / "p.pt")

@@ -119,7 +119,8 @@ class Table:
         batches, rows, size = [], 0, 0
         for batch in self._batches(dict.fromkeys(range(width), False), 100 if width > 99 else 20):
             batches.append(batch)
-            rows, size = rows + len(batch[0]), size + sum(a.nbytes for a in batch.values())
+            rows += len(batch[0])
+            size += sum(plain.nbytes for a in batch.values() for _, plain in cells.flatten("", a))
             if is_cut := rows >= HEAD_ROWS or size > 20 * _HEAD_VALUES:
                 break
         if not rows:
