@@ -115,6 +115,7 @@ REFUSED = [
     ("y,a,b a,.3,.7 ,.3,.7", {}, "row 2: the label in 'y' is empty"),
     ("y,p 0,.3 1,.3 ?,.3", {}, r"row 3: the label '\?'"),
     ("y,p a,.3 b,.3 NA,.3", {"positive": "a"}, "row 3: the label 'NA'"),
+    ("y,pred,p 1,1, 0,0,.2 0,1,.7", {}, "row 1: 'p' is empty"),
     ("y,a,b a,.3,.7 b,,.7", {}, "row 2: 'a' is empty"),
     ("y,a,b a,.3,.7 b,.3,n/a", {}, "row 2: 'b' holds 'n/a'"),
     ("y,a,b a,1,2 b,nan,1", LOGITS, "row 2: 'a' holds 'nan'"),

@@ -32,7 +32,7 @@ def check_reading(reading: Reading, request: Request) -> None:
     if request.kind == "true-class" or request.predicted or request.correct:
         return
     evidence = Evidence(reading, request)
-    if reading.kind == "probability" and np.median(abs(evidence.scores - 0.5)) > 0.6:
+    if reading.kind == "probability" and np.mean(abs(evidence.scores - 0.5) > 0.6) > 0.5:
         return  # Scoring will say that these are no probabilities.
     is_lone = reading.layout.positive is not None
     if is_lone and not (request.positive or reading.layout.is_named):

@@ -40,12 +40,12 @@ class Evidence:
         self.reading, self.request, self.label = reading, request, reading.labels.columns[0]
         self._table, self._layout = reading.table, reading.layout
         self._index, self.even_odds = ClassIndex(self._layout.classes), _EVEN_ODDS[reading.kind]
-        self.scores = np.nan_to_num(first_rows(self._layout.columns), posinf=1e9, neginf=-1e9)
+        self.scores = first_rows(self._layout.columns).clip(-1e9, 1e9)
         labels, order, rows = reading.labels, reading.pairing.order, len(self.scores)
         texts = [*self.label.texts, *[""] * rows][:rows]
         if order is not None and not labels.are_shares:
             texts = labels.table.whole(self.label).take(order[:rows]).to_pylist()
-        self.truth = self._codes(texts)
+        self.truth = np.where(np.isnan(self.scores).any(axis=1), -1, self._codes(texts))
         self._is_label_assumed = labels.table is reading.table and request.label is None
         self.may_be_predicted = self._is_label_assumed and (
             set(words(self.label.name)) <= _TRUTH_OR_PREDICTION or not is_label(self.label.name)
@@ -77,7 +77,7 @@ class Evidence:
         if positive is None:
             return bool((scores[np.arange(len(scores)), classes] >= scores.max(axis=1)).all())
         low, high = scores[classes == 1 - positive, 0], scores[classes == positive, 0]
-        return bool(low.max(initial=-np.inf) <= high.min(initial=np.inf))
+        return bool(np.fmax.reduce(low, initial=-np.inf) <= np.fmin.reduce(high, initial=np.inf))
 
     def check_label(self) -> None:
         """Labels that follow from the scores may be the model's own, if others are at hand."""
