@@ -26,6 +26,12 @@ class Point(Protocol):
     def is_class(self, index: Array) -> Array:
         """Whether this is each row's class `index`, which may be out of range."""
 
+    def if_in_row(self, term: Array) -> Array:
+        """A term of a sum, made 0 past the end of the row.
+
+        A back end may read masked classes there. Only a term that is not 0 for them needs this.
+        """
+
 
 class Block(Protocol):
     """A run of classes of a tile's rows."""

@@ -153,6 +153,9 @@ class WholeArray:
     def is_class(self, index: Array) -> Array:
         return self._along_classes(self.arrays.class_indices(self.lead)) == index
 
+    def if_in_row(self, term: Array) -> Array:
+        return term
+
     def fold(self, summarise: Callable[[Block], Summary], merge: Any) -> Summary:
         return summarise(self)
 

@@ -187,6 +187,9 @@ class _Point:
         found: Value = self.indices == self.tile.class_index(index)
         return found
 
+    def if_in_row(self, term: Value) -> Value:
+        return term  # `Span.sum` does this for every term.
+
     def or_else(self, value: Value, neutral: float) -> Value:
         """`value`, with `neutral` in the lanes past the end of the row."""
         if self.left is None:

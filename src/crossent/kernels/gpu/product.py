@@ -149,6 +149,9 @@ class _Half:
         found: Value = self.indices == self.tile.class_index(index)
         return found
 
+    def if_in_row(self, term: Value) -> Value:
+        return xp.where(self.inside, term, 0.0)
+
     def store(self, slot: Slot, value: Value) -> None:
         frame = self.frame
         corner = frame.first_row.astype(INT32), frame.first_class.astype(INT32) + self.start

@@ -220,6 +220,9 @@ class _Point(NamedTuple):
         found: Value = self.indices == self.tile.class_index(index)
         return found
 
+    def if_in_row(self, term: Value) -> Value:
+        return xp.where(self.inside(self.tile.read), term, 0.0)
+
     def address(self, slot: Slot) -> Value:
         tile, start = self.tile, self.tile.start(slot)
         if self.in_body and tile.shape.edges:
@@ -248,6 +251,9 @@ class _Nowhere(NamedTuple):
 
     def is_class(self, index: Value) -> Value:
         return self.tile.frame.column(0, BOOL)
+
+    def if_in_row(self, term: Value) -> Value:
+        return self.tile.frame.column(0.0, FLOAT32)
 
 
 class Block(NamedTuple):
