@@ -8,7 +8,7 @@ from crossent.formulas.needs import needs, read_by
 from crossent.formulas.operands import FIRST_CLASS, Array, Holds, Kind, Operand, Total
 from crossent.formulas.rows import counted
 from crossent.formulas.scopes import BY_CLASS, At, Row
-from crossent.formulas.statistics import PeakIndex, Statistic, learn, sweep
+from crossent.formulas.statistics import PeakIndex, Statistic, Sum, learn, sweep
 from crossent.formulas.tile import Point, Summary
 
 
@@ -31,6 +31,14 @@ class Program(NamedTuple):
     @property
     def visits_classes(self) -> bool:
         return bool(self.per_class or self.sweeps)
+
+    @property
+    def may_fill_in_sweep(self) -> bool:
+        """Whether its per-class results need nothing from its one sweep, which takes plain sums."""
+        found = {operand for result in self.per_class for operand in needs(result, self.given)}
+        are_plain = all(isinstance(one, Sum) and not one.is_centred for one in self.statistics)
+        is_one_loop = bool(self.per_class) and len(self.sweeps) == 1 and are_plain
+        return is_one_loop and found.isdisjoint(self.statistics)
 
     def measure(self, row: Row) -> Summary:
         """Sweep the rows, and give the per-row results."""

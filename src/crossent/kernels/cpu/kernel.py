@@ -6,6 +6,7 @@ number of threads.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from crossent.formulas.losses import Fault
@@ -153,12 +154,13 @@ class _Round:
         self.tile_type = LAYOUTS[variant.layout if one.program.visits_classes else "rows"]
         self.is_shared = self.tile_type is SharedTile
         self.heap: Value | None = None
-        if self.is_shared and round < len(one.program.sweeps):
-            sweeps = one.program.sweeps[: round + 1]
-            self.program, self.totals = (
-                one.program._replace(sweeps=sweeps, per_row=(), per_class=()),
-                (),
-            )
+        if self.is_shared:
+            last = len(one.program.sweeps)
+            if round != (0 if one.program.may_fill_in_sweep else last):
+                self.program = self.program._replace(per_class=())
+            if round < last:
+                sweeps = one.program.sweeps[: round + 1]
+                self.program, self.totals = self.program._replace(sweeps=sweeps, per_row=()), ()
 
         self.known = arguments.uniform | board.read_totals()
         self.rows = arguments.rows
@@ -266,9 +268,14 @@ def _run_program(program: Program, tile: VectorTile, height: int) -> State:
         return types.get(result.holds, tile.dtype)
 
     def compute() -> State:
-        results = program.measure(row)
-        if program.per_class:
-            tile.fill(lambda point: program.fill(row, point))
+        results: State = {}
+        fill = partial(tile.fill, partial(program.fill, row))
+        if program.may_fill_in_sweep:
+            fill(lambda: results.update(program.measure(row)))
+        else:
+            results = program.measure(row)
+            if program.per_class:
+                fill()
         return {r: value.astype(type_of(r)).broadcast(height) for r, value in results.items()}
 
     def skip() -> State:

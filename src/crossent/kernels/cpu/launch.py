@@ -85,6 +85,7 @@ def _keeps_exponentials(program: Program, lead: Array) -> bool:
     is_compute_bound = lead.dtype.itemsize != 4 or processor().vector_bytes < 64
     return (
         bool(program.sweeps)
+        and not program.may_fill_in_sweep
         and lead.shape[-1] <= MOST_LONG_CLASSES
         and program.given.isdisjoint((Q_LOGITS, P.squeeze))
         and any(takes_exponentials(result, program.given) for result in program.per_class)

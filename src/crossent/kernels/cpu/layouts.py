@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from crossent.formulas.operands import Kind, Operand
 from crossent.formulas.tile import Point, Summary
 from crossent.kernels.cpu import functions as xp
-from crossent.kernels.cpu.tile import GROUP, Frame, Span, UnrolledSpan, VectorTile
+from crossent.kernels.cpu.tile import GROUP, Frame, Span, Sweep, UnrolledSpan, VectorTile
 from crossent.kernels.cpu.variant import MOST_MEDIUM_CLASSES, MOST_NARROW_CLASSES
 from crossent.kernels.cpu.vectors import (
     CACHE_LINE,
@@ -211,13 +211,13 @@ class NarrowTile(_TransposedTile):
     ) -> None:
         self.plain.write(self.staged[result] + position * self.vector_bytes, value)
 
-    def fill(self, formula: Callable[[Point], Summary]) -> None:
+    def fill(self, formula: Callable[[Point], Summary], sweep: Sweep | None = None) -> None:
         def unstage(position: Value) -> None:
             for result in self.frame.outputs:
                 columns = [self.read(result, position + k) for k in range(self.frame.lanes)]
                 self.write_square(result, position, columns)
 
-        super().fill(formula)
+        super().fill(formula, sweep)
         each(self.whole.start, self.classes, self.frame.lanes, unstage)
 
     def fetch_ahead(self, operand: Operand, position: Value) -> None:
@@ -254,8 +254,8 @@ class FewTile(_TransposedTile):
             found = xp.where(index == position, self.whole.point(position)[operand], found)
         return found
 
-    def fill(self, formula: Callable[[Point], Summary]) -> None:
-        super().fill(formula)
+    def fill(self, formula: Callable[[Point], Summary], sweep: Sweep | None = None) -> None:
+        super().fill(formula, sweep)
         for result in self.frame.outputs:
             padded = self.columns[result] + self.columns[result][-1:] * self.frame.lanes
             for start in self.squares:

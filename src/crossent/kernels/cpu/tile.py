@@ -27,6 +27,7 @@ from crossent.kernels.cpu.vectors import (
     store,
 )
 
+Sweep = Callable[[], object]
 GROUP = 4  # Vectors a turn of a loop. They are added pairwise before they join a float64 sum.
 
 
@@ -75,6 +76,7 @@ class VectorTile:
         self.full_inputs = [operand for operand in frame.inputs if operand.kind is Kind.FULL]
         kept = self.most_classes if frame.outputs else None
         self.memo = ExpMemo(kept, frame.lanes * frame.dtype.itemsize // self.step, frame.heap)
+        self.beside_sums: Callable[[_Point], object] | None = None
         self.whole: Span = Span(self, frame.classes.constant(0), frame.classes)
         self.fetched: set[Operand] = set()
         """The full inputs that an earlier loop has brought into the cache."""
@@ -140,7 +142,8 @@ class VectorTile:
     def count_term(self, chosen: Value, ones: Value) -> Value:
         return chosen
 
-    def fill(self, formula: Callable[[Point], Summary]) -> None:
+    def fill(self, formula: Callable[[Point], Summary], sweep: Sweep | None = None) -> None:
+        """Write the per-class results, in a loop of their own or in that of the sums of `sweep`."""
         fetched = [*self.frame.outputs, *(o for o in self.full_inputs if o not in self.fetched)]
 
         def visit(points: list[_Point], state: State) -> State:
@@ -154,6 +157,11 @@ class VectorTile:
 
         self.is_filling = True
         formula(self.whole.sample())
+        if sweep is not None:
+            # LLVM computes only once what the results and the terms of the sums have in common.
+            self.beside_sums = lambda at: visit([at], {})
+            sweep()
+            return
         with self.memo.over_all_classes():
             self.whole.scan({}, visit)
 
@@ -248,11 +256,18 @@ class Span(NamedTuple):
         read = {operand for _, operand, _ in tile.memo.reads[known:]}
         fetched = [o for o in tile.full_inputs if o in read and o not in tile.fetched]
         tile.fetched.update(fetched)
+        fetched += tile.frame.outputs if tile.beside_sums else ()
+
+        def terms_at(at: _Point) -> list[Value]:
+            found = [at.or_else(term, 0) for term in terms(at)]
+            if tile.beside_sums:
+                tile.beside_sums(at)
+            return found
 
         def visit(points: list[_Point], sums: State) -> State:
             for operand in fetched if len(points) > 1 else ():
                 tile.fetch_ahead(operand, points[0].position)
-            found = [[at.or_else(term, 0) for term in terms(at)] for at in points]
+            found = list(map(terms_at, points))
             return {k: _add(total, [own[k] for own in found]) for k, total in sums.items()}
 
         with tile.memo.over_all_classes():
