@@ -37,7 +37,7 @@ class _Recorder:
 
     xp, dtype, wide, classes = _ANY, _Placeholder.dtype, _Placeholder.dtype, _ANY
     merges_with_own_exp = False
-    ones = count_term = is_class = if_in_row = _ANY
+    ones = count_term = is_class = if_in_row = log1p_to_one = _ANY
 
     def __init__(self) -> None:
         self.read: set[Operand] = set()

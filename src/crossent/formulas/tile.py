@@ -89,6 +89,9 @@ class Tile(Protocol):
         p or q may be 0, and the results do not matter.
         """
 
+    def log1p_to_one(self, values: Array) -> Array:
+        """`log1p` of values from 0 to 1, where a back end may need no range reduction."""
+
     def count_term(self, chosen: Array, ones: Array) -> Array:
         """A term whose sum counts `chosen`.
 

@@ -190,6 +190,9 @@ class WholeArray:
             gap, error = xp.where(finite, xp.where(finite, gap, 0.0) * scale, gap), error * scale
         return xp.exp(gap) * (1.0 + error)
 
+    def log1p_to_one(self, values: Array) -> Array:
+        return self.xp.log1p(values)
+
     def split_ratio(self, p: Array, q: Array, unused: Array) -> tuple[Array, Array]:
         return split_ratio(self.xp, p, q, unused)
 

@@ -20,6 +20,11 @@ _EXPM1_OVER_R = {
     8: [1 / math.factorial(k) for k in range(1, 14)],
 }
 _LOG_TERMS = {4: 4, 8: 10}  # Of the series of atanh, for arguments up to 0.172.
+# (2 atanh(s) / s - 2) / s**2 as a function of s**2, for s up to 1/3, made in the same two ways.
+_ATANH_TO_A_THIRD = {
+    4: [0.6666664, 0.4000756, 0.2823662, 0.268515],
+    8: [2 / (2 * term + 3) for term in range(16)],
+}
 
 
 def astype(value: Value, dtype: DType, copy: bool = False) -> Value:
@@ -131,11 +136,16 @@ def _exponent(x: Value) -> Value:
     return (_bits(x) - _bits(x.constant(math.sqrt(0.5)))) >> finfo(x.dtype).nmant
 
 
-def _log1p_near_zero(f: Value) -> Value:
+def _log1p_near_zero(f: Value, atanh: Sequence[float] = ()) -> Value:
     """From log1p(f) = 2 atanh(s), with s = f / (2 + f) and 2s = f - sf."""
     s = f / (2.0 + f)
-    atanh = [2 / (2 * term + 3) for term in range(_LOG_TERMS[f.dtype.itemsize])]
+    atanh = atanh or [2 / (2 * term + 3) for term in range(_LOG_TERMS[f.dtype.itemsize])]
     return _multiply_add(s, _multiply_add(s * s, _polynomial(s * s, atanh), -f), f)
+
+
+def log1p_to_one(x: Value) -> Value:
+    """For x from 0 to 1, or NaN."""
+    return _log1p_near_zero(x, _ATANH_TO_A_THIRD[x.dtype.itemsize])
 
 
 def _as_float(k: Value, like: Value) -> Value:

@@ -136,6 +136,9 @@ class VectorTile:
             values, lambda: xp.lifted_exp(values, top, scale), keep=not self.is_filling
         )
 
+    def log1p_to_one(self, values: Value) -> Value:
+        return xp.log1p_to_one(values)
+
     def split_ratio(self, p: Value, q: Value, unused: Value) -> tuple[Value, Value]:
         return xp.split_ratio(p, q)
 

@@ -56,6 +56,9 @@ class RowTile:
     def count_term(self, chosen: Value, ones: Value) -> Value:
         return chosen
 
+    def log1p_to_one(self, values: Value) -> Value:
+        return xp.log1p(values)
+
     def split_ratio(self, p: Value, q: Value, unused: Value) -> tuple[Value, Value]:
         return split_ratio(xp, p, q, unused)
 
