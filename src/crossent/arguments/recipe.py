@@ -31,6 +31,8 @@ class Recipe(NamedTuple):
     out: Argument | None = None
     """Where the last result goes."""
     linear: LinearSettings | None = None
+    is_for_these_rows: bool = False
+    """Whether its reader would have chosen otherwise for another number of rows."""
 
     @property
     def measures(self) -> tuple[Operand, ...]:

@@ -96,7 +96,7 @@ def rows_pattern(rows: Sequence[int]) -> Any:
 def _takes_any_rows(recipe: Recipe, values: Sequence[Array]) -> bool:
     """Whether a signature's rows are the recipe's, and no other axis has the size of one."""
     shape, leads = tuple(values[0].shape), leaders(recipe.inputs)
-    if not leads or leads[0].shape != shape:
+    if recipe.is_for_these_rows or not leads or leads[0].shape != shape:
         return False
     rows = shape[:-1]
     others = {*leads[1].shape} if LAYER.weight in recipe.inputs else set()
