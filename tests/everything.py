@@ -62,6 +62,10 @@ UNMASKED = {
     "entropy": lambda lib, x, y, p: lib.entropy(lib.softmax(x)),
     "cross_entropy": lambda lib, x, y, p: lib.cross_entropy(p, lib.softmax(x)),
     "kl_divergence": lambda lib, x, y, p: lib.kl_divergence(lib.softmax(x), p),
+    "binary": lambda lib, x, y, p: lib.sigmoid_cross_entropy(
+        x, p, weights=p[..., :1], positive_weight=p[0, 0], focal_gamma=1.5
+    ),
+    "each_binary": lambda lib, x, y, p: lib.sigmoid_cross_entropy(x, p > 0.2, reduction="none"),
 }
 FUNCTIONS = MASKED | UNMASKED
 

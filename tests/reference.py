@@ -134,6 +134,32 @@ def softmax_cross_entropy(
     return rows.sum() / normalizer
 
 
+def sigmoid_cross_entropy(
+    logits,
+    targets,
+    weights=1.0,
+    positive_weight=1.0,
+    ignore_index=-100,
+    label_smoothing=0.0,
+    focal_gamma=0.0,
+    focal_alpha=None,
+    reduction="mean",
+    normalizer=None,
+    base=math.e,
+):
+    counts = targets.double() != ignore_index
+    t = targets.double().where(counts, 0.0) * (1 - label_smoothing) + label_smoothing / 2
+    log_sigmoid, weights = torch.nn.functional.logsigmoid, weights * counts.double()
+    losses = -positive_weight * t * log_sigmoid(logits) - (1 - t) * log_sigmoid(-logits)
+    losses = losses * (t * (-logits).sigmoid() + (1 - t) * logits.sigmoid()) ** focal_gamma
+    if focal_alpha is not None:
+        losses = losses * (focal_alpha * t + (1 - focal_alpha) * (1 - t))
+    losses = weights * losses / math.log(base)
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    return losses.sum() / (weights.sum() if normalizer is None else normalizer)
+
+
 def of_linear(function):
     def composed(hidden, weight, bias, *args, **kwargs):
         return function(hidden @ weight.T + bias, *args, **kwargs)

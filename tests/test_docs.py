@@ -50,7 +50,7 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "module", ["probabilities", "logits", "sequence", "linear", "divergences", "picks"]
+    "module", ["probabilities", "logits", "binary", "sequence", "linear", "divergences", "picks"]
 )
 def test_docstrings(module):
     failed, attempted = doctest.testmod(getattr(crossent, module))

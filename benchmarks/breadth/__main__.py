@@ -12,7 +12,7 @@ from benchmarks.breadth.cases import Case
 from benchmarks.chart import draw
 from benchmarks.timing import print_table, processor, race
 
-PARTS = ("numpy", "torch", "jax", "tensorflow", "keras", "layer")
+PARTS = ("numpy", "torch", "binary", "jax", "tensorflow", "keras", "layer")
 
 
 class Outcome(NamedTuple):

@@ -3,6 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
+from crossent.binary import sigmoid_cross_entropy, sigmoid_cross_entropy_and_grad
 from crossent.divergences import (
     linear_js_divergence,
     linear_kl_divergence,
@@ -26,7 +27,7 @@ from crossent.logits import (
     token_stats,
 )
 from crossent.picks import linear_log_probs_at, linear_top_k, log_probs_at
-from crossent.probabilities import cross_entropy, entropy, information, kl_divergence
+from crossent.probabilities import cross_entropy, entropy, information, js_divergence, kl_divergence
 from crossent.results import LinearGradients, LogProbs, TokenStats, TopK
 from crossent.sequence import sequence_loss, sequence_loss_and_grad
 
@@ -41,6 +42,7 @@ __all__ = [
     "entropy",
     "get_num_threads",
     "information",
+    "js_divergence",
     "kl_divergence",
     "linear_cross_entropy",
     "linear_cross_entropy_and_grad",
@@ -56,6 +58,8 @@ __all__ = [
     "sequence_loss",
     "sequence_loss_and_grad",
     "set_num_threads",
+    "sigmoid_cross_entropy",
+    "sigmoid_cross_entropy_and_grad",
     "softmax",
     "softmax_cross_entropy",
     "softmax_cross_entropy_and_grad",

@@ -9,6 +9,7 @@ from typing import Any
 from crossent.arguments import layers, logits
 from crossent.arguments.axes import Axis
 from crossent.formulas.operands import Array
+from crossent.frameworks.conversion import by_label
 from crossent.frameworks.dispatch import evaluate, without_autograph
 from crossent.frameworks.shards import local_parts
 
@@ -38,7 +39,7 @@ def softmax_kl_divergence(
     transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
     return evaluate(
         logits.divergence,
-        (p_logits, q_logits, mask),
+        (p_logits, by_label(q_logits, p_logits, axis), mask),
         (axis, keepdims, base, None, *transforms),
         temperature,
     )
@@ -68,7 +69,7 @@ def softmax_js_divergence(
     transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
     return evaluate(
         logits.divergence,
-        (p_logits, q_logits, mask),
+        (p_logits, by_label(q_logits, p_logits, axis), mask),
         (axis, keepdims, base, (beta,), *transforms),
         temperature,
     )

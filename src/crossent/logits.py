@@ -12,6 +12,7 @@ from crossent.arguments.axes import Axis
 from crossent.arguments.losses import checked_normalizer
 from crossent.arguments.options import Reduction
 from crossent.formulas.operands import Array
+from crossent.frameworks.conversion import by_label
 from crossent.frameworks.dispatch import evaluate, evaluate_into, without_autograph
 from crossent.results import TokenStats
 
@@ -159,6 +160,8 @@ def softmax_cross_entropy(
     >>> print(f"{softmax_cross_entropy([[3.0, 1.0, -3.0]], [0], base=2):.6f}")
     0.186265
     """
+    if hasattr(type(logits), "iloc"):
+        targets, class_weights = _by_label(logits, targets, class_weights, axis)
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     return evaluate(read.loss, values, (axis, (logit_scale, softcap), loss), temperature)
@@ -193,6 +196,8 @@ def softmax_cross_entropy_and_grad(
     >>> gradient
     array([[ 0.5, -0.5]])
     """
+    if hasattr(type(logits), "iloc"):
+        targets, class_weights = _by_label(logits, targets, class_weights, axis)
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
     loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
     options = axis, (logit_scale, softcap), loss
@@ -200,3 +205,10 @@ def softmax_cross_entropy_and_grad(
         out, read.loss_and_gradient, values, options, temperature
     )
     return both
+
+
+def _by_label(logits: Any, targets: Any, class_weights: Any, axis: Axis) -> tuple[Any, Any]:
+    """For pandas logits. Targets with fewer axes are class indices, which have no classes."""
+    if getattr(targets, "ndim", None) == logits.ndim:
+        targets = by_label(targets, logits, axis)
+    return targets, by_label(class_weights, logits, axis)

@@ -8,7 +8,7 @@ from typing import Any
 
 from crossent.arguments import picks as read
 from crossent.arguments.axes import Axis
-from crossent.arguments.options import split_temperature
+from crossent.arguments.options import split_option
 from crossent.frameworks.dispatch import evaluate, without_autograph
 from crossent.frameworks.shards import local_parts
 from crossent.results import LogProbs, TopK
@@ -34,7 +34,7 @@ def log_probs_at(
     >>> print(log_prob, log_rest)
     [ -2. -inf  -2.] -1.0
     """
-    array, number = split_temperature(temperature)
+    array, number = split_option(temperature)
     options = number, (logit_scale, softcap)
     picked, masked, once, padding, label = evaluate(read.split, (logits, ids), (axis,))
     others = evaluate(read.others, (masked, ids, label, array), options)
@@ -63,7 +63,7 @@ def linear_log_probs_at(
     array([[-2.]])
     """
     layer, shard = local_parts((hidden, weight, bias), group, (ids, temperature))
-    array, number = split_temperature(temperature)
+    array, number = split_option(temperature)
     options = number, (logit_scale, softcap)
     classes, once, padding, label = evaluate(read.layer_ids, (*layer[:2], ids), (shard,))
     given = *layer, classes, ids, label, array
@@ -93,7 +93,7 @@ def linear_top_k(
     array([[1, 2]])
     """
     layer, shard = local_parts((hidden, weight, bias), group, (temperature,))
-    array, number = split_temperature(temperature)
+    array, number = split_option(temperature)
     options = number, (logit_scale, softcap)
     ids, *parts = evaluate(read.top_k, (*layer, array), (*options, k, workspace, shard))
     return TopK(ids, evaluate(read.top_log_probs, (*parts, array), (*options, base)))

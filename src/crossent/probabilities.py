@@ -1,4 +1,4 @@
-"""Information, entropy, cross-entropy and KL divergence of probabilities."""
+"""Information, entropy, cross-entropy and divergences of probabilities."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from crossent.arguments import probabilities as read
 from crossent.arguments.axes import Axis
 from crossent.formulas.operands import Array
+from crossent.frameworks.conversion import by_label
 from crossent.frameworks.dispatch import evaluate, without_autograph
 
 
@@ -56,7 +57,9 @@ def cross_entropy(
     >>> print(cross_entropy([1, 0], [0.25, 0.75], base=2))
     2.0
     """
-    return evaluate(read.cross_entropy, (p, q), (axis, keepdims, base, normalize))
+    return evaluate(
+        read.cross_entropy, (p, by_label(q, p, axis)), (axis, keepdims, base, normalize)
+    )
 
 
 @without_autograph
@@ -74,4 +77,42 @@ def kl_divergence(
     >>> print(f"{kl_divergence([0.5, 0.5], [0.25, 0.75], base=2):.6f}")
     0.207519
     """
-    return evaluate(read.divergence, (p, q), (axis, keepdims, base, normalize))
+    return evaluate(read.divergence, (p, by_label(q, p, axis)), (axis, keepdims, base, normalize))
+
+
+@without_autograph
+def js_divergence(
+    p: Any,
+    q: Any,
+    beta: float = 0.5,
+    *,
+    axis: Axis = -1,
+    keepdims: bool = False,
+    base: float = math.e,
+    normalize: bool = False,
+) -> Array:
+    """The Jensen-Shannon divergence of two distributions, such as two histograms.
+
+    It is `beta * KL(p, m) + (1 - beta) * KL(q, m)`, for `m = beta * p + (1 - beta) * q`. Unlike the
+    KL divergence it is always finite. SciPy's `jensenshannon` is its square root.
+
+    Args:
+        p, q: Probabilities, and not logits; for those, use `softmax_js_divergence`. Either may be
+            one distribution, which is compared with each row of the other.
+        beta: The share of `p` in the mixture, strictly between 0 and 1.
+        axis: The axis or axes of the classes.
+        keepdims: Keep those axes, with size 1.
+        base: The base of the logarithm: 2 gives bits.
+        normalize: `p` and `q` hold counts, which are divided by their sums.
+
+    Returns:
+        One divergence for each pair of distributions.
+
+    Raises:
+        ValueError: If a row is no distribution, or the shapes do not fit.
+
+    >>> print(f"{js_divergence([3, 1], [1, 3], base=2, normalize=True):.6f}")
+    0.188722
+    """
+    options = beta, axis, keepdims, base, normalize
+    return evaluate(read.jensen_shannon, (p, by_label(q, p, axis)), options)

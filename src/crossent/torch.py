@@ -1,8 +1,9 @@
-"""Replacements for PyTorch's cross-entropy functions, and for `torch.nn.CrossEntropyLoss`."""
+"""Replacements for PyTorch's cross-entropy functions, and for their modules in `torch.nn`."""
 
 from typing import Any
 
 from crossent import linear
+from crossent.arguments import binary
 from crossent.arguments import logits as read
 from crossent.arguments.argument import Argument, same_shape
 from crossent.arguments.losses import LossOptions
@@ -58,7 +59,7 @@ def _read_loss(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         reduction=reduction,
-        soft_mean_by_rows=True,
+        follows_pytorch=True,
     )
     axis = 1 if len(logits.shape) > 1 else 0
     return read.loss(logits, target, None, weight, None, axis, (None, None), options)
@@ -99,6 +100,60 @@ def linear_cross_entropy(
     bias = None if linear_bias is None else linear_bias.flatten()
     logits = torch.nn.functional.linear(input, linear_weight.flatten(0, -2), bias)
     return cross_entropy(logits.reshape(shape), target, weight, **loss)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Any = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.binary_cross_entropy_with_logits`, with its arguments.
+
+    It gives PyTorch's answer wherever that is finite.
+
+    Args:
+        input: Logits of any shape.
+        target: Shaped like `input`. As in PyTorch, they are not checked to lie from 0 to 1.
+        weight: Broadcast to `input`. Unlike `sigmoid_cross_entropy`'s `weights`, it leaves a
+            mean's denominator alone, which is the number of elements.
+        size_average, reduce: PyTorch's older way to give `reduction`.
+        reduction: "mean", "sum" or "none".
+        pos_weight: Broadcast to `input`, and multiplies the term of the positive class.
+
+    Returns:
+        The loss. That of 16-bit logits is float32.
+
+    >>> binary_cross_entropy_with_logits(torch.tensor([2.0, -1.0]), torch.tensor([1.0, 0.0]))
+    tensor(0.2201)
+    """
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    loss: Tensor = evaluate(_read_binary_loss, (input, target, weight, pos_weight), (reduction,))
+    return loss
+
+
+def _read_binary_loss(
+    logits: Argument,
+    target: Argument,
+    weight: Argument | None,
+    pos_weight: Argument | None,
+    reduction: str,
+) -> Recipe:
+    options = binary.BinaryOptions(reduction, follows_pytorch=True)
+    return binary.loss(logits, target, weight, pos_weight, None, options)
+
+
+class BCEWithLogitsLoss(torch.nn.BCEWithLogitsLoss):
+    """`torch.nn.BCEWithLogitsLoss` on crossent's kernels."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

@@ -30,6 +30,15 @@ def test_probabilities(crossent, unit, base):
     assert result.json()["entropy_terms"][2] == 0
 
 
+@pytest.mark.parametrize(("logit", "target"), [(2, 1), (2, 0), (-40, 0)])
+def test_one_logit(crossent, logit, target):
+    arguments = "--logits", str(logit), "--target", str(target), "--unit", "nats", "--json"
+    result, sigmoid = crossent("explain", *arguments).json(), 1 / (1 + math.exp(-logit))
+    loss = math.log1p(math.exp(-logit if target else logit))
+    found = [result[key] for key in ("sigmoid", "cross_entropy", "gradient")]
+    assert found == pytest.approx([sigmoid, loss, sigmoid - target], rel=1e-12, abs=0)
+
+
 def test_infinity_is_a_string(crossent):
     assert (
         crossent("explain", "--p", "1,0", "--q", "0,1", "--json").json()["cross_entropy"] == "inf"
@@ -42,6 +51,7 @@ def test_infinity_is_a_string(crossent):
         ("", "give either"),
         ("--logits 1,2 --p 1", "give either"),
         ("--logits 1,x", "'x' is not a number"),
+        ("--logits 1 --target 2", "is 0 or 1"),
         ("--logits 1,nan", "finite"),
         ("--logits 1,2 --target -1", "the classes are 0 to 1"),
         ("--p 3,2", "sums to 5, not 1; --normalize"),

@@ -3,6 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
+from scipy import special
 
 import crossent
 import reference
@@ -13,6 +14,7 @@ FORMULAS = {
     "entropy": lambda p, q: -p * mpmath.log(p),
     "cross_entropy": lambda p, q: -p * mpmath.log(q),
     "kl_divergence": lambda p, q: p * mpmath.log(p / q),
+    "js_divergence": lambda p, q: sum(x * mpmath.log(2 * x / (p + q)) for x in (p, q) if x) / 2,
 }
 
 
@@ -24,7 +26,13 @@ def exact(name, p_rows, q_rows, normalize=False):
 
     with mpmath.workdps(60):
         return [
-            float(sum(FORMULAS[name](a, b) for a, b in zip(row(p), row(q), strict=True) if a))
+            float(
+                sum(
+                    FORMULAS[name](a, b)
+                    for a, b in zip(row(p), row(q), strict=True)
+                    if a or name == "js_divergence"
+                )
+            )
             for p, q in zip(p_rows, q_rows, strict=True)
         ]
 
@@ -50,11 +58,23 @@ def test_counts_keep_small_results(backend, name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_kl_of_close_distributions(backend, dtype):
+@pytest.mark.parametrize("name", ["kl_divergence", "js_divergence"])
+def test_divergence_of_close_distributions(backend, name, dtype):
     p = np.full((12, 4), 0.25)
     q = p + 2.0 ** -np.arange(3, 27, 2)[:, None] * [1, -1, 0.5, -0.5]
     p, q = p.astype(dtype)[:-1], q.astype(dtype)[:-1]
-    assert_relative(backend.call(crossent.kl_divergence, p, q), exact("kl_divergence", p, q))
+    assert_relative(call(backend, name, p, q), exact(name, p, q))
+
+
+def test_uneven_mixture_and_distributions_with_nothing_in_common(backend):
+    p, q = (
+        np.float32([[0.2, 0.8], [1, 0], [0.3, 0.7]]),
+        np.float32([[0.6, 0.4], [0, 1], [0.3, 0.7]]),
+    )
+    own, other = np.float64(p), np.float64(q)
+    mixed = 0.25 * own + 0.75 * other
+    expected = 0.25 * special.rel_entr(own, mixed) + 0.75 * special.rel_entr(other, mixed)
+    assert_relative(backend.call(crossent.js_divergence, p, q, 0.25), expected.sum(-1))
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -68,6 +88,8 @@ def test_gradients(backend, name, normalize):
 
     def textbook(p, q=None):
         p, q = (x / x.sum(-1, keepdim=True) if normalize else x for x in (p, p if q is None else q))
+        if name == "js_divergence":
+            return sum(x * (2 * x / (p + q)).log() for x in (p, q)).sum(-1) / 2
         return (p * ((p / q).log() if name == "kl_divergence" else -q.log())).sum(-1)
 
     _, found = backend.gradients(getattr(crossent, name), arrays, normalize=normalize)

@@ -4,6 +4,7 @@ import tracemalloc
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.metrics import mutual_info_score
@@ -38,6 +39,11 @@ def test_counts():
         symbols.Symbol(0, 3, 0.375, pytest.approx(math.log2(8 / 3)))
     ]
     assert result.most_informative == [symbols.Symbol(4, 1, 0.125, pytest.approx(3))]
+
+
+def test_a_series_names_its_symbols():
+    result = count_entropy(pd.Series(list("abbb")).value_counts())
+    assert [(item.symbol, item.count) for item in result.least_informative] == [("b", 3), ("a", 1)]
 
 
 @pytest.mark.parametrize("counts", [[0, 0], [1, -1], [1, math.nan], [math.inf]])

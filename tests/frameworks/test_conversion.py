@@ -53,3 +53,34 @@ def test_a_frame_of_nullable_floats():
 def test_what_is_not_dense_is_named(make, kind):
     with pytest.raises(ValueError, match=f"one is {kind}"):
         crossent.softmax(make())
+
+
+def test_pandas_classes_are_matched_by_label():
+    p, q = (pd.Series(list(text)).value_counts(normalize=True) for text in ("aaab", "abbb"))
+    assert crossent.kl_divergence(p, q) == pytest.approx(0.549306)
+    frame, other = pd.DataFrame([p, q], index=[7, 8]), pd.DataFrame([q, q], index=[8, 7])
+    assert crossent.kl_divergence(frame, q) == pytest.approx([0.549306, 0])
+    assert crossent.kl_divergence(q, frame.T, axis=0) == pytest.approx([0.549306, 0])
+    for name in (
+        "cross_entropy",
+        "js_divergence",
+        "softmax_kl_divergence",
+        "softmax_js_divergence",
+        "softmax_cross_entropy",
+        "sigmoid_cross_entropy",
+    ):
+        function = getattr(crossent, name)
+        assert function(frame, other) == pytest.approx(function(frame, other[["a", "b"]].values))
+        with pytest.raises(ValueError, match=r"different classes.*align"):
+            function(frame, other.rename(columns={"b": "c"}))
+
+
+def test_pandas_weights_of_classes_are_matched_and_rows_are_not():
+    logits, labels = pd.DataFrame({"a": [1.0, 0], "b": [3.0, 2]}), pd.Series([0, 1], index=[1, 0])
+    weights, plain = pd.Series({"b": 5.0, "a": 1.0}), logits.to_numpy()
+    found = crossent.softmax_cross_entropy(logits, labels, class_weights=weights)
+    assert found == crossent.softmax_cross_entropy(plain, [0, 1], class_weights=[1.0, 5.0])
+    found = crossent.sigmoid_cross_entropy(logits, np.eye(2), positive_weight=weights)
+    assert found == crossent.sigmoid_cross_entropy(plain, np.eye(2), positive_weight=[1.0, 5.0])
+    found = crossent.sigmoid_cross_entropy(logits["a"], labels)
+    assert found == crossent.sigmoid_cross_entropy([1.0, 0], [0, 1])

@@ -67,6 +67,9 @@ def run_every_task(logits, labels):
         temperatures,
     )
     differentiate(crossent.log_probs_at, logits, ids.clamp(min=-1))
+    crossent.sigmoid_cross_entropy_and_grad(
+        logits, other, positive_weight=everything["class_weights"], focal_gamma=1.5
+    )
 
 
 LAYOUTS = {

@@ -37,7 +37,31 @@ def test_same_signature():
     def parameters(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert parameters(crossent.torch.cross_entropy) == parameters(F.cross_entropy)
+    for name in "cross_entropy", "binary_cross_entropy_with_logits":
+        assert parameters(getattr(crossent.torch, name)) == parameters(getattr(F, name))
+
+
+def test_binary_loss_on_pytorchs_own_samples():
+    from torch.testing._internal import common_methods_invocations as samples
+
+    drawn = samples.sample_inputs_binary_cross_entropy_with_logits(None, "cpu", torch.float64, True)
+    for count, sample in enumerate(drawn, 1):  # noqa: B007
+        leaves = sample.input, *sample.args
+        ours = crossent.torch.BCEWithLogitsLoss(**sample.kwargs)(*leaves)
+        theirs = F.binary_cross_entropy_with_logits(*leaves, **sample.kwargs)
+        torch.testing.assert_close(ours, theirs)
+        upstream = torch.rand_like(theirs)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(loss, leaves, upstream) for loss in (ours, theirs))
+        )
+    assert count > 20
+
+
+def test_what_crossents_own_losses_refuse_follows_pytorch():
+    logits, targets = torch.tensor([[2.0], [-1.0]]), torch.tensor([[-100.0], [1.5]])
+    for name in "cross_entropy", "binary_cross_entropy_with_logits":
+        ours, theirs = (getattr(lib, name)(logits, targets) for lib in (crossent.torch, F))
+        torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.filterwarnings("ignore:size_average and reduce")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from crossent.arrays import Arrays
+from crossent.arrays import Arrays, Host
 from crossent.formulas.operands import Array
 
 Shape: TypeAlias = tuple[Any, ...]
@@ -44,6 +44,11 @@ class Argument(NamedTuple):
             lambda array: arrays.xp.astype(array, arrays.widest_type(array)),
             dtype=arrays.xp.float64,
         )
+
+    def on_host(self, values: Sequence[Array]) -> Host:
+        """Its values in a type that NumPy has, for an error's message."""
+        arrays, array = self.arrays, self.get(values)
+        return arrays.host(arrays.xp.astype(array, arrays.working_type(array), copy=False))
 
     def sized(self, name: str, source: "Argument", of: str, axes: Sequence[int]) -> "Argument":
         """Checked to have the sizes of some axes of `source`, the argument named `of`."""

@@ -20,10 +20,14 @@ def read_divergence(
         inputs = {MASK: axes.per_row("mask", mask)}
     if mixing is None:
         return DIVERGENCE, inputs
-    beta = number("beta", *mixing, 0.0, 1.0)
+    return JENSEN_SHANNON, {**inputs, **read_beta(*mixing, kl_name)}
+
+
+def read_beta(beta: float, kl_name: str) -> Inputs:
+    beta = number("beta", beta, 0.0, 1.0)
     if not 0.0 < beta < 1.0:
         raise ValueError(f"beta={beta:g} makes the divergence 0; use {kl_name}, which is its limit")
-    return JENSEN_SHANNON, {**inputs, P_SHARE: beta, Q_SHARE: 1.0 - beta}
+    return {P_SHARE: beta, Q_SHARE: 1.0 - beta}
 
 
 def check_vocabularies(noun: str, p: Argument, q: Argument, axis: int) -> None:

@@ -16,6 +16,16 @@ def refuse_label(labels: Host, bad: Host, classes: int | None, ignore_index: int
     )
 
 
+def refuse_target(targets: Host, weights: Host | None, ignore_index: int | None) -> None:
+    bad = ((targets < 0) | (targets > 1)) & (targets != ignore_index)
+    position = _first(bad if weights is None else bad & (weights != 0))
+    skip = "give it weight 0" if ignore_index is None else f"use ignore_index={ignore_index}"
+    raise ValueError(
+        f"label out of range: {targets[position]:.7g} at position {_show(position)} is not from "
+        f"0 to 1. To leave an element out, {skip}."
+    )
+
+
 def refuse_id(worst: Host, bad: Host, classes: int | None) -> None:
     position = _first(bad)
     raise ValueError(

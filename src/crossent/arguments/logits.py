@@ -12,7 +12,7 @@ from crossent.arguments.options import Transform, read_base, read_transform
 from crossent.arguments.recipe import Inputs, Recipe
 from crossent.arguments.targets import read_targets
 from crossent.formulas.measures import ARGMAX, ENTROPY, LOG_PROB, LOGSUMEXP, in_unit
-from crossent.formulas.operands import LOGITS, Q_LOGITS, Array, Measure
+from crossent.formulas.operands import LOGITS, Q_LOGITS, TARGETS, Array, Measure
 from crossent.formulas.sides import P, Q
 from crossent.formulas.softmax import LOG_SOFTMAX, SOFTMAX
 from crossent.results import TokenStats
@@ -109,7 +109,13 @@ def loss(
 ) -> Recipe:
     axes, inputs = read_logits(logits, axis, transform)
     arguments = targets, weights, class_weights, normalizer
-    recipe = read_loss(axes, axes.class_count, *arguments, LossOptions(*options), may_be_soft=True)
+    read = LossOptions(*options)
+    recipe = read_loss(axes, axes.class_count, *arguments, read, may_be_soft=True)
+    if TARGETS in recipe.inputs and not read.follows_pytorch and axes.class_count == 1:
+        raise ValueError(
+            f"logits of shape {logits.shape} have one class, whose softmax is always 1. For "
+            "yes-or-no targets, use sigmoid_cross_entropy(logits, targets)"
+        )
     return recipe._replace(inputs={**inputs, **recipe.inputs})
 
 
@@ -131,14 +137,16 @@ def one_value_a_row(
     return Recipe({**inputs, **read_base(base)}, (in_unit(nats),), axes.keep if keepdims else None)
 
 
+def check_out(out: Argument, logits: Argument) -> None:
+    check_shape("out", out.shape, logits.shape, "logits", logits.shape)
+    if out.dtype != logits.dtype:
+        raise ValueError(f"out has type {out.dtype}, but the result has type {logits.dtype}")
+
+
 def with_full_result(recipe: Recipe, axes: Axes, out: Argument | None) -> Recipe:
     """For a recipe whose last result has the shape of the logits. Any other is a loss."""
     if out is not None:
-        check_shape("out", out.shape, axes.source.shape, "logits", axes.source.shape)
-        if out.dtype != axes.source.dtype:
-            raise ValueError(
-                f"out has type {out.dtype}, but the result has type {axes.source.dtype}"
-            )
+        check_out(out, axes.source)
     # Joining several axes may take a copy, which the kernel would then write to.
     is_direct = out is not None and len(axes.classes) == 1
 

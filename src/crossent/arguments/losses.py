@@ -30,8 +30,8 @@ class LossOptions(NamedTuple):
     focal_gamma: float = 0.0
     reduction: str = "mean"
     shift: bool = False
-    soft_mean_by_rows: bool = False
-    """Whether class weights are left out of the denominator for soft targets, as in PyTorch."""
+    follows_pytorch: bool = False
+    """Whether soft targets may have one class, and their mean leaves class weights out."""
 
 
 def checked_normalizer(normalizer: Any) -> Any:
@@ -69,28 +69,28 @@ def read_loss(
     if class_weights is not None:
         inputs[CLASS_WEIGHTS] = _read_class_weights(axes, classes, class_weights)
 
+    check_reduction(options.reduction, normalizer)
     if options.reduction != "mean":
-        if options.reduction not in ("sum", "none"):
-            raise ValueError(
-                f'reduction must be "mean", "sum" or "none"; got {options.reduction!r}'
-            )
-        if normalizer is not None:
-            raise ValueError(
-                f"normalizer is the mean's denominator, but reduction={options.reduction!r}"
-            )
         result = reduced(loss, None) if options.reduction == "sum" else in_unit(loss)
         return Recipe(inputs, (result,), check=read.check())
     if normalizer is not None:
-        inputs[NORMALIZER] = _read_normalizer(normalizer)
+        inputs[NORMALIZER] = read_normalizer(normalizer)
         return Recipe(inputs, (reduced(loss, NORMALIZER),), check=read.check())
 
     of_target = None
-    if class_weights is not None and not (read.are_soft and options.soft_mean_by_rows):
+    if class_weights is not None and not (read.are_soft and options.follows_pytorch):
         of_target = TARGET_WEIGHT if read.are_soft else LABEL_WEIGHT
     weight = row_weight(of_target)
     may_cancel = of_target is not None or (weights is not None and weights.kind != "b")
     mean = reduced(loss, weight, may_cancel=may_cancel)
     return Recipe(inputs, (mean,), check=read.check(weight if may_cancel else None))
+
+
+def check_reduction(reduction: str, normalizer: Argument | None) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none"; got {reduction!r}')
+    if normalizer is not None and reduction != "mean":
+        raise ValueError(f"normalizer is the mean's denominator, but reduction={reduction!r}")
 
 
 def with_gradients(recipe: Recipe, *by: Operand) -> Recipe:
@@ -128,7 +128,7 @@ def _read_class_weights(axes: Axes, classes: int | None, class_weights: Argument
     return class_weights.sized("class_weights", axes.last(axes.source), axes.name, [-1])
 
 
-def _read_normalizer(normalizer: Argument) -> Argument:
+def read_normalizer(normalizer: Argument) -> Argument:
     if any(size != 1 for size in normalizer.shape):
         raise ValueError(f"normalizer must be one number; got shape {normalizer.shape}")
     xp = normalizer.arrays.xp

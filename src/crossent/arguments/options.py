@@ -54,7 +54,7 @@ def read_factor(name: str, value: float | None) -> float:
     return 1.0 if value is None else number(name, value, 1 / FACTOR_LIMIT, FACTOR_LIMIT)
 
 
-def split_temperature(temperature: Any) -> tuple[Any, Any]:
-    """As an array, and as an option. One of the two is None."""
-    is_option = temperature is None or isinstance(temperature, int | float | str | Real)
-    return (None, temperature) if is_option else (temperature, None)
+def split_option(value: Any) -> tuple[Any, Any]:
+    """What may be an array or a number, as the one and as the other. One of the two is None."""
+    is_number = value is None or isinstance(value, int | float | str | Real)
+    return (None, value) if is_number else (value, None)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from crossent.arguments.argument import Argument, same_shape
 from crossent.arguments.axes import Axes, Axis
+from crossent.arguments.divergences import read_beta
 from crossent.arguments.faults import FOR_LOGITS, check_distributions, check_probabilities
 from crossent.arguments.logits import one_value_a_row
 from crossent.arguments.options import read_base
@@ -13,6 +14,7 @@ from crossent.formulas.distributions import (
     CROSS_ENTROPY_OF_SHARES,
     DIVERGENCE_OF_SHARES,
     ENTROPY_OF_SHARES,
+    JENSEN_SHANNON_OF_SHARES,
     NO_DISTRIBUTION,
     P_SHARES,
     Q_SHARES,
@@ -34,7 +36,7 @@ def information(p: Argument, base: float) -> Recipe:
         finish = lambda values, found: found[..., 0]  # noqa: E731
     check = Check(
         fault(NO_PROBABILITY),
-        lambda values, _: check_probabilities(_widened(p, values)),
+        lambda values, _: check_probabilities(p.on_host(values)),
         waits=True,
     )
     if isinstance(base, int | float) and base == 2:
@@ -54,6 +56,11 @@ def divergence(p: Argument, q: Argument, *options: *Options) -> Recipe:
     return _read(DIVERGENCE_OF_SHARES, _paired(p, q, options[0], options[3]), *options)
 
 
+def jensen_shannon(p: Argument, q: Argument, beta: float, *options: *Options) -> Recipe:
+    recipe = _read(JENSEN_SHANNON_OF_SHARES, _paired(p, q, options[0], options[3]), *options)
+    return recipe._replace(inputs={**recipe.inputs, **read_beta(beta, "kl_divergence")})
+
+
 def _read(
     measure: Measure,
     sides: dict[Distribution, Argument],
@@ -69,17 +76,12 @@ def _read(
     def explain(values: Sequence[Array], suspects: Host) -> None:
         for side, array in rows.items():
             name, tolerance = side.values.name, tolerances.get(side)
-            check_distributions(name, _widened(array, values), suspects, tolerance)
+            check_distributions(name, array.on_host(values), suspects, tolerance)
 
     inputs: dict[Operand, Argument | float] = {side.values: array for side, array in rows.items()}
     inputs |= {side.tolerance: tolerance for side, tolerance in tolerances.items()}
     recipe = one_value_a_row(measure, inputs, axes, keepdims, base)
     return recipe._replace(check=Check(fault(NO_DISTRIBUTION), explain, waits=True))
-
-
-def _widened(argument: Argument, values: Sequence[Array]) -> Host:
-    arrays, array = argument.arrays, argument.get(values)
-    return arrays.host(arrays.xp.astype(array, arrays.working_type(array), copy=False))
 
 
 def _paired(p: Argument, q: Argument, axis: Axis, normalize: bool) -> dict[Distribution, Argument]:

@@ -9,8 +9,10 @@ from crossent.cli.options import JsonOption, Unit, UnitOption, parse_numbers
 from crossent.cli.render import number, print_facts, print_json, print_line, print_table
 from crossent.evaluate.steps import (
     DistributionSteps,
+    SigmoidSteps,
     SoftmaxSteps,
     explain_distribution,
+    explain_sigmoid,
     explain_softmax,
 )
 
@@ -36,12 +38,16 @@ def explain(
 ) -> None:
     """Show a calculation step by step.
 
-    From --logits and --target: softmax, the loss and its gradient. From --p: information and
-    entropy, and with --q cross-entropy and KL divergence.
+    From --logits and --target: softmax, the loss and its gradient; or the sigmoid, for one logit
+    and a target of 0 or 1. From --p: information and entropy, and with --q cross-entropy and KL
+    divergence.
     """
-    steps: SoftmaxSteps | DistributionSteps
+    steps: SoftmaxSteps | SigmoidSteps | DistributionSteps
     if logits is not None and p is None and q is None:
-        steps = explain_softmax(parse_numbers(logits, "--logits"), target, base=unit.base)
+        if len(row := parse_numbers(logits, "--logits")) == 1:
+            steps = explain_sigmoid(row[0], target, base=unit.base)
+        else:
+            steps = explain_softmax(row, target, base=unit.base)
     elif p is not None and logits is None and target is None:
         predicted = None if q is None else parse_numbers(q, "--q")
         steps = explain_distribution(
@@ -57,6 +63,8 @@ def explain(
         print_json({k: v for k, v in vars(steps).items() if v is not None}, unit=unit)
     elif isinstance(steps, SoftmaxSteps):
         _print_softmax(steps, unit)
+    elif isinstance(steps, SigmoidSteps):
+        _print_sigmoid(steps, unit)
     else:
         _print_distribution(steps, unit)
 
@@ -82,6 +90,21 @@ def _print_softmax(steps: SoftmaxSteps, unit: Unit) -> None:
         facts += [
             ("cross-entropy", f"-log({probability}) = {_amount(steps.cross_entropy, unit)}"),
             ("gradient", "softmax - one-hot(target), for the loss in nats"),
+        ]
+    print_facts(facts)
+
+
+def _print_sigmoid(steps: SigmoidSteps, unit: Unit) -> None:
+    facts = [
+        ("p(1)", f"sigmoid = 1 / (1 + exp({0.0 - steps.logit:g})) = {number(steps.sigmoid)}"),
+        ("p(0)", f"1 - sigmoid = {number(steps.complement)}"),
+        ("entropy", _amount(steps.entropy, unit)),
+    ]
+    if steps.cross_entropy is not None and steps.gradient is not None:
+        probability = number(steps.sigmoid if steps.target else steps.complement)
+        facts += [
+            ("cross-entropy", f"-log({probability}) = {_amount(steps.cross_entropy, unit)}"),
+            ("gradient", f"sigmoid - target = {number(steps.gradient)}, for the loss in nats"),
         ]
     print_facts(facts)
 

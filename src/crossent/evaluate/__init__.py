@@ -11,6 +11,7 @@ _MODULES = {
     "column_entropy": "columns",
     "count_entropy": "symbols",
     "explain_distribution": "steps",
+    "explain_sigmoid": "steps",
     "explain_softmax": "steps",
     "file_entropy": "symbols",
     "read_documents": "language_model.documents",

@@ -29,6 +29,21 @@ class SoftmaxSteps:
 
 
 @dataclass(frozen=True)
+class SigmoidSteps:
+    """From one logit to the probability of a yes and, given a target, to the loss."""
+
+    logit: float
+    sigmoid: float
+    complement: float
+    """The probability of a no."""
+    entropy: float
+    target: int | None = None
+    cross_entropy: float | None = None
+    gradient: float | None = None
+    """Of the loss in nats."""
+
+
+@dataclass(frozen=True)
 class DistributionSteps:
     """From probabilities `p` to entropy and, given `q`, to cross-entropy and KL divergence."""
 
@@ -73,6 +88,36 @@ def explain_softmax(
         cross_entropy=float(nats) / math.log(base),
         gradient=gradient[0].tolist(),
     )
+
+
+def explain_sigmoid(
+    logit: float, target: int | None = None, *, base: float = math.e
+) -> SigmoidSteps:
+    """Work through the sigmoid of one logit, and through its binary cross-entropy.
+
+    Args:
+        logit: The log-odds of a yes.
+        target: 1 if the answer is yes, and 0 if it is no.
+        base: The base of the logarithm.
+
+    Returns:
+        Each intermediate value.
+
+    >>> round(explain_sigmoid(2.0, 1).cross_entropy, 6)
+    0.126928
+    """
+    if not math.isfinite(logit):
+        raise ValueError("a single logit must be finite")
+    both = np.array([0.0, logit])  # The sigmoid is the softmax of the logit beside 0.
+    no, yes = crossent.softmax(both).tolist()
+    steps = SigmoidSteps(logit, yes, no, float(crossent.softmax_entropy(both, base=base)))
+    if target is None:
+        return steps
+    if target not in (0, 1):
+        raise ValueError(f"the target is {target}, but that of a single logit is 0 or 1")
+    nats, gradient = crossent.sigmoid_cross_entropy_and_grad(both[1:], np.array([target]))
+    loss = float(nats) / math.log(base)
+    return replace(steps, target=target, cross_entropy=loss, gradient=float(gradient[0]))
 
 
 def explain_distribution(

@@ -60,7 +60,8 @@ def count_entropy(
     base: float = math.e,
 ) -> SymbolEntropy:
     """The entropy of counts, with the `top` commonest and rarest symbols."""
-    symbols: Sequence[Any] = list(counts) if isinstance(counts, Mapping) else range(len(counts))
+    # A pandas Series has keys too, though it is no mapping.
+    symbols: Sequence[Any] = list(counts.keys()) if hasattr(counts, "keys") else range(len(counts))
     values = np.fromiter(counts.values() if isinstance(counts, Mapping) else counts, np.float64)
     if (bad := values[~(np.isfinite(values) & (values >= 0))]).size:
         raise ValueError(f"a count must be finite and not negative, but one is {bad[0]:g}")

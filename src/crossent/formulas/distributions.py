@@ -8,6 +8,7 @@ is 0.
 import math
 
 from crossent.formulas.arithmetic import is_double, polynomial
+from crossent.formulas.mixture import P_SHARE, Q_SHARE
 from crossent.formulas.operands import Array, Holds, Kind, Measure, Operand
 from crossent.formulas.scopes import At, Row, once
 from crossent.formulas.statistics import Sum
@@ -143,34 +144,40 @@ CROSS_ENTROPY_OF_SHARES = Measure(
 )
 
 
-@once
-def _is_absent(at: At) -> Array:
-    return (P_SHARES.share(at) == 0.0) | (Q_SHARES.share(at) == 0.0)
+class _Ratio:
+    """Two shares at one class, p and q, and functions of them that keep their digits."""
+
+    def __init__(self, at: At, p: Array, q: Array, surplus: Array | None = None) -> None:
+        """`surplus` is p - q, where it is known better than from a q that was rounded."""
+        xp = self._xp = at.xp
+        self._p, self._surplus = p, p - q if surplus is None else surplus
+        self.is_absent = (p == 0.0) | (q == 0.0)
+        # log(p / q) = far + 2 atanh(v), and the series is atanh(v) / v - 1.
+        self._far, v = at.row.tile.split_ratio(p, q, self.is_absent)
+        if surplus is not None:
+            v = xp.where(self._far == 0.0, surplus / xp.where(self.is_absent, 1.0, p + q), v)
+        self._v = v
+        self._series = v * v * polynomial(v * v, _SERIES if is_double(xp, v) else _SERIES[:4])
+
+    def log(self) -> Array:
+        """log(p / q), unless one of them is absent."""
+        return self._far + (self._v + self._v) * (1.0 + self._series)
+
+    def deviance(self) -> Array:
+        """p log(p / q) - p + q, which is never negative, so its sum does not cancel."""
+        xp, p, surplus = self._xp, self._p, self._surplus
+        # Where they are close, atanh's first term would cancel against p - q.
+        close = self._v * (surplus + (p + p) * self._series)
+        present = xp.where(self._far == 0.0, close, p * self.log() - surplus)
+        return xp.where(self.is_absent, 0.0 - surplus, present)
 
 
 @once
-def _atanh_parts(at: At) -> tuple[Array, Array, Array]:
-    """For `log(p / q) = far + 2 atanh(v)`: `far`, v, and `atanh(v) / v - 1`."""
-    shares = P_SHARES.share(at), Q_SHARES.share(at)
-    far, v = at.row.tile.split_ratio(*shares, _is_absent(at))
-    return far, v, v * v * polynomial(v * v, _SERIES if is_double(at.xp, v) else _SERIES[:4])
+def _p_to_q(at: At) -> _Ratio:
+    return _Ratio(at, P_SHARES.share(at), Q_SHARES.share(at))
 
 
-def _log_ratio(at: At) -> Array:
-    far, v, series = _atanh_parts(at)
-    return far + (v + v) * (1.0 + series)
-
-
-def _deviance(at: At) -> Array:
-    """p log(p / q) - p + q, which is never negative, so its sum does not cancel."""
-    xp, (far, v, series), p = at.xp, _atanh_parts(at), P_SHARES.share(at)
-    surplus = p - Q_SHARES.share(at)
-    # Where they are close, atanh's first term would cancel against p - q.
-    present = xp.where(far == 0.0, v * (surplus + (p + p) * series), p * _log_ratio(at) - surplus)
-    return xp.where(_is_absent(at), 0.0 - surplus, present)
-
-
-_DEVIANCE = Sum("deviance", holds=Holds.WIDE, term=_deviance)
+_DEVIANCE = Sum("deviance", holds=Holds.WIDE, term=lambda at: _p_to_q(at).deviance())
 _SURPLUS = Sum(
     "surplus",
     holds=Holds.WIDE,
@@ -186,7 +193,7 @@ def _divergence(row: Row) -> Array:
 
 
 def _divergence_slope(at: At) -> Array:
-    by_share = at.xp.where(_is_absent(at), 0.0, _log_ratio(at) + 1.0)
+    by_share = at.xp.where(_p_to_q(at).is_absent, 0.0, _p_to_q(at).log() + 1.0)
     return P_SHARES.slope(at, by_share, _mean_of(_DEVIANCE, at, 1.0))
 
 
@@ -195,4 +202,46 @@ DIVERGENCE_OF_SHARES = Measure(
     Kind.PER_ROW,
     value=_divergence,
     slopes={P_SHARES.values: _divergence_slope, Q_SHARES.values: _slope_by_q},
+)
+
+
+class _MixedSide:
+    """One side of the Jensen-Shannon divergence: its KL divergence from the mixture m.
+
+    The two sides' surpluses over m cancel, so only their deviances are left.
+    """
+
+    def __init__(self, own: Distribution, other: Distribution, *weights: Operand) -> None:
+        self._own, self._other, (self._weight, self._other_weight) = own, other, weights
+        self._deviance = Sum(
+            f"{own.values.name}_deviance_from_mixture",
+            holds=Holds.WIDE,
+            term=lambda at: self._to_mixture(at).deviance(),
+        )
+
+    @once
+    def _to_mixture(self, at: At) -> _Ratio:
+        own, other = self._own.share(at), self._other.share(at)
+        mixture = own * at[self._weight] + other * at[self._other_weight]
+        return _Ratio(at, own, mixture, (own - other) * at[self._other_weight])
+
+    def part(self, row: Row) -> Array:
+        return row[self._deviance] * row[self._weight]
+
+    def slope(self, at: At) -> Array:
+        ratio = self._to_mixture(at)
+        by_share = at.xp.where(ratio.is_absent, 0.0, ratio.log())
+        return self._own.slope(at, by_share, _mean_of(self._deviance, at)) * at[self._weight]
+
+
+_P_SIDE = _MixedSide(P_SHARES, Q_SHARES, P_SHARE, Q_SHARE)
+_Q_SIDE = _MixedSide(Q_SHARES, P_SHARES, Q_SHARE, P_SHARE)
+
+JENSEN_SHANNON_OF_SHARES = Measure(
+    "jensen_shannon_of_shares",
+    Kind.PER_ROW,
+    value=lambda row: (
+        row.xp.astype(_P_SIDE.part(row) + _Q_SIDE.part(row), row.dtype) * _validity(row)
+    ),
+    slopes={P_SHARES.values: _P_SIDE.slope, Q_SHARES.values: _Q_SIDE.slope},
 )

@@ -128,11 +128,21 @@ def row_weight(of_target: Measure | None = None) -> Measure:
     return _weighted(f"weighted_{(of_target or _ONE).name}", of_target or _ONE)
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SummedWeight(Measure):
+    """A row's weight that is a sum, whose terms may cancel."""
+
+    size: Operand
+    """The sum of their absolute values."""
+
+
 @cache
 def _size(weight: Measure) -> Measure:
     """What a row's weight would be if nothing in it were negative."""
 
     def value(row: Row) -> Array:
+        if isinstance(weight, SummedWeight):
+            return row[weight.size]
         is_a_sum = TARGET_WEIGHT in weight.slopes
         return row.xp.abs(row.times(WEIGHTS, row[TARGET_SIZE]) if is_a_sum else row[weight])
 

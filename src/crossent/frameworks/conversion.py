@@ -39,6 +39,34 @@ def to_numpy(value: Any) -> Host:
     return array
 
 
+def by_label(other: Any, like: Any, axis: Any) -> Any:
+    """`other` with its classes in the order of `like`'s, if both are pandas objects.
+
+    `axis` holds the classes in whichever has more axes. Rows are left as they are.
+    """
+    if not (hasattr(type(other), "iloc") and hasattr(type(like), "iloc")):
+        return other
+    rank = max(other.ndim, like.ndim)
+    for place in range(rank) if axis is None else np.ravel(axis).tolist():
+        if not -rank <= place < rank:
+            break  # The reader reports it.
+        own_place = place % rank if other.ndim == rank else 0
+        own, wanted = other.axes[own_place], like.axes[place if like.ndim == rank else 0]
+        if not own.equals(wanted):
+            if not (own.is_unique and wanted.is_unique and set(own) == set(wanted)):
+                raise ValueError(
+                    f"two pandas objects have different classes: {_first_few(wanted)} and "
+                    f"{_first_few(own)}. Use p.align(q, fill_value=0) to add the missing ones, or "
+                    ".to_numpy() to pair them by position"
+                )
+            other = other.take(own.get_indexer(wanted), axis=own_place)
+    return other
+
+
+def _first_few(labels: Any) -> str:
+    return str(labels[:8].tolist())[:-1] + (", ...]" if len(labels) > 8 else "]")
+
+
 def not_dense(kind: str) -> ValueError:
     remedy = "convert it to a dense one"
     if kind != "sparse":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeVar
 
-from crossent.arguments.options import split_temperature
+from crossent.arguments.options import split_option
 from crossent.arguments.recipe import Reader
 from crossent.arguments.temperature import with_temperature
 from crossent.frameworks.conversion import leaf_types, unwrapped
@@ -38,7 +38,7 @@ def evaluate(
 ) -> Any:
     """The result of the recipe that `read` makes of a call. `values` are its arrays, or None."""
     if temperature is not None:
-        array, number = split_temperature(temperature)
+        array, number = split_option(temperature)
         options = *options, (len(values), number, read.__module__, read.__name__)
         read, values = with_temperature, (*values, array)
     if is_compiling():
