@@ -81,6 +81,9 @@ def score(
     class_column: Annotated[
         str | None, _option("COL", "The classes of a table with a row for each id and class.")
     ] = None,
+    multi_label: Annotated[
+        bool, _switch("--multi-label", "Each score answers a yes-or-no question of its own.")
+    ] = False,
     class_axis: Annotated[int | None, _option("N", "The axis that holds the classes.")] = None,
     ignore: Annotated[
         list[str] | None, _option("LABEL", "Leave out rows with this label, such as -100.")
@@ -140,6 +143,7 @@ def score(
             predicted=predicted,
             correct=correct,
             class_column=class_column,
+            multi_label=multi_label,
             class_axis=class_axis,
             ignore=ignore or (),
             leave_out=leave_out or (),

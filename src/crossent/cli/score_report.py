@@ -43,7 +43,8 @@ def print_report(result: Score, unit: Unit, labels_file: str | None, by: str | N
             second = other.file if result.comparisons[1:] else "second"
             _print_differences(other.groups, f"First minus {second}, by {by}", str(by), unit)
     if result.classes:
-        _print_parts("Loss by class", "class", result.classes, unit)
+        kind = "label" if result.multi_label else "class"
+        _print_parts(f"Loss by {kind}", kind, result.classes, unit)
     if result.groups is not None:
         _print_parts(f"Loss by {by}", str(by), result.groups, unit)
     if result.worst:

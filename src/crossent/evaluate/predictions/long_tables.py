@@ -51,7 +51,7 @@ def one_row_an_id(table: Table, request: Request) -> Table:
 def _ask_if_ids_repeat(table: Table, request: Request) -> None:
     """Beside a lone column of scores, an id's rows may be its classes or its repeats."""
     scores = _lone_scores(table, request)
-    if scores is None or request.repeats or request.says_whose_score:
+    if scores is None or request.repeats or request.multi_label or request.says_whose_score:
         return
     set_aside = {table.find(name) for name in (*request.leave_out, request.weight) if name}
     columns = [c for c in table.columns if c.texts and not c.has_fractions and c not in set_aside]

@@ -136,6 +136,8 @@ class Score:
     correct: str | None
     """Or the column that says whether that class is the label."""
     class_column: str | None
+    multi_label: bool
+    """Whether the figures are means over all cells, with a part for each label."""
     weight: str | None
     mapping: dict[str, str | list[str]]
     """Each column's class, or a list column's classes in order."""

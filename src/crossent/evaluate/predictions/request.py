@@ -23,6 +23,7 @@ class Request:
     predicted: str | None
     correct: str | None
     class_column: str | None
+    multi_label: bool
     ignore: list[str]
     leave_out: list[str]
     weight: str | None

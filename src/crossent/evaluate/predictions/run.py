@@ -16,6 +16,7 @@ from crossent.evaluate.predictions.decide.labels import find_labels
 from crossent.evaluate.predictions.decide.layout import names_of
 from crossent.evaluate.predictions.decide.reading import Reading, decide
 from crossent.evaluate.predictions.long_tables import one_row_an_id
+from crossent.evaluate.predictions.multi_label import MULTI_LABEL, find_label_sets
 from crossent.evaluate.predictions.report import Score
 from crossent.evaluate.predictions.request import Kind, Request
 from crossent.evaluate.predictions.scoring.comparison import Rival
@@ -27,6 +28,7 @@ from crossent.evaluate.questions import Question, choice
 from crossent.evaluate.tables.arrays import column_for
 from crossent.evaluate.tables.cells import Floats
 from crossent.evaluate.tables.files import Data, opened_files, paths_in
+from crossent.evaluate.tables.names import listing
 from crossent.evaluate.tables.table import Table
 
 Name = str | int
@@ -49,6 +51,7 @@ def score(
     predicted: Name | None = None,
     correct: Name | None = None,
     class_column: Name | None = None,
+    multi_label: bool = False,
     class_axis: int | None = None,
     ignore: Name | Sequence[Name] = (),
     leave_out: Name | Sequence[Name] = (),
@@ -85,6 +88,7 @@ def score(
         predicted: Or the column that names that class row by row.
         correct: Or the column that says whether that class, the winner, is the label.
         class_column: The column of classes in a table with a row for each id and class.
+        multi_label: Each score answers a yes-or-no question of its own.
         class_axis: The axis of an array that holds the classes.
         ignore: Labels whose rows are left out, such as -100.
         leave_out: Columns that have nothing to do with the predictions.
@@ -130,6 +134,7 @@ def score(
         predicted=_name(predicted),
         correct=_name(correct),
         class_column=_name(class_column),
+        multi_label=multi_label,
         ignore=_names(ignore),
         leave_out=_names(leave_out),
         weight="(weight)" if "(weight)" in arrays else _name(weight),
@@ -153,8 +158,7 @@ def score(
         rival_columns = [_rival_columns(table, other) for other in others]
         left_out = [name for names in rival_columns for name in names]
         own = replace(request, leave_out=request.leave_out + left_out)
-        first = decide(table, find_labels(label_table, table, own), own)
-        check_reading(first, own)
+        first = _read(table, label_table, own)
         rivals, notes = [], [*table.notes, *label_table.notes]
         for other, names in zip(others, rival_columns, strict=True):
             if names:
@@ -190,6 +194,25 @@ def score(
         )
 
 
+def _read(table: Table, label_table: Table, request: Request) -> Reading:
+    """The first model's reading. Where only that of several labels a row works, it is offered."""
+    if request.multi_label:
+        return decide(table, find_label_sets(label_table, table, request), request)
+    try:
+        reading = decide(table, find_labels(label_table, table, request), request)
+    except ValueError as error:
+        try:
+            other = _read(table, label_table, replace(request, multi_label=True))
+            next(iter(RowReader(other, request.ignore)), None)
+        except ValueError:
+            raise error from None
+        labels = listing(names_of(other.labels.columns))
+        problem = f"{label_table.name}: {labels} may hold several labels a row, or none"
+        raise Question(problem, MULTI_LABEL, *getattr(error, "choices", ())) from None
+    check_reading(reading, request)
+    return reading
+
+
 def _name(name: object) -> str | None:
     return None if name is None else str(name)
 
@@ -205,11 +228,8 @@ def _check_options(request: Request, has_second_file: bool) -> None:
         raise ValueError("a class is listed twice")
     if request.kind not in (None, *get_args(Kind)):
         raise ValueError(f"kind must be one of {get_args(Kind)}, not {request.kind!r}")
-    if (
-        sum(map(bool, (request.positive, request.predicted, request.correct)))
-        + (request.kind == "true-class")
-        > 1
-    ):
+    readings = request.positive, request.predicted, request.correct, request.multi_label
+    if sum(map(bool, (*readings, request.kind == "true-class"))) > 1:
         raise ValueError("more than one option says whose score the column holds")
     is_joined = request.subset or (request.on is not None and request.class_column is None)
     if request.in_order and (is_joined or request.repeats):
@@ -251,7 +271,8 @@ def _rival(table: Table, first: Reading, request: Request) -> Reading:
     left_out = request.leave_out + _names(request.by)
     second = decide(table, first.labels, replace(request, on=on, by=None, leave_out=left_out))
     check_reading(second, request)
-    copies = [] if first.labels.are_shares else [table.find(c.name) for c in first.labels.columns]
+    is_one_class = not (first.labels.are_shares or request.multi_label)
+    copies = [table.find(column.name) for column in first.labels.columns if is_one_class]
     return replace(second, copy=copies[0]) if copies and copies[0] in second.unused else second
 
 

@@ -29,7 +29,7 @@ from crossent.evaluate.tables.names import (
 
 def check_reading(reading: Reading, request: Request) -> None:
     """Raise a `Question` if the file can be read in another way, or must be."""
-    if request.kind == "true-class" or request.predicted or request.correct:
+    if request.kind == "true-class" or request.multi_label or request.predicted or request.correct:
         return
     evidence = Evidence(reading, request)
     if reading.kind == "probability" and np.mean(abs(evidence.scores - 0.5) > 0.6) > 0.5:

@@ -25,7 +25,7 @@ def choose_kind(table: Table, layout: Layout, request: Request) -> Kind:
     columns, said = layout.columns, set(words(layout.columns[0].name))
     says_logit = bool(said & {"logit", "logits", "odds", "logodds", "margin"})
     says_log = bool(said & {"log", "ln", "logp", "logprob", "logprobs", "logproba"})
-    is_single, head = layout.positive is not None, first_rows(columns)
+    is_single, head = layout.positive is not None or layout.is_multi_label, first_rows(columns)
 
     def ask(finding: str, other: Kind) -> Question:
         return Question(

@@ -40,7 +40,7 @@ class Labels:
 
     def values(self, request: Request, room: int) -> set[str]:
         """The classes that occur, where the predictions have `room` for so many at most."""
-        if self.are_shares or not self.columns:
+        if self.are_shares or request.multi_label or not self.columns:
             return set(self.classes or map(str, range(sum(c.width for c in self.columns))))
         column, skipped = self.columns[0], {"", *map(fold, request.ignore)}
         values = {value for value in column.texts if fold(value) not in skipped}

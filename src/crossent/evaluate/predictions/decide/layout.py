@@ -22,6 +22,7 @@ class Layout:
     """Whether the file's own names gave the classes their order."""
     is_true_class: bool = False
     """Whether it is a lone column for each row's own label, and so says nothing of the others."""
+    is_multi_label: bool = False
 
     @property
     def has_fractional_labels(self) -> bool:

@@ -8,6 +8,7 @@ from crossent.evaluate.predictions.decide.layout import Layout
 from crossent.evaluate.predictions.decide.lone import lone_layout
 from crossent.evaluate.predictions.decide.matching import choose_layout
 from crossent.evaluate.predictions.decide.pairing import Pairing, pair_rows
+from crossent.evaluate.predictions.multi_label import multi_label_layout
 from crossent.evaluate.predictions.request import Kind, Request
 from crossent.evaluate.tables.names import is_id, is_row_number
 from crossent.evaluate.tables.table import Column, Table
@@ -67,7 +68,10 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
         if table.has_header and len(scores) > 1
     ]
     free = [c for c in table.columns if c not in (*taken, group, pairing.key)]
-    layout = choose_layout(table, [c for c in free if c not in copies], values, request)
+    if request.multi_label:
+        layout = multi_label_layout(table, labels, request)
+    else:
+        layout = choose_layout(table, [c for c in free if c not in copies], values, request)
     if sum(column.width for column in layout.columns) == 1:
         layout = lone_layout(table, layout.columns[0], labels, values, request)
     elif predicted or correct or request.kind == "true-class":

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from crossent.evaluate.predictions.decide.reading import Reading
+from crossent.evaluate.predictions.multi_label import MULTI_LABEL
+from crossent.evaluate.predictions.scoring.label_sets import LabelSets
 from crossent.evaluate.predictions.scoring.scores import ScoreReader, Scores, Targets, sum_tolerance
 from crossent.evaluate.questions import Choice, Question, choice
 from crossent.evaluate.tables.cells import Floats, Integers, as_numbers, encode, number_in, text_of
@@ -38,6 +40,9 @@ class RowReader:
         self._classes, self._skipped = reading.layout.classes, set(map(fold, ignore))
         self._index = ClassIndex(self._classes)
         self._codes: dict[object, dict[str, int]] = {}
+        self._label_sets = None
+        if reading.layout.is_multi_label:
+            self._label_sets = LabelSets(self._labels, self._classes, self._skipped, self._at)
         self.scores = ScoreReader(reading)
         self.group_names: list[str] = []
         self.ignored = 0
@@ -47,6 +52,9 @@ class RowReader:
         for block in self._blocks():
             targets, weights = self._targets(block), self._weights(block)
             counts = targets != _IGNORED if targets.ndim == 1 else targets[:, 0] != _IGNORED
+            if self._label_sets:  # A row weighs by its known labels, as the mean is over cells.
+                known = np.mean(~np.isnan(targets), axis=1)
+                weights = known if weights is None else weights * known
             counts = counts if weights is None else counts & (weights > 0)
             kept = slice(None) if counts.all() else np.flatnonzero(counts)
             places = np.arange(block.start, block.start + block.size)[kept]
@@ -77,7 +85,7 @@ class RowReader:
         numbers = list(reading.layout.columns)
         extras = reading.id, reading.group, reading.predicted, reading.correct, reading.weight
         texts = list(filter(None, (*extras, reading.copy)))
-        (numbers if labels.are_shares else texts).extend(labels.columns)
+        (numbers if labels.are_shares and not self._label_sets else texts).extend(labels.columns)
         own = set(reading.table.columns)
         blocks = reading.table.read(*([c for c in some if c in own] for some in (numbers, texts)))
         if labels.table is reading.table:
@@ -130,6 +138,8 @@ class RowReader:
         return np.array([known[text] for text in texts]).take(places)
 
     def _targets(self, block: Block) -> Targets:
+        if self._label_sets:
+            return self._label_sets(block)
         if self._labels.are_shares:
             return self._shares(block)
         if not self._labels.columns:
@@ -156,15 +166,17 @@ class RowReader:
         given = np.column_stack([block.numbers[column] for column in labels.columns])
         places = list(map(self._index.find, labels.classes)) if labels.classes else range(width)
         if given.shape[1] != len(places) or None in places:
-            raise ValueError(
+            raise Question(
                 f"{labels.table.name} has {given.shape[1]} labels a row, but must have one, or "
-                f"the shares of the classes {listing(self._classes)}"
+                f"the shares of the classes {listing(self._classes)}",
+                MULTI_LABEL,
             )
         sums = given.sum(axis=1, dtype=np.float64)
         tolerance = sum_tolerance(first_rows(labels.columns))
         if not (valid := (abs(sums - 1) <= tolerance) & (given >= 0).all(axis=1)).all():
             where = self._at(labels.columns[0], block.start + int(valid.argmin()))
-            raise ValueError(f"{where}: the labels must be one-hot, or shares that sum to 1")
+            problem = f"{where}: the labels must be one-hot, or shares that sum to 1"
+            raise Question(problem, MULTI_LABEL)
         if np.count_nonzero(given) == len(given):
             return np.asarray(np.take(np.array(places), given.argmax(axis=1)))
         shares = np.zeros((len(given), width))

@@ -9,6 +9,7 @@ import crossent
 from crossent.evaluate.predictions.decide.kinds import SLACK, rows_sum_to
 from crossent.evaluate.predictions.decide.layout import LARGEST_ROUNDING, Layout, names_of
 from crossent.evaluate.predictions.decide.reading import Reading
+from crossent.evaluate.predictions.multi_label import MULTI_LABEL
 from crossent.evaluate.predictions.request import Kind
 from crossent.evaluate.questions import Question, choice
 from crossent.evaluate.tables.cells import Floats, Integers
@@ -25,7 +26,10 @@ Targets = NDArray[Any]
 
 
 class Scores(NamedTuple):
-    """Probabilities as `[rows, classes]`, and each row's largest class."""
+    """Probabilities as `[rows, classes]`, and each row's largest class.
+
+    Multi-label scores have a row for each cell, with the classes no and yes.
+    """
 
     probabilities: Floats
     predicted: Integers
@@ -51,12 +55,21 @@ class Scores(NamedTuple):
             losses = crossent.softmax_cross_entropy(self.logits, targets, reduction="none")
         return np.asarray(losses, np.float64)
 
+    def binary_losses(self, shares: Floats) -> Floats:
+        """In nats, of two classes, where `shares` are those of the second."""
+        if self.logits is None:
+            both = np.column_stack([1 - shares, shares])
+            return np.asarray(crossent.cross_entropy(both, self.probabilities))
+        log_odds = self.logits[:, 1] - self.logits[:, 0]
+        return np.asarray(crossent.sigmoid_cross_entropy(log_odds, shares, reduction="none"))
+
 
 class ScoreReader:
     """Gives a block's scores, or an error that names the first row that cannot be scored."""
 
     def __init__(self, reading: Reading) -> None:
         self._table, self._layout, self._kind = reading.table, reading.layout, reading.kind
+        self._may_be_multi_label = reading.labels.are_shares
         self._whole = 100 if reading.kind == "percent" else 1
         self._tolerance = sum_tolerance(first_rows(self._layout.columns) / self._whole)
         self.renormalized = 0
@@ -70,6 +83,8 @@ class ScoreReader:
         with np.errstate(all="ignore"):
             if self._layout.is_true_class:  # The label's own score, and that of all the rest.
                 values = self._two_classes(values[:, 0].astype(np.float64)).T
+            elif self._layout.is_multi_label:
+                values = self._two_classes(values.astype(np.float64).ravel())[::-1].T.copy("F")
             elif (positive := self._layout.positive) is not None:
                 pair = self._two_classes(values[:, 0].astype(np.float64))
                 is_first = (positive if classes is None else classes[kept]) == 0
@@ -77,7 +92,7 @@ class ScoreReader:
             is_log = self._kind in ("logit", "log-probability")
             scores, valid = self._logits(values) if is_log else self._probabilities(values)
         if not valid.all():
-            row = int(valid.argmin())
+            row = int(valid.reshape(len(given), -1).all(axis=1).argmin())
             self._refuse(given[row], block.start + int(np.arange(block.size)[kept][row]))
         return scores
 
@@ -114,9 +129,12 @@ class ScoreReader:
             wanted = f"a list of {len(values)} numbers" if column.is_list else "a finite number"
             problem = f"holds {cell[:80]!r}, which is not {wanted}" if cell else "is empty"
             raise ValueError(f"{where}: {column.name!r} {problem}")
-        if self._kind == "logit" or (self._kind == "log-probability" and len(values) > 1):
+        if self._kind == "logit" or (self._kind == "log-probability" and values.max() == -np.inf):
             raise ValueError(f"{where}: every logit is -inf")
-        raise _not_probabilities(where, self._layout, values, self._kind)
+        question = _not_probabilities(where, self._layout, values, self._kind)
+        if self._may_be_multi_label and abs(values - 0.5).max() <= 0.5:
+            question = Question(question.problem, MULTI_LABEL, *question.choices)
+        raise question
 
 
 def _not_probabilities(where: str, layout: Layout, row: Floats, kind: Kind) -> Question:
@@ -125,12 +143,14 @@ def _not_probabilities(where: str, layout: Layout, row: Floats, kind: Kind) -> Q
     head = head[~np.isnan(head).any(axis=1)]
     whole = 100 if kind == "percent" else 1
     if kind == "log-probability":
-        return Question(f"{where}: {row[0]:g} in {names} is above 0, so it is no log-probability")
+        return Question(
+            f"{where}: {row.max():g} in {names} is above 0, so it is no log-probability"
+        )
     if (outside := row[abs(row / whole - 0.5) > 0.5 + SLACK]).size:
         problem = f"{where}: {outside[0]:g} in {names} is not a {kind.replace('cent', 'centage')}"
     else:
         problem = f"{where}: {names} sum to {row.sum():.6g}, which rounding does not explain"
-    is_single = len(row) == 1
+    is_single = len(row) == 1 or layout.is_multi_label
     # A few values out of range, or many just beyond it, are damage and no other kind of score.
     is_usual = len(head) and np.mean(((head < -SLACK) | (head > 1.1)).any(axis=1)) > 0.1
     total = head[:1].sum()

@@ -17,7 +17,7 @@ from crossent.evaluate.predictions.report import (
     ZeroProbability,
 )
 from crossent.evaluate.predictions.scoring.rows import RowReader, Rows
-from crossent.evaluate.predictions.scoring.scores import Targets
+from crossent.evaluate.predictions.scoring.scores import Scores, Targets
 from crossent.evaluate.predictions.scoring.temperature import Sample
 from crossent.evaluate.predictions.scoring.totals import Totals
 from crossent.evaluate.tables.cells import Floats, Integers, text_of
@@ -35,7 +35,12 @@ class Tally:
         self._base, self._nats, self._wanted = base, math.log(base), worst
         self._epsilon = min(column.epsilon for column in reading.layout.columns)
         self._all, self._classes, self._groups = Totals(1), Totals(len(self._names)), Totals()
-        self._sample = Sample(max(len(self._names), 1), reading.table.expected_rows)
+        width, expected = len(self._names), reading.table.expected_rows
+        self._is_yes_or_no = width == 2 or reading.layout.is_multi_label
+        self._sample = Sample(max(width, 1), expected)
+        if reading.layout.is_multi_label:
+            self._sample = Sample(2, expected and expected * width)
+        self._yes_weights = np.zeros(width)
         self._bins = np.zeros((3, _BINS))
         self._brier = self._clipped = 0.0
         self._zero_count, self._zero_rows = 0, list[int]()
@@ -46,6 +51,8 @@ class Tally:
         scores, targets, weights = rows.scores, rows.targets, rows.weights
         if self._reading.layout.is_true_class:
             return self._add_true_class(rows)
+        if self._reading.layout.is_multi_label:
+            return self._add_multi_label(rows)
         p, losses = scores.probabilities, scores.losses(targets)
         if targets.ndim == 1:
             correct = scores.predicted == targets
@@ -79,6 +86,36 @@ class Tally:
         self._add_losses(rows, losses, self._clip(losses), unknown)
         return losses
 
+    def _add_multi_label(self, rows: Rows) -> Floats:
+        """Each known cell is a prediction of two classes, and a row has its cells' means."""
+        known = np.flatnonzero(~np.isnan(rows.targets))
+        places, labels = np.divmod(known, len(self._names))
+        sizes, shares = np.bincount(places), rows.targets.ravel()[known]
+        scores = Scores(*(None if part is None else part[known] for part in rows.scores))  # type: ignore[arg-type]
+        weights = _weighted(1 / sizes, rows.weights)[places]
+        each, correct = scores.binary_losses(shares), abs(1 - scores.predicted - shares)
+        self._classes.add(labels, each, correct, weights)
+        self._yes_weights += np.bincount(labels, weights * shares, len(self._names))
+        losses, clipped, row_correct = (
+            np.bincount(places, values) / sizes for values in (each, self._clip(each), correct)
+        )
+        self._add_losses(rows, losses, clipped, row_correct)
+        self._brier += 2 * float(weights @ np.square(scores.probabilities[:, 1] - shares))
+        cells = Rows(places, None, scores, np.column_stack([1 - shares, shares]), weights, None)
+        if not self._zero_count:
+            self._sample.add(cells)
+        self._add_calibration(cells, correct)
+        return losses
+
+    def _baseline(self) -> float:
+        """The loss of always predicting the frequency of each class, or of each label."""
+        weights = self._classes.weights
+        if not self._reading.layout.is_multi_label:
+            return float(crossent.entropy(weights, normalize=True, base=self._base))
+        counts = np.column_stack([self._yes_weights, (weights - self._yes_weights).clip(0)])
+        each = crossent.entropy(counts[weights > 0], normalize=True, base=self._base)
+        return float(np.average(each, weights=weights[weights > 0]))
+
     def _add_losses(self, rows: Rows, losses: Floats, clipped: Floats, correct: np.ndarray) -> None:
         self._all.add(None, losses, correct, rows.weights)
         if rows.groups is not None:
@@ -94,7 +131,7 @@ class Tally:
         return losses.clip(-math.log1p(-self._epsilon), -math.log(self._epsilon))
 
     def _add_calibration(self, rows: Rows, happened: np.ndarray) -> None:
-        if len(self._names) == 2:
+        if self._is_yes_or_no:
             probability = rows.scores.probabilities[:, 1]
             happened = rows.targets if rows.targets.ndim == 1 else rows.targets[:, 1]
         else:
@@ -124,22 +161,23 @@ class Tally:
         whole, weight = self._all.part(0, "", self._nats), float(self._all.weights[0])
         if whole.cross_entropy is None:
             raise ValueError(f"{reading.table.name}: every row is ignored or has weight 0")
-        temperature = zeros = None
+        classes, temperature, zeros = self._classes.parts(names, self._nats), None, None
+        cells = sum(part.rows for part in classes) if layout.is_multi_label else whole.rows
         if self._zero_count:
             clipped = self._clipped / self._nats / weight
             zeros = ZeroProbability(self._zero_count, self._zero_rows, clipped, self._epsilon)
         elif fit := self._sample.fit():
             best = max(whole.cross_entropy - fit.saved / self._nats, 0.0)
-            temperature = Temperature(fit.value, best, fit.rows)
+            temperature = Temperature(fit.value, best, round(fit.rows / cells * whole.rows))
         error = float(abs(self._bins[1] - self._bins[2]).sum()) / weight
         bins = [
             CalibrationBin(round(size / weight * whole.rows), predicted / size, observed / size)
             for size, predicted, observed in self._bins.T.tolist()
             if size
         ]
-        calibration = Calibration(names[1] if len(names) == 2 else None, bins, error)
-        brier = max(self._brier, 0) / weight / (2 if len(names) == 2 else 1)
-        baseline = crossent.entropy(self._classes.weights, normalize=True, base=self._base)
+        event = "a label" if layout.is_multi_label else names[1] if self._is_yes_or_no else None
+        calibration = Calibration(event, bins, error)
+        brier = max(self._brier, 0) / weight / (2 if self._is_yes_or_no else 1)
         has_all_classes = not layout.is_true_class
         mapping: dict[str, str | list[str]] = {layout.columns[0].name: names}
         if layout.columns[1:]:
@@ -150,11 +188,11 @@ class Tally:
             rows=int(whole.rows),
             cross_entropy=whole.cross_entropy,
             interval=whole.interval,
-            baseline=float(baseline) if names else None,
+            baseline=self._baseline() if names else None,
             accuracy=whole.accuracy,
             brier=brier if has_all_classes else None,
             calibration_error=error if has_all_classes else None,
-            classes=self._classes.parts(names, self._nats),
+            classes=classes,
             worst=self._worst,
             temperature=temperature,
             zero_probability=zeros,
@@ -167,6 +205,7 @@ class Tally:
             predicted=reading.predicted.name if reading.predicted else None,
             correct=reading.correct.name if reading.correct else None,
             class_column=None,
+            multi_label=layout.is_multi_label,
             weight=reading.weight.name if reading.weight else None,
             mapping=mapping,
             left_out=[column.name for column in reading.unused],
@@ -179,6 +218,16 @@ def row_classes(
     rows: Rows, layout: Layout, chosen: Integers | slice
 ) -> tuple[list[str] | None, list[str] | None]:
     """The labels and the predicted classes of the `chosen` rows, as far as they are known."""
+    if layout.is_multi_label:
+        predicted, names = (
+            rows.scores.predicted.reshape(rows.targets.shape),
+            np.array(layout.classes),
+        )
+        truth, guesses = (
+            [", ".join(names[row]) for row in shares[chosen] > 0.5]
+            for shares in (rows.targets, predicted)
+        )
+        return truth, guesses
     labels = _class_names(rows.targets[chosen], layout.classes) if layout.classes else None
     if layout.is_true_class:
         return labels, None
