@@ -100,6 +100,8 @@ REFUSED = [
     ("y,model yes,.3 no,.4", {}, "does not say that it predicts 'yes'"),
     ("playoff,won,prob 0,1,.3 0,0.5,.4", {}, "which of 'playoff', 'won'"),
     ("diagnosis,is_male,prob B,1,.3 M,0,.4", {}, "which of 'diagnosis', 'is_male'"),
+    ("y,p_real 1,.9 0,.8 0,.7 1,.8", {}, "does not say that it predicts"),
+    ("y_a,y_b,a,b,age 1,0,1.5,2.5,3.5 0,1,1.5,2.5,3.5", LOGITS, "no label matches 'age'"),
     ("y,z 1,2 0,2", LOGITS, "does not say that it predicts '1'"),
     ("target,acc 0,1 1,0", {}, "no column of probabilities"),
     ("y,p Win,.3 Lose,.4 Win,.6 Loss,.2", {}, "row 4: the label 'Loss' is one more"),

@@ -1,9 +1,10 @@
 """`score`: reads, decides and scores."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -11,14 +12,19 @@ from typing import get_args
 from numpy.typing import ArrayLike
 
 from crossent.evaluate.predictions.decide.doubts import check_reading
-from crossent.evaluate.predictions.decide.headers import settle_headers
 from crossent.evaluate.predictions.decide.labels import find_labels
-from crossent.evaluate.predictions.decide.layout import names_of
+from crossent.evaluate.predictions.decide.layout import LARGEST_ROUNDING, names_of
 from crossent.evaluate.predictions.decide.reading import Reading, decide
 from crossent.evaluate.predictions.long_tables import one_row_an_id
 from crossent.evaluate.predictions.multi_label import MULTI_LABEL, find_label_sets
 from crossent.evaluate.predictions.report import Score
 from crossent.evaluate.predictions.request import Kind, Request
+from crossent.evaluate.predictions.rivals import (
+    read_other_file,
+    read_same_file,
+    rival_columns,
+    score_rival,
+)
 from crossent.evaluate.predictions.scoring.comparison import Rival
 from crossent.evaluate.predictions.scoring.losses import LossArray, LossFile
 from crossent.evaluate.predictions.scoring.rows import RowReader
@@ -26,8 +32,8 @@ from crossent.evaluate.predictions.scoring.tally import Tally
 from crossent.evaluate.progress import Progress, no_progress
 from crossent.evaluate.questions import Question, choice
 from crossent.evaluate.tables.arrays import column_for
-from crossent.evaluate.tables.cells import Floats
 from crossent.evaluate.tables.files import Data, opened_files, paths_in
+from crossent.evaluate.tables.headers import settle_headers
 from crossent.evaluate.tables.names import listing
 from crossent.evaluate.tables.table import Table
 
@@ -155,18 +161,19 @@ def score(
         table = one_row_an_id(table, request)
         label_table = table if labels is None else label_table
 
-        rival_columns = [_rival_columns(table, other) for other in others]
-        left_out = [name for names in rival_columns for name in names]
+        their_columns = [rival_columns(table, other) for other in others]
+        left_out = [name for names in their_columns for name in names]
         own = replace(request, leave_out=request.leave_out + left_out)
         first = _read(table, label_table, own)
         rivals, notes = [], [*table.notes, *label_table.notes]
-        for other, names in zip(others, rival_columns, strict=True):
+        for other, names in zip(others, their_columns, strict=True):
             if names:
-                second = _same_file_rival(first, request, names)
+                second = read_same_file(first, request, names)
             else:
                 other_table = files.tables(other, "against", None, class_axis)[0]
-                second = _rival(settle_headers(other_table, label_table, header)[0], first, request)
-            scored = _score_rival(second, request, calibration, base, progress)
+                other_table = settle_headers(other_table, label_table, header)[0]
+                second = read_other_file(other_table, first, request)
+            scored = score_rival(second, request, calibration, base, progress)
             rivals.append(Rival(",".join(names) or second.table.name, first, second, *scored))
             notes += second.table.notes
 
@@ -201,16 +208,22 @@ def _read(table: Table, label_table: Table, request: Request) -> Reading:
     try:
         reading = decide(table, find_labels(label_table, table, request), request)
     except ValueError as error:
-        try:
-            other = _read(table, label_table, replace(request, multi_label=True))
-            next(iter(RowReader(other, request.ignore)), None)
-        except ValueError:
-            raise error from None
-        labels = listing(names_of(other.labels.columns))
-        problem = f"{label_table.name}: {labels} may hold several labels a row, or none"
+        if (labels := _several_labels_a_row(table, label_table, request)) is None:
+            raise
+        problem = f"{label_table.name}: {listing(labels)} may hold several labels a row, or none"
         raise Question(problem, MULTI_LABEL, *getattr(error, "choices", ())) from None
     check_reading(reading, request)
     return reading
+
+
+def _several_labels_a_row(table: Table, label_table: Table, request: Request) -> list[str] | None:
+    """The columns of labels, if the first rows can be read as multi-label and are not one-hot."""
+    with suppress(ValueError):
+        reading = _read(table, label_table, replace(request, multi_label=True))
+        for rows in itertools.islice(RowReader(reading, request.ignore), 1):
+            if abs(rows.targets.sum(axis=1) - 1).max() > LARGEST_ROUNDING:
+                return names_of(reading.labels.columns)
+    return None
 
 
 def _name(name: object) -> str | None:
@@ -236,52 +249,3 @@ def _check_options(request: Request, has_second_file: bool) -> None:
         raise ValueError("rows cannot be both joined on an id and paired in order")
     if is_joined and not has_second_file:
         raise Question("there is no second file to join", choice(labels=...), choice(against=...))
-
-
-def _rival_columns(table: Table, against: Data) -> list[str]:
-    """The second model's columns, if `against` names some and no file."""
-    if isinstance(against, list | tuple) and all(
-        isinstance(name, str) and not os.path.isfile(name) for name in against
-    ):
-        return names_of(table.several([str(name) for name in against]))
-    if (
-        not isinstance(against, str)
-        or against == "-"
-        or (os.path.exists(against) and not (os.path.isdir(against) and table.find(against)))
-    ):
-        return []
-    if not (table.find(against) or table.find(against.split(",")[0])):
-        raise ValueError(f"{against!r} is neither a file nor a column of {table.name}")
-    return names_of(table.several([against]))
-
-
-def _same_file_rival(first: Reading, request: Request, columns: list[str]) -> Reading:
-    # The file's predicted classes are the first model's.
-    request = replace(request, prob=columns, predicted=None, correct=None)
-    second = replace(decide(first.table, first.labels, request), pairing=first.pairing)
-    label = ",".join(names_of(first.labels.columns))
-    check_reading(replace(second, unused=[]), replace(request, label=label))
-    return second
-
-
-def _rival(table: Table, first: Reading, request: Request) -> Reading:
-    table, on = one_row_an_id(table, request), request.on
-    if on is not None and first.labels.table is first.table and not table.find(on):
-        on = "=".join(reversed(on.split("=", 1)))  # the first name is the first file's
-    left_out = request.leave_out + _names(request.by)
-    second = decide(table, first.labels, replace(request, on=on, by=None, leave_out=left_out))
-    check_reading(second, request)
-    is_one_class = not (first.labels.are_shares or request.multi_label)
-    copies = [table.find(column.name) for column in first.labels.columns if is_one_class]
-    return replace(second, copy=copies[0]) if copies and copies[0] in second.unused else second
-
-
-def _score_rival(
-    second: Reading, request: Request, bins: bool, base: float, progress: Progress
-) -> tuple[Score, Floats]:
-    reader, tally, losses = RowReader(second, request.ignore), Tally(second, 0, base), LossArray()
-    for rows in reader:
-        losses.add(rows, tally.add(rows))
-        progress(int(rows.places[-1]) + 1, second.table.expected_rows)
-    result = tally.report(reader, bins)
-    return result, losses.whole(result)

@@ -95,9 +95,11 @@ def _says_positive(evidence: Evidence) -> bool:
         return False
     if not (request.prob or (is_score(column.name) and not is_top(column.name))):
         return False
-    # `p_fraud` may predict either class, so the scores must bear out that it is the positive one.
+    # `p_fraud` or `p_real` may mean anything, so the scores must bear out the positive class.
     unknown = {word for word in telling_words(column.name) if not polarity(word)} - {*words(label)}
-    return not (unknown and is_score(column.name) and evidence.is_lower_for_positive)
+    of_negatives = evidence.scores[evidence.truth == 0, 0]
+    is_high = not request.prob and (of_negatives > evidence.even_odds).sum() > of_negatives.size / 2
+    return not (unknown and is_score(column.name) and (evidence.is_lower_for_positive or is_high))
 
 
 def _winners(evidence: Evidence) -> list[Choice]:
