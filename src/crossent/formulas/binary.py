@@ -154,11 +154,14 @@ def _zero(row: Row) -> Array:
 
 
 @once
-def _chances(at: At) -> tuple[Array, Array]:
-    """sigmoid(z) and sigmoid(-z), neither of them found by subtracting the other from 1."""
-    likelier = 1.0 / (1.0 + _odds(at))
-    rarer = _odds(at) * likelier
-    return _by_sign(at, likelier, rarer), _by_sign(at, rarer, likelier)
+def _likelier(at: At) -> Array:
+    """The probability of the likelier answer. The other's is this times the odds."""
+    return 1.0 / (1.0 + _odds(at))
+
+
+def _sided(at: At, yes: Array, no: Array) -> tuple[Array, Array]:
+    """Shares of yes and of no, as those of the likelier and of the rarer answer."""
+    return _by_sign(at, yes, no), _by_sign(at, no, yes)
 
 
 @once
@@ -177,15 +180,17 @@ def _finite_costs(at: At) -> tuple[Array, Array]:
 @once
 def _weighted_shares(at: At) -> tuple[Array, Array]:
     yes, no = _shares(at)
-    return POSITIVE_WEIGHT.times(at, yes), no
+    return _sided(at, POSITIVE_WEIGHT.times(at, yes), no)
 
 
 @once
 def _plain_loss(at: At) -> Array:
-    yes, no = _weighted_shares(at)
-    loss = weighted(at.xp, _by_sign(at, no, yes), _margin(at))
-    return loss + (
-        (yes + no) * _shared_cost(at) if POSITIVE_WEIGHT.is_given(at.row) else _shared_cost(at)
+    xp, (likely, rare) = at.xp, _weighted_shares(at)
+    # An infinite logit that is right costs nothing.
+    margin = xp.where((rare == 0.0) & (_margin(at) == math.inf), 0.0, _margin(at))
+    shared = _shared_cost(at)
+    return rare * margin + (
+        (likely + rare) * shared if POSITIVE_WEIGHT.is_given(at.row) else shared
     )
 
 
@@ -195,8 +200,8 @@ def _plain_loss(at: At) -> Array:
 @once
 def _miss(at: At) -> Array:
     """1 - p_t."""
-    (yes, no), (p, not_p) = _shares(at), _chances(at)
-    return yes * not_p + no * p
+    likely, rare = _sided(at, *_shares(at))
+    return (rare + likely * _odds(at)) * _likelier(at)
 
 
 @once
@@ -261,15 +266,18 @@ def _unweighted_loss(at: At) -> Array:
 
 
 def _by_logit(at: At) -> Array:
-    (yes, no), (p, not_p) = _weighted_shares(at), _chances(at)
-    miss_slope = (_shares(at)[1] - _shares(at)[0]) * (p * not_p)
-    return WEIGHT.times(at, _balanced(at, _with_focal_slope(at, no * p - yes * not_p, miss_slope)))
+    """First by the margin. No probability is found by subtracting the other from 1."""
+    (likely, rare), odds, likelier = _weighted_shares(at), _odds(at), _likelier(at)
+    unweighted = _sided(at, *_shares(at))
+    miss_slope = (unweighted[1] - unweighted[0]) * odds * (likelier * likelier)
+    slope = _with_focal_slope(at, (rare - likely * odds) * likelier, miss_slope)
+    return WEIGHT.times(at, _balanced(at, _by_sign(at, slope, -slope)))
 
 
 def _by_target(at: At) -> Array:
-    (of_yes, of_no), (p, not_p) = _finite_costs(at), _chances(at)
+    (of_yes, of_no), gap = _finite_costs(at), (1.0 - _odds(at)) * _likelier(at)
     plain = POSITIVE_WEIGHT.times(at, of_yes) - of_no
-    slope = _balanced(at, _with_focal_slope(at, plain, not_p - p))
+    slope = _balanced(at, _with_focal_slope(at, plain, _by_sign(at, -gap, gap)))
     if FOCAL_ALPHA in at.row:
         slope = slope + _focused(at, _plain_loss(at)) * (at[FOCAL_ALPHA] * 2.0 - 1.0)
     return WEIGHT.times(at, slope * (1.0 - at[SMOOTHING]) if SMOOTHING in at.row else slope)
