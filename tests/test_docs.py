@@ -1,6 +1,7 @@
 """The examples in the docs, the docstrings and examples/ run, and say what they claim to."""
 
 import doctest
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -54,6 +55,15 @@ def test_links(page):
 )
 def test_docstrings(module):
     failed, attempted = doctest.testmod(getattr(crossent, module))
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize(
+    "module", ["torch", "evaluate.columns", "evaluate.steps", "evaluate.predictions.run"]
+)
+def test_docstrings_of_modules_that_load_on_first_use(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"crossent.{module}"))
     assert attempted
     assert not failed
 

@@ -61,6 +61,7 @@ UNDERSTOOD = [
     ("y_true,y_pred,y_prob 1,1,.8 0,1,.3 0,0,.2", {}, [0.8, 0.7, 0.8]),
     ("Survived,fold,pred,prob 1,0,1,.8 0,1,0,.3", {}, [0.8, 0.7]),
     ("label,is_male,p_fraud 1,0,.8 0,0,.3 0,1,.6 1,1,.4", {}, [0.8, 0.7, 0.4, 0.4]),
+    ("y,y_hat 1,.8 0,.3", {}, [0.8, 0.7]),
     ("is_correct,p_correct 1,.8 0,.3", {}, [0.8, 0.7]),
     ("id,user_id,y,p 1,7,1,.8 2,7,0,.3", {}, [0.8, 0.7]),
     ("user_id,y,p 7,1,.8 7,0,.3", {"by": "user_id"}, [0.8, 0.7]),
@@ -102,6 +103,9 @@ REFUSED = [
     ("diagnosis,is_male,prob B,1,.3 M,0,.4", {}, "which of 'diagnosis', 'is_male'"),
     ("y,p_real 1,.9 0,.8 0,.7 1,.8", {}, "does not say that it predicts"),
     ("y_a,y_b,a,b,age 1,0,1.5,2.5,3.5 0,1,1.5,2.5,3.5", LOGITS, "no label matches 'age'"),
+    ("y,prob " + "1,.9 0,.8 " * 20, {}, "never below one half"),
+    ("y,of,prob " + "1,a,.1 1,b,.9 0,a,.8 0,b,.2 " * 2, {}, "each class in 'of', and no id"),
+    ("y,of,prob " + "1,a,.1 0,a,.8 " * 600 + "1,b,.9 0,b,.2 " * 600, {}, "and no id"),
     ("y,z 1,2 0,2", LOGITS, "does not say that it predicts '1'"),
     ("target,acc 0,1 1,0", {}, "no column of probabilities"),
     ("y,p Win,.3 Lose,.4 Win,.6 Loss,.2", {}, "row 4: the label 'Loss' is one more"),
@@ -129,7 +133,7 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize(("text", "options", "message"), REFUSED)
+@pytest.mark.parametrize(("text", "options", "message"), REFUSED, ids=lambda case: str(case)[:50])
 def test_refused(csv, text, options, message):
     with pytest.raises(ValueError, match=message):
         score(csv(text), **options)

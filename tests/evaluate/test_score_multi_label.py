@@ -94,6 +94,12 @@ def test_unknown_cells_and_weights():
     )
 
 
+def test_a_damaged_column_of_a_solution_is_not_left_out():
+    solution = columns(Y, "{}") | {"threat": np.r_[-1, Y[1:, 2]]}
+    with pytest.raises(ValueError, match="row 1: the label '-1' in 'threat'"):
+        score(columns(P, "{}"), labels=solution, multi_label=True)
+
+
 def test_columns_whose_names_do_not_tell_are_paired_in_order():
     table = dict(zip("abcuvw", [*Y.T, *P.T], strict=True))
     with pytest.raises(ValueError, match="no predictions are named after"):

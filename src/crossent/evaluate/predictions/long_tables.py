@@ -1,9 +1,11 @@
 """Tables with a row for each id and class: pivoted when asked for, and asked about when likely."""
 
+import itertools
 import math
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -76,6 +78,25 @@ def _ask_if_ids_repeat(table: Table, request: Request) -> None:
     # Beside a row's own id there may be a customer's, which repeats.
     if named and set(named) <= set(repeated):
         raise _question(table, named[0], groups[named[0]], [repeats, *ways_to_pivot(named[0])])
+    has_ids = any(len(set(c.texts)) == len(c.texts) and not is_row_number(c.name) for c in columns)
+    if not has_ids and (classes := _class_column_without_ids(table, scores, columns)):
+        problem = f"{table.name} seems to have a row for each class in {classes.name!r}"
+        raise Question(f"{problem}, and no id that says which rows belong together", repeats)
+
+
+def _class_column_without_ids(table: Table, scores: Column, columns: list[Column]) -> Column | None:
+    """One that takes two values in turn or in halves, where the scores add up to 1 a pair."""
+    for column in columns:
+        cells = column.texts
+        runs = sum(a != b for a, b in itertools.pairwise(cells)) + 1
+        is_regular = len(cells) >= 6 and len(set(cells)) <= 2 and runs in (1, 2, len(cells))
+        if is_regular and not any(
+            f(column.name) for f in (is_bookkeeping, is_label, is_prediction)
+        ):
+            values = (block.numbers[scores] for block in table.read([scores]))
+            excess, spread = np.sum([(np.sum(x - 0.5), np.sum(abs(x - 0.5))) for x in values], 0)
+            return column if abs(excess) < 1e-6 * spread else None
+    return None
 
 
 def _question(table: Table, ids: Column, groups: list[list[_Row]], ways: list[Choice]) -> Question:

@@ -31,7 +31,10 @@ def find_label_sets(table: Table, predictions: Table, request: Request) -> Label
         named = [
             c for c in free if _holds_lists(c) and (is_label(c.name) or "tags" in words(c.name))
         ]
-        columns = named or (free if len(free) == 1 else two_class_columns(free))
+        # A column that is named as a score is its label, whatever it holds.
+        twins = {table.find(column.name) for column in scores if table.has_header}
+        likely = {*two_class_columns(free), *twins}
+        columns = named or (free if len(free) == 1 else [c for c in free if c in likely])
     if len(columns) == 1 and _holds_lists(columns[0]):
         return Labels(table, columns, columns[0].classes if columns[0].keys else None)
     if len(columns) < 2 or any(map(_holds_lists, columns)):

@@ -7,7 +7,7 @@ could change that, and no id repeats, which `long_tables.py` has checked before.
 
 import numpy as np
 
-from crossent.evaluate.predictions.decide.evidence import Evidence
+from crossent.evaluate.predictions.decide.evidence import ROWS_BEYOND_LUCK, Evidence
 from crossent.evaluate.predictions.decide.lone import NO_TOP_1, TRUE_CLASS
 from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.request import Request
@@ -65,6 +65,10 @@ def _check_lone_column(evidence: Evidence) -> None:
         problem = f"{where} looks like a top-1 confidence: it is never below one half"
         ways = [TRUE_CLASS, *winners] if is_own else winners
         raise Question(problem, *ways, None if is_top(name) or against else positive)
+    is_about_label = is_own or evidence.request.prob or {*telling_words(name)} & {*words(label)}
+    is_unlikely = not is_about_label and np.sum(evidence.truth == 0) >= ROWS_BEYOND_LUCK
+    if is_unlikely and np.ptp(evidence.scores) > 0 and evidence.is_never_below_half:
+        raise Question(f"{where} is never below one half. {NO_TOP_1}", positive)
     if witness := _true_class_witness(evidence):
         problem = f"{where} is above one half just where {witness!r} says that the model is right"
         raise Question(problem, TRUE_CLASS, None if is_own else positive)
@@ -93,13 +97,17 @@ def _says_positive(evidence: Evidence) -> bool:
     # `model_0` may be the first model, or class 0's probability.
     if match_names([column.name], layout.classes[:1]) or False in map(polarity, words(column.name)):
         return False
-    if not (request.prob or (is_score(column.name) and not is_top(column.name))):
+    is_named_so = is_score(column.name) or is_prediction(column.name) or fold(column.name) == "oof"
+    if not (request.prob or (is_named_so and not is_top(column.name))):
         return False
     # `p_fraud` or `p_real` may mean anything, so the scores must bear out the positive class.
-    unknown = {word for word in telling_words(column.name) if not polarity(word)} - {*words(label)}
+    unknown = {word for word in telling_words(column.name) if not polarity(word)} - {
+        *words(label),
+        "hat",
+    }
     of_negatives = evidence.scores[evidence.truth == 0, 0]
     is_high = not request.prob and (of_negatives > evidence.even_odds).sum() > of_negatives.size / 2
-    return not (unknown and is_score(column.name) and (evidence.is_lower_for_positive or is_high))
+    return not (unknown and is_named_so and (evidence.is_lower_for_positive or is_high))
 
 
 def _winners(evidence: Evidence) -> list[Choice]:

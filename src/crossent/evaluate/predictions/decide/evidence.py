@@ -29,7 +29,7 @@ from crossent.evaluate.tables.table import Column, first_rows
 # Libraries give these names to what a model predicts, and people give them to the truth.
 _TRUTH_OR_PREDICTION = {"label", "labels", "class", "result", "outcome", "id"}
 # A model that is right in fewer rows than this may just be good.
-_ROWS_BEYOND_LUCK = 20
+ROWS_BEYOND_LUCK = 20
 _EVEN_ODDS = {"probability": 0.5, "percent": 50, "logit": 0, "log-probability": np.log(0.5)}
 
 
@@ -101,7 +101,7 @@ class Evidence:
         is_copy = self._table.head_is_all and np.array_equal(self.others[column], self.truth)
         if is_copy or is_prediction(column.name) or (is_id(column.name) and len(cells) == rows):
             return False
-        is_long, has_classes = rows >= _ROWS_BEYOND_LUCK, column in self.class_columns
+        is_long, has_classes = rows >= ROWS_BEYOND_LUCK, column in self.class_columns
         if self.may_be_predicted:
             width = len(self._layout.classes)
             are_positions = cells <= set(map(str, range(width)))
