@@ -1,8 +1,6 @@
 """Reports for the terminal, and JSON. Whatever is printed through here stays plain text."""
 
-import dataclasses
 import json
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from crossent.evaluate.json_values import json_value
 
 
 def printable(text: str) -> str:
@@ -68,22 +68,7 @@ def print_note(text: str) -> None:
 
 def print_json(result: Any, **leading: Any) -> None:
     """Print a dataclass or a dict as one JSON object, after the `leading` keys."""
-    print(json.dumps(_plain(leading) | _plain(result), indent=2, allow_nan=False))
-
-
-def _plain(value: Any) -> Any:
-    """Convert to JSON's types. It has no infinity or NaN, so they become "inf" and "nan"."""
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return value + 0.0 if math.isfinite(value) else str(value)
-    return value
+    print(json.dumps(json_value(leading) | json_value(result), indent=2, allow_nan=False))
 
 
 def _console() -> Console:

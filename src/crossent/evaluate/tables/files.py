@@ -36,7 +36,7 @@ FilePath = str | os.PathLike[str]
 Data = FilePath | Sequence[FilePath] | Mapping[Any, ArrayLike] | ArrayLike
 """Files or folders (`-` is standard input), named columns such as a data frame, or an array."""
 
-_COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
+COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
@@ -57,6 +57,11 @@ def opened_files(encoding: str, sheet: str | None = None) -> Iterator["Files"]:
     # Windows cannot delete a copy that is still mapped or open, which must not cost the result.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         yield Files(folder, encoding, sheet)
+
+
+def archive_members(archive: zipfile.ZipFile) -> list[str]:
+    """The files in an archive, without the hidden ones that macOS adds."""
+    return [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", name)]
 
 
 class Files:
@@ -123,7 +128,7 @@ class Files:
         suffix = Path(name).suffix.lower()
         if depth > 2:
             raise ValueError(f"{name} is packed more than twice; unpack it")
-        for magic, opener in _COMPRESSIONS.items():
+        for magic, opener in COMPRESSIONS.items():
             if start.startswith(magic):
                 return self._open(self._copy(opener(path)), name, depth + 1)
         if start.startswith(b"PK\x03\x04"):
@@ -148,8 +153,7 @@ class Files:
 
     def _open_archive(self, path: Path, name: str, depth: int) -> Any:
         with zipfile.ZipFile(path) as archive:
-            # macOS adds hidden files of its own.
-            members = [m for m in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", m)]
+            members = archive_members(archive)
             if {"[Content_Types].xml", "content.xml"} & set(members):
                 return formats.open_workbook(path, name, self._sheet)
             if any(member.endswith("/data.pkl") for member in members):

@@ -78,11 +78,15 @@ def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
     tables = tables or [title for title, rows in sheets.items() if rows] or list(sheets)[:1]
     if len(tables) > 1:
         raise Question(f"{name} has several sheets", *(choice(sheet=title) for title in tables))
-    rows = [
-        [text_of(int(c) if isinstance(c, float) and c.is_integer() else c) for c in row]
-        for row in sheets[tables[0]]
-    ]
-    return grid_table(name, lambda: filter(any, rows), len(rows))
+    rows = [list(map(_cell_text, row)) for row in sheets[tables[0]] if any(map(text_of, row))]
+    return grid_table(name, lambda: iter(rows), len(rows))
+
+
+def _cell_text(cell: object) -> str:
+    """Text keeps the blanks around it, as a completion begins with its space."""
+    if isinstance(cell, str):
+        return cell
+    return text_of(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def open_numpy(path: Path, name: str) -> Any:

@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
     """The files at `paths` and in the folders there, which must have the same columns."""
     parts, seen = [], set()
-    for path, partitions in (file for given in paths for file in _files_at(given)):
+    for path, partitions in (file for given in paths for file in files_at(given)):
         if (real := os.path.realpath(path)) in seen:
             raise ValueError(f"{path} is given twice")
         seen.add(real)
@@ -50,7 +50,7 @@ def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
     return _stacked(name, parts)
 
 
-def _files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
+def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
     """A file, or each file below a folder with the partitions that it is in."""
     if not os.path.isdir(path):
         yield path, {}

@@ -152,6 +152,14 @@ class Table:
                 yield Block(start, size, converted, {c: found[c.place] for c in texts})
                 start += size
 
+    def records(self) -> Iterator[dict[str, object]]:
+        """Each row by its columns' names, with nested cells as they are stored."""
+        names = [field.name for field in self.fields]
+        places = range(len(names))
+        for batch in self._batches(dict.fromkeys(places, False), 256):
+            for row in zip(*(batch[place].to_pylist() for place in places), strict=True):
+                yield dict(zip(names, row, strict=True))
+
     def whole(self, column: Column) -> pa.ChunkedArray:
         """Every cell of a column."""
         return pa.chunked_array([block.cells[column] for block in self.read(texts=[column])])
