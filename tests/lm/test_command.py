@@ -3,8 +3,6 @@
 import io
 import json
 import math
-import re
-import shlex
 import shutil
 import sys
 from html.parser import HTMLParser
@@ -18,41 +16,15 @@ from lm.tiny import (
     TEXT,
     byte_fallback_tokenizer,
     byte_level_tokenizer,
-    chat_tokenizer,
     encode,
-    encoder_decoder,
     language_model,
     own_surprisal,
     rolling_surprisal,
     save_model,
+    write_records,
 )
 
 MARKUP = '<script>alert("x")</script> &amp; [bold]a[/] \x1b[31m\x9b\u202e 床\r\n</div>\x00'
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs the command in a folder that has text.txt."""
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text(TEXT)
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            main(["lm", *arguments])
-        out, error = capsys.readouterr()
-        assert stopped.value.code == status, error
-        if status:
-            assert re.fullmatch("error: .*\n", error)
-            return error
-        return json.loads(out) if "--json" in arguments else out
-
-    return run
 
 
 def nats_of(*texts):
@@ -117,11 +89,6 @@ def test_against(run, model, tmp_path):
     assert f"{bits['kl_divergence']:.6f} bits" in run(model, "text.txt", "--against", other)
     foreign = save_model(tmp_path / "foreign", tokenizer=byte_fallback_tokenizer())
     assert "different vocabularies" in run(model, "text.txt", "--against", foreign, status=2)
-
-
-def write_records(name, *records):
-    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
-    return name
 
 
 def reply_nats(prompt, reply):
@@ -312,28 +279,3 @@ def test_folders_that_are_not_whole_models(run, model):
     assert "is a file" in run("text.txt", model, status=2)
     assert "no folder ./absent" in run("./absent", "text.txt", status=2)
     assert "No such file" in run(model, "absent.txt", status=2)
-
-
-def test_commands_in_the_docs(run, tmp_path):
-    """With tiny stand-ins, in folders named as the models are. `$ cat FILE` makes the file."""
-    page = (Path(__file__).parents[2] / "docs" / "lm.md").read_text()
-    commands = re.findall(r"^\$ (.*)\n((?:[^$`].*\n|\n)*)", page, re.MULTILINE)
-    assert commands
-    for name in (
-        "distilbert/distilgpt2",
-        "openai-community/gpt2",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-    ):
-        save_model(name, "gpt2", chat_tokenizer(), vocab_size=272, max_position_embeddings=1024)
-    for part in (encoder_decoder(), byte_level_tokenizer()):
-        part.save_pretrained("google/flan-t5-small")
-    for name in ("alice.txt", "wikitext2_test.txt", "posts.jsonl"):
-        write_records(name, {"body": TEXT})
-    for command, shown in commands:
-        program, *arguments = shlex.split(command)
-        if program == "cat":
-            Path(*arguments).write_text(shown)
-            continue
-        printed = run(*arguments[1:])
-        for label in re.findall(r"^([a-zK]\S*(?: \S+)*)  ", shown, re.MULTILINE):
-            assert label in printed

@@ -4,6 +4,7 @@ import math
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from accelerate import cpu_offload
@@ -234,13 +235,14 @@ def test_a_tokenizer_that_loses_text():
         (lambda: {"model": language_model("bert")}, "not a causal model"),
         (lambda: {"model": language_model("bert", initializer_range=0.02)}, "not a causal model"),
         (lambda: {"model": language_model(vocab_size=100)}, "do not belong together"),
-        (lambda: {"against": language_model(vocab_size=300)}, "cannot be compared"),
+        (lambda: {"against": language_model(vocab_size=260)}, "cannot be compared"),
         (lambda: {"model": with_prompt()}, "learned prompt"),
         (lambda: {"tokenizer": None}, "pass its tokenizer"),
         (lambda: {"context": 33}, "at most 32"),
         (lambda: {"stride": 33}, "would skip text"),
         (lambda: {"protocol": "hf", "text": "a"}, "needs two tokens"),
         (lambda: {"protocol": "sliding"}, "protocol must be"),
+        (lambda: {"text": pd.DataFrame({"text": ["a"]})}, "a data frame"),
         (lambda: {"text": [""]}, "no text"),
         (lambda: {"text": ["a", "\ud83d"]}, "document 2 holds half"),
         (lambda: {"dtype": "float16"}, "move a loaded one"),

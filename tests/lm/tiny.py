@@ -1,5 +1,9 @@
 """Tiny tokenizers and models, and what plain Transformers makes of them."""
 
+import json
+from pathlib import Path
+
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
@@ -94,3 +98,21 @@ def own_surprisal(model, ids):
 
 def random_words(rng, fewest, most):
     return " ".join(rng.choices(TEXT.split(), k=rng.randint(fewest, most)))
+
+
+def write_records(name, *records):
+    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return name
+
+
+def read_lines(name):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def approximately(value, rel):
+    """`pytest.approx` of a report, whose lists and dicts nest."""
+    if isinstance(value, dict):
+        return {key: approximately(item, rel) for key, item in value.items()}
+    if isinstance(value, list):
+        return [approximately(item, rel) for item in value]
+    return pytest.approx(value, rel=rel, abs=1e-7) if isinstance(value, float) else value

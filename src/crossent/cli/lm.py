@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -12,15 +14,20 @@ from crossent.cli import lm_page, lm_report
 from crossent.cli.options import EncodingOption, JsonOption, Unit
 from crossent.cli.progress import progress_bar
 from crossent.cli.render import print_note
-from crossent.evaluate.language_model import score_text
-from crossent.evaluate.language_model.documents import read_documents
-from crossent.evaluate.language_model.windows import check_windows
+from crossent.evaluate.language_model import corpus
+from crossent.evaluate.language_model.options import MANIFEST, Options, is_reference, model_suffix
+from crossent.evaluate.language_model.output import OWN_KEYS, Output
+from crossent.evaluate.language_model.ranks import launched_ranks
+from crossent.evaluate.language_model.reading.checks import checked_fields, checked_start
+from crossent.evaluate.language_model.reading.files import read_records
+from crossent.evaluate.language_model.reading.records import Record
 from crossent.extras import needs_extra
 
 
 class Protocol(StrEnum):
     ROLLING = "rolling"
     HF = "hf"
+    LLAMA_CPP = "llama.cpp"
 
 
 class By(StrEnum):
@@ -32,6 +39,7 @@ class By(StrEnum):
 class Format(StrEnum):
     TEXT = "text"
     JSONL = "jsonl"
+    CSV = "csv"
 
 
 def _count(help: str) -> typer.models.OptionInfo:
@@ -40,15 +48,22 @@ def _count(help: str) -> typer.models.OptionInfo:
 
 
 def lm(
-    model: Annotated[str, typer.Argument(help="A language model or adapter: name or folder.")],
-    file: Annotated[str, typer.Argument(help="Plain text or JSON Lines; - for standard input.")],
+    model: Annotated[
+        str,
+        typer.Argument(help="A model or adapter, a .gguf or .onnx file, or a saved reference."),
+    ],
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(help="Texts, JSON Lines, tables or folders; - for standard input."),
+    ] = None,
     protocol: Annotated[
-        Protocol,
+        Protocol | None,
         typer.Option(
-            help="lm-evaluation-harness's windows, or the Hugging Face guide's.",
+            help="The windows of lm-evaluation-harness (the default), of the Hugging Face guide, "
+            "or of llama-perplexity.",
             case_sensitive=False,
         ),
-    ] = Protocol.ROLLING,
+    ] = None,
     context: Annotated[int | None, _count("Tokens in a window; by default the most.")] = None,
     stride: Annotated[int | None, _count("Tokens between windows; by default the context.")] = None,
     by: Annotated[
@@ -57,17 +72,39 @@ def lm(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the text, shaded by surprisal.")
     ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a JSON line a document; run again to resume."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD", help="Copy this field to the output; may be repeated."),
+    ] = None,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="List records that cannot be scored, and go on.")
+    ] = False,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Save a reference, to compare with or distil from."),
+    ] = None,
     against: Annotated[
-        str | None, typer.Option(metavar="MODEL2", help="Compare a model of the same vocabulary.")
+        list[str] | None,
+        typer.Option(
+            metavar="MODEL2", help="Compare a model of the same vocabulary; may be repeated."
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw each MODEL2's KL against its size.")
     ] = None,
     against_dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="Compare the model, or MODEL2, in this type.")
     ] = None,
     format: Annotated[
-        Format | None, typer.Option(help="By default, from the file's name.", case_sensitive=False)
+        Format | None,
+        typer.Option(help="By default, from the content and name.", case_sensitive=False),
     ] = None,
     field: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The one field of JSON Lines to read.")
+        str | None, typer.Option(metavar="NAME", help="The one field or column to read.")
     ] = None,
     encoding: EncodingOption = "utf-8",
     tokenizer: Annotated[
@@ -91,52 +128,120 @@ def lm(
 ) -> None:
     """Measure a language model on texts, completions, chats or choices.
 
-    A JSON line has "text"; "prompt" and "completion"; "prompt", "choices" and "answer"; or
-    "messages".
+    A JSON line or a table's row has "text"; "prompt" and "completion"; "prompt", "choices" and
+    "answer"; or "messages". Under torchrun, the processes share the documents.
     """
-    check_windows(protocol, context, stride)
-    if os.path.isfile(model):
-        raise ValueError(f"{model} is a file; give the model's name or folder, then the text")
-    source = sys.stdin.buffer if file == "-" else file
-    documents = read_documents(source, format=format, field=field, encoding=encoding)
-    if html is not None:
-        _check_destination(html, file)
+    files, keep = files or [], keep or []
+    _check_inputs(model, files, format or field)
+    options = Options(
+        tokenizer=tokenizer,
+        against=against,
+        against_dtype=against_dtype,
+        protocol=protocol and protocol.value,
+        context=context,
+        stride=stride,
+        batch_size=batch_size,
+        device=device,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        needs_spans=by is not None or html is not None,
+        skip_bad=skip_bad,
+    ).checked(model)
+    _check_keep(keep, has_destination=bool(output or save))
+    if plot is not None:
+        from crossent.cli import lm_plot
 
-    _quiet_transformers()
-    with progress_bar("Scoring") as progress:
-        result = score_text(
-            model,
-            documents,
-            tokenizer=tokenizer,
-            against=against,
-            against_dtype=against_dtype,
-            protocol=protocol.value,
-            context=context,
-            stride=stride,
-            batch_size=batch_size,
-            device=device,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            needs_spans=by is not None or html is not None,
-            progress=progress,
+        lm_plot.check(plot, has_candidates=bool(options.against))
+
+    with launched_ranks() as ranks, progress_bar("Scoring", "tokens", not ranks.rank) as progress:
+        options = replace(options, device=ranks.own_device(device))
+        records: Iterator[Record] | None = None
+        if not ranks.rank:
+            destinations = {"--html": html, "--output": output, "--plot": plot}
+            _check_destinations(destinations, files)
+        if files and not ranks.rank:
+            results = [path for path in (html, output, plot, save) if path is not None]
+            records = read_records(
+                files, format=format, field=field, encoding=encoding, keep=keep, results=results
+            )
+            records = checked_start(checked_fields(records, keep), options)
+        _quiet_transformers()
+        if save is not None:
+            options = corpus.save_reference(model, records, options, save, ranks, progress)
+            model, records = str(save), None
+        scorer = corpus.open_scorer(model, options, resumable=bool(output) and not ranks.rank)
+        if ranks.rank:
+            return ranks.serve(scorer.score)
+        result = corpus.score_corpus(
+            scorer,
+            records or checked_fields(scorer.saved_records(), keep),
+            ranks,
+            progress,
+            keeps_documents=options.needs_spans or (as_json and output is None),
+            output=None if output is None else Output(output, scorer, field, keep),
+            on_skip=lambda skipped: print_note(f"skipped: {skipped.reason}"),
         )
+
     for note in lm_report.notes(result):
         print_note(note)
-    (lm_report.print_as_json if as_json else lm_report.print_report)(result, by, unit)
+    if as_json:
+        lm_report.print_as_json(result, by, unit, lists_documents=output is None)
+    else:
+        lm_report.print_report(result, by, unit)
     if html is not None:
-        title = "standard input" if file == "-" else Path(file).name
         with html.open("w", encoding="utf-8", errors="backslashreplace", newline="") as page:
-            page.writelines(lm_page.render(result, title, by or By.TOKEN, unit))
+            page.writelines(lm_page.render(result, _title(files or [model]), by or By.TOKEN, unit))
+    if plot is not None:
+        lm_plot.draw(result, unit, plot)
 
 
-def _check_destination(page: Path, file: str) -> None:
+def _check_inputs(model: str, files: list[str], reading_option: str | None) -> None:
+    if os.path.isfile(model) and not model_suffix(model):
+        raise ValueError(
+            f"{model} is a file, and neither .gguf nor .onnx; give the model first, then the text"
+        )
+    if is_reference(model) and (files or reading_option):
+        raise ValueError(
+            f"{model} is a saved reference, which scores only its own documents; "
+            "give no file, --format or --field, and name other models with --against"
+        )
+    if not files and not is_reference(model):
+        raise ValueError(
+            f"name a file to score after {model}. Only a saved reference, which is a folder with "
+            f"{MANIFEST}, needs none"
+        )
+
+
+def _check_keep(keep: list[str], *, has_destination: bool) -> None:
+    if keep and not has_destination:
+        raise ValueError("--keep copies fields to --output or --save, and neither is given")
+    for name in keep:
+        if name in OWN_KEYS:
+            raise ValueError(f"--keep {name}: the output has a field of its own by that name")
+
+
+def _check_destinations(destinations: dict[str, Path | None], files: list[str]) -> None:
     """Refuse now what would otherwise fail, or lose the text, after a long run."""
-    if page.is_dir() or not page.parent.is_dir():
-        raise ValueError(f"--html {page} must be a file in a folder that exists")
-    if not os.access(page if page.exists() else page.parent, os.W_OK):
-        raise ValueError(f"--html {page} cannot be written: permission denied")
-    if file != "-" and page.exists() and page.samefile(file):
-        raise ValueError(f"--html {page} would overwrite the text")
+    taken = {Path(file).resolve() for file in files if file != "-"}
+    for option, path in destinations.items():
+        if path is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"{option} {path} must be a file in a folder that exists")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{option} {path} cannot be written: permission denied")
+        is_linked = path.exists() and any(each.exists() and path.samefile(each) for each in taken)
+        if is_linked or path.resolve() in taken:
+            raise ValueError(f"{option} {path} would overwrite the text, or another result")
+        taken.add(path.resolve())
+    output = destinations["--output"]
+    if output is not None and output.suffix.lower() not in (".jsonl", ".ndjson"):
+        raise ValueError(f"--output {output} is written as JSON Lines, so end its name in .jsonl")
+
+
+def _title(files: list[str]) -> str:
+    first = "standard input" if files[0] == "-" else Path(files[0]).name
+    return first + (f" and {len(files) - 1:,} more" if files[1:] else "")
 
 
 def _quiet_transformers() -> None:

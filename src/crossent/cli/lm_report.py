@@ -1,19 +1,29 @@
 """The report of `crossent lm`, for the terminal and as JSON."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
+from crossent.cli.lm_comparison import comparison_tables, in_unit
 from crossent.cli.options import Unit
-from crossent.cli.render import number, print_facts, print_heading, print_json, printable
-from crossent.evaluate.language_model.report import Comparison, Figures, TextScore
-from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion
+from crossent.cli.render import (
+    number,
+    print_facts,
+    print_heading,
+    print_json,
+    print_table,
+    printable,
+)
+from crossent.evaluate.language_model.output import document_figures
+from crossent.evaluate.language_model.report import Figures, TextScore
 
-_PROTOCOLS = {"rolling": "rolling (lm-evaluation-harness)", "hf": "hf (Hugging Face guide)"}
-_DIVERGENCES = ("kl_divergence", "kl_median", "kl_99th_percentile", "kl_maximum")
+_PROTOCOLS = {
+    "rolling": "rolling (lm-evaluation-harness)",
+    "hf": "hf (Hugging Face guide)",
+    "llama.cpp": "llama.cpp (llama-perplexity)",
+}
 # What Python has in nats a token, and the JSON in its unit.
 _IN_UNIT = (
-    *_DIVERGENCES,
+    *("kl_divergence", "kl_median", "kl_99th_percentile", "kl_99_9th_percentile", "kl_maximum"),
     *("standard_error", "kl_standard_error", "difference", "difference_standard_error"),
 )
 
@@ -22,30 +32,32 @@ def print_report(result: TextScore, by: str | None, unit: Unit) -> None:
     if by is not None:
         _print_listing(result, by, unit)
     print_facts(facts(result, unit))
-    if result.against is not None:
-        print_heading(comparison_title(result, result.against))
-        print_facts(comparison_facts(result.against, unit))
+    for table in comparison_tables(result, unit):
+        print_heading(table.title)
+        print_table(table.header, table.rows, table.align)
 
 
-def print_as_json(result: TextScore, by: str | None, unit: Unit) -> None:
+def print_as_json(result: TextScore, by: str | None, unit: Unit, *, lists_documents: bool) -> None:
+    def converted(values: dict[str, Any]) -> dict[str, Any]:
+        return values | {n: in_unit(values[n], unit) for n in _IN_UNIT if values.get(n) is not None}
+
     def as_dict(figures: Figures) -> dict[str, Any]:
-        values = dict(vars(figures))
-        values |= {n: in_unit(values[n], unit) for n in _IN_UNIT if values.get(n) is not None}
+        values = converted(vars(figures))
         values["cross_entropy"] = in_unit(figures.nats / result.scored_tokens, unit)
-        values["by_document"] = [_document_figures(each) for each in values.pop("by_document")]
+        if "worst_tokens" in values:
+            values["worst_tokens"] = [converted(vars(each)) for each in values["worst_tokens"]]
+        documents = values.pop("by_document")
+        if lists_documents:
+            values["by_document"] = [converted(document_figures(each)) for each in documents]
         return values
 
     report = as_dict(result)
-    del report["against"]
-    if result.against is not None:
-        report["against"] = as_dict(result.against)
+    report["comparisons"] = list(map(as_dict, result.comparisons))
+    if result.comparisons:
+        report["against"] = report["comparisons"][0]
     if by is not None:
         report |= {"by": by, "spans": list(_listing(result, by, unit))}
     print_json(report, unit=unit)
-
-
-def in_unit(nats: float, unit: Unit) -> float:
-    return nats / math.log(unit.base)
 
 
 def notes(result: TextScore) -> Iterator[str]:
@@ -90,31 +102,10 @@ def facts(result: TextScore, unit: Unit) -> list[tuple[str, str]]:
         ("bytes", counted(result.bytes, result.scored_bytes)),
         ("characters", f"{result.characters:,}"),
         ("documents", f"{result.documents:,}"),
+        *([("skipped", f"{result.skipped:,} that cannot be scored")] if result.skipped else []),
         ("protocol", _protocol(result)),
         ("model", f"{result.model}, {result.dtype} on {result.device}, {head}"),
-    ]
-
-
-def comparison_title(result: TextScore, other: Comparison) -> str:
-    return f"Against {other.model}" + (f" in {other.dtype}" if other.dtype != result.dtype else "")
-
-
-def comparison_facts(other: Comparison, unit: Unit) -> list[tuple[str, str]]:
-    def with_error(mean: float, error: float | None) -> str:
-        spread = "" if error is None else f" (standard error {number(in_unit(error, unit))})"
-        return f"{number(in_unit(mean, unit))} {unit} a token{spread}"
-
-    median, high, most = (number(in_unit(getattr(other, n), unit)) for n in _DIVERGENCES[1:])
-    divergence = with_error(other.kl_divergence, other.kl_standard_error)
-    difference = with_error(other.difference, other.difference_standard_error)
-    return [
-        ("KL divergence", f"{divergence}, KL(first, second)"),
-        ("its spread", f"median {median}, 99th percentile {high}, maximum {most}"),
-        ("same top token", f"{other.top_token_agreement:.2%}"),
-        ("difference", f"{difference}, second less first"),
-        *_accuracies(other),
-        ("bits per byte", number(other.bits_per_byte)),
-        ("perplexity", f"{number(other.perplexity)} a token"),
+        ("runtime", result.runtime),
     ]
 
 
@@ -135,8 +126,9 @@ def _standard_errors(figures: Figures, unit: Unit) -> Iterator[tuple[str, str]]:
 
 
 def _greedy(result: TextScore) -> Iterator[tuple[str, str]]:
-    if replies := [document.greedy for document in result.by_document if document.prompted]:
-        yield "greedy", f"{sum(replies):,} of {len(replies):,} are the model's likeliest tokens"
+    if result.replies:
+        count = f"{result.greedy_replies:,} of {result.replies:,}"
+        yield "greedy", f"{count} are the model's likeliest tokens"
 
 
 def _protocol(result: TextScore) -> str:
@@ -147,36 +139,23 @@ def _protocol(result: TextScore) -> str:
     return f"{name}, context {result.context}, stride {result.stride}, {prefix}"
 
 
-def _document_figures(document: ScoredDocument) -> dict[str, Any]:
-    figures: dict[str, Any] = {
-        "nats": document.nats,
-        "tokens": document.scored_tokens,
-        "bytes": document.scored_bytes,
-        "greedy": document.greedy,
-    }
-    if isinstance(document, ScoredQuestion):
-        names = ("choice_nats", "answer", "chosen", "chosen_normalized")
-        figures |= {name: getattr(document, name) for name in names}
-    return figures
-
-
 def _listing(result: TextScore, by: str, unit: Unit) -> Iterator[dict[str, Any]]:
     for index, document in enumerate(result.by_document, start=1):
-        for text, start, stop, nats in document.spans(by):
-            value = None if nats is None else in_unit(nats, unit)
-            yield {
-                "document": index,
-                "start": start,
-                "stop": stop,
-                "text": text,
-                "surprisal": value,
-            }
+        divergences = [each.divergence_spans(by) for each in document.comparisons]
+        for spans in zip(document.spans(by), *divergences, strict=True):
+            surprisal, *kl = (None if s.nats is None else in_unit(s.nats, unit) for s in spans)
+            row = {"document": index, "start": spans[0].start, "stop": spans[0].stop}
+            compared = {"kl_divergence": kl[0], "kl_divergences": kl} if kl else {}
+            yield row | {"text": spans[0].text, "surprisal": surprisal} | compared
 
 
 def _print_listing(result: TextScore, by: str, unit: Unit) -> None:
     """Line by line: a table would be laid out whole, and a book has a million rows."""
-    print(f"{'document':>8}  {'byte':>9}  {unit:>12}  {by}")
+    titles = [unit, *(f"KL {index + 1}" for index in range(len(result.comparisons)))]
+    print(f"{'document':>8}  {'byte':>9}", *(f"{title:>12}" for title in titles), by, sep="  ")
     for row in _listing(result, by, unit):
-        value = "-" if row["surprisal"] is None else number(row["surprisal"])
-        print(f'{row["document"]:>8}  {row["start"]:>9}  {value:>12}  "{printable(row["text"])}"')
+        values = [row["surprisal"], *row.get("kl_divergences", ())]
+        cells = (f"{'-' if value is None else number(value):>12}" for value in values)
+        text = f'"{printable(row["text"])}"'
+        print(f"{row['document']:>8}  {row['start']:>9}", *cells, text, sep="  ")
     print()

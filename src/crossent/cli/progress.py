@@ -1,17 +1,22 @@
 """A progress bar on standard error, shown only on a terminal."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from crossent.cli.render import printable
 from crossent.evaluate.progress import Progress, no_progress
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Progress]:
-    """Give a `progress(done, total)` callback. The bar is erased when the block ends."""
-    if not sys.stderr.isatty():
+def progress_bar(description: str, unit: str = "", shown: bool = True) -> Iterator[Progress]:
+    """Give a `progress(done, total)` callback. The bar is erased when the block ends.
+
+    With the `unit` that the work is counted in, it also shows how many are done in a second.
+    """
+    if not (shown and sys.stderr.isatty()):
         yield no_progress
         return
 
@@ -21,10 +26,29 @@ def progress_bar(description: str) -> Iterator[Progress]:
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[pace]}", markup=False),
         console=console.Console(stderr=True),
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(printable(description), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task(printable(description), total=None, pace="")
+        start = time.monotonic()
+
+        def update(done: float, total: float | None) -> None:
+            nonlocal start
+            if not done:  # What came before, such as loading a model, is no part of the pace.
+                start = time.monotonic()
+            pace = _pace(done, total, time.monotonic() - start, unit)
+            bar.update(task, completed=done, total=total, pace=pace)
+
+        yield update
+
+
+def _pace(done: float, total: float | None, seconds: float, unit: str) -> str:
+    """Rich's own estimate starts afresh whenever the total changes, as an estimated one does."""
+    if not (done and seconds):
+        return ""
+    parts = [f"{done / seconds:,.0f} {unit}/s"] if unit else []
+    if total is not None:
+        parts.append(f"{timedelta(seconds=round(max(total - done, 0) * seconds / done))} left")
+    return ", ".join(parts)

@@ -14,8 +14,9 @@ _MODULES = {
     "explain_sigmoid": "steps",
     "explain_softmax": "steps",
     "file_entropy": "symbols",
-    "read_documents": "language_model.documents",
+    "read_documents": "language_model.reading.files",
     "score": "predictions.run",
+    "score_documents": "language_model",
     "score_text": "language_model",
 }
 __all__ = list(_MODULES)

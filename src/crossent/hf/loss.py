@@ -39,6 +39,13 @@ class LossLogits(DeferredLogits):
         offset = bias.flatten() if self.scale == 1 else bias.flatten() / self.scale
         return self.changed(offset=offset if self.offset is None else self.offset + offset)
 
+    def with_offset(self, bias: Tensor | None) -> Tensor | None:
+        """The head's own bias, with any that the model has added."""
+        if self.offset is None:
+            return bias
+        offset = self.offset.to(self.hidden.device)
+        return offset if bias is None else bias + offset
+
     def view(self, *shape: Any) -> Self:
         *rows, classes = shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape
         if classes != self.shape[-1]:
@@ -103,12 +110,14 @@ def fused_cross_entropy(
         targets, factor = labels.to(hidden.device), None
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             targets, factor = _without_raising(targets, len(weight), ignore_index)
-        if logits.offset is not None:
-            offset = logits.offset.to(hidden.device)
-            bias = offset if bias is None else bias + offset
         given = logits.options() | options
         value: Tensor = linear_cross_entropy(
-            hidden, weight, targets, bias=bias, ignore_index=ignore_index, **given
+            hidden,
+            weight,
+            targets,
+            bias=logits.with_offset(bias),
+            ignore_index=ignore_index,
+            **given,
         )
         return value if factor is None else value * factor.to(value)
 

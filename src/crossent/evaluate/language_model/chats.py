@@ -1,11 +1,11 @@
-"""The passages of a chat: each of the assistant's turns, after the prompt that it would follow."""
+"""The texts of a chat: each of the assistant's turns, after the prompt that it would follow."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from crossent.evaluate.language_model.passages import Passage, reply_window
-from crossent.evaluate.language_model.records import Chat
+from crossent.evaluate.language_model.documents import Chat
+from crossent.evaluate.language_model.texts import TokenizedText, reply_window
 from crossent.evaluate.language_model.tokens import (
     Ids,
     Tokens,
@@ -14,7 +14,7 @@ from crossent.evaluate.language_model.tokens import (
     tokenize,
 )
 from crossent.evaluate.language_model.vocabulary import Vocabulary
-from crossent.evaluate.language_model.windows import Window
+from crossent.evaluate.language_model.windows import Bounds
 
 # Stands in for a reply, to show what a template writes around one.
 _MARK = "CrossentReplyMark"
@@ -29,8 +29,8 @@ class _Turn(NamedTuple):
     content_bytes: int
 
 
-def chat_passages(vocabulary: Vocabulary, chat: Chat, context: int) -> list[Passage]:
-    """One passage, unless the template rewrites earlier turns, as some do to hide reasoning."""
+def chat_texts(vocabulary: Vocabulary, chat: Chat, context: int) -> list[TokenizedText]:
+    """One text, unless the template rewrites earlier turns, as some do to hide reasoning."""
     tokenizer = vocabulary.tokenizer
     if not is_mistral_common(tokenizer) and not tokenizer.chat_template:
         raise ValueError(
@@ -38,7 +38,7 @@ def chat_passages(vocabulary: Vocabulary, chat: Chat, context: int) -> list[Pass
             "name one that has with --tokenizer, or give a prompt and a completion"
         )
     read = _mistral_turn if is_mistral_common(tokenizer) else _turn
-    passages: list[Passage] = []
+    texts: list[TokenizedText] = []
     for count, message in enumerate(chat.messages, start=1):
         if message["role"] != "assistant":
             continue
@@ -47,11 +47,11 @@ def chat_passages(vocabulary: Vocabulary, chat: Chat, context: int) -> list[Pass
             turn = read(tokenizer, chat.messages[:count], chat.tools)
         except Exception as error:  # Jinja, mistral-common and templates have their own types
             raise ValueError(f"{place} does not fit the chat template: {error}") from error
-        passage = _passage(vocabulary, turn, context, place)
-        if passages and _continues(passages[-1], passage):
-            passage = _merged(passages.pop(), passage)
-        passages.append(passage)
-    return passages
+        tokenized = _reply_text(vocabulary, turn, context, place)
+        if texts and _continues(texts[-1], tokenized):
+            tokenized = _merged(texts.pop(), tokenized)
+        texts.append(tokenized)
+    return texts
 
 
 def _turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
@@ -95,7 +95,7 @@ def _mistral_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) ->
     return _Turn(np.array(prompt), tokens, reply, len(content["content"].encode()))
 
 
-def _passage(vocabulary: Vocabulary, turn: _Turn, context: int, place: str) -> Passage:
+def _reply_text(vocabulary: Vocabulary, turn: _Turn, context: int, place: str) -> TokenizedText:
     ids = turn.tokens.ids
     first = shared_length(turn.prompt_ids, ids)
     lead = [] if first else [vocabulary.prefix]
@@ -104,10 +104,10 @@ def _passage(vocabulary: Vocabulary, turn: _Turn, context: int, place: str) -> P
     unknown = vocabulary.unknown_tokens(ids[first:], turn.reply)
     scored = np.arange(len(ids)) >= first
     size = turn.content_bytes - dropped
-    return Passage(lead, turn.tokens, scored, [window], size, dropped, unknown)
+    return TokenizedText(lead, turn.tokens, scored, [window], size, dropped, unknown)
 
 
-def _continues(earlier: Passage, later: Passage) -> bool:
+def _continues(earlier: TokenizedText, later: TokenizedText) -> bool:
     length = len(earlier.tokens.ids)
     return (
         earlier.lead == later.lead
@@ -116,11 +116,11 @@ def _continues(earlier: Passage, later: Passage) -> bool:
     )
 
 
-def _merged(earlier: Passage, later: Passage) -> Passage:
+def _merged(earlier: TokenizedText, later: TokenizedText) -> TokenizedText:
     scored, (window,) = later.scored.copy(), later.windows
     scored[: len(earlier.scored)] = earlier.scored
     # While the chat fits the context, one window scores all its turns.
-    whole = Window(0, earlier.windows[0].first, window.stop)
+    whole = Bounds(0, earlier.windows[0].first, window.stop)
     return later._replace(
         scored=scored,
         windows=[*earlier.windows, window] if window.start else [whole],

@@ -1,19 +1,19 @@
-"""The passages of a prompt's completions, by lm-evaluation-harness's rules for `loglikelihood`."""
+"""The texts of a prompt's completions, by lm-evaluation-harness's rules for `loglikelihood`."""
 
 import numpy as np
 
-from crossent.evaluate.language_model.passages import Passage, reply_window
+from crossent.evaluate.language_model.texts import TokenizedText, reply_window
 from crossent.evaluate.language_model.tokens import Tokens, joined, shared_length, tokenize
 from crossent.evaluate.language_model.vocabulary import Vocabulary
-from crossent.evaluate.language_model.windows import Window
+from crossent.evaluate.language_model.windows import Bounds
 
 
-def causal_passages(
+def causal_texts(
     vocabulary: Vocabulary, prompt: str, completions: dict[str, str], context: int
-) -> list[Passage]:
-    """A passage for each completion. Their keys name them in messages."""
+) -> list[TokenizedText]:
+    """A text for each completion. Their keys name them in messages."""
     tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
-    stem_tokens, passages = tokenize(tokenizer, stem), []
+    stem_tokens, texts = tokenize(tokenizer, stem), []
     first = len(stem_tokens.ids)
     for what, completion in completions.items():
         whole, text, start = tokenize(tokenizer, prompt + completion), space + completion, first
@@ -26,26 +26,26 @@ def causal_passages(
             lead, start = [], max(first, 1)
             text = text if first else text.removeprefix(vocabulary.spell(whole.ids[:1]))
         window = reply_window(len(lead) + start, len(lead) + len(whole.ids), context, what)
-        passage = _passage(vocabulary, lead, whole, window, text)
-        passages.append(passage._replace(splits_token=splits_token))
-    return passages
+        tokenized = _reply_text(vocabulary, lead, whole, window, text)
+        texts.append(tokenized._replace(splits_token=splits_token))
+    return texts
 
 
-def encoder_decoder_passages(
+def encoder_decoder_texts(
     vocabulary: Vocabulary, prompt: str, completions: dict[str, str], context: int
-) -> list[Passage]:
-    """As `causal_passages`, with the prompt and each completion tokenized apart."""
+) -> list[TokenizedText]:
+    """As `causal_texts`, with the prompt and each completion tokenized apart."""
     tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
     source = tokenize(tokenizer, stem, framed=True)
     if not prompt or not len(source.ids):
         source = Tokens(source.data, np.array([vocabulary.prefix]), np.array([0, len(source.data)]))
-    first, passages = len(source.ids), []
+    first, texts = len(source.ids), []
     for what, completion in completions.items():
         whole = joined([source, tokenize(tokenizer, space + completion)])
         window = reply_window(first, len(whole.ids), context, what)
         window = window._replace(start=max(first - context, 0))  # the encoder has its own context
-        passages.append(_passage(vocabulary, [], whole, window, space + completion))
-    return passages
+        texts.append(_reply_text(vocabulary, [], whole, window, space + completion))
+    return texts
 
 
 def _split_space(prompt: str) -> tuple[str, str]:
@@ -69,10 +69,11 @@ def _spliced(stem: Tokens, whole: Tokens, what: str) -> Tokens:
     return Tokens(whole.data, ids, np.maximum.accumulate(edges))
 
 
-def _passage(
-    vocabulary: Vocabulary, lead: list[int], tokens: Tokens, window: Window, text: str
-) -> Passage:
+def _reply_text(
+    vocabulary: Vocabulary, lead: list[int], tokens: Tokens, window: Bounds, text: str
+) -> TokenizedText:
     scored = np.arange(len(tokens.ids)) >= window.first - len(lead)
     dropped = vocabulary.dropped_bytes(tokens.ids[scored], text)
     unknown = vocabulary.unknown_tokens(tokens.ids[scored], text)
-    return Passage(lead, tokens, scored, [window], len(text.encode()) - dropped, dropped, unknown)
+    scored_bytes = len(text.encode()) - dropped
+    return TokenizedText(lead, tokens, scored, [window], scored_bytes, dropped, unknown)

@@ -1,53 +1,185 @@
-"""Documents from a plain text or JSON Lines file."""
+"""The kinds of document other than plain text, and the fields that make each."""
 
 import json
-import os
-import re
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
-from crossent.evaluate.encodings import decoding, reading_codec
-from crossent.evaluate.language_model.records import Document, as_document
-
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
-
-def read_documents(
-    source: str | os.PathLike[str] | BinaryIO,
-    *,
-    format: str | None = None,
-    field: str | None = None,
-    encoding: str = "utf-8",
-) -> list[Document]:
-    """A text file as one document, line ends as they are, or a document for each JSON line.
-
-    `format` is "text" or "jsonl". By default a `field` or the file's suffix means JSON Lines.
-    """
-    if format not in (None, "text", "jsonl"):
-        raise ValueError(f'format must be "text" or "jsonl"; got {format!r}')
-    if format == "text" and field is not None:
-        raise ValueError("--field is for JSON Lines, but --format is text")
-    codec = reading_codec(encoding)
-    if isinstance(source, str | os.PathLike):
-        name, content = os.fspath(source), Path(source).read_bytes()
-    else:
-        name, content = "the input", source.read()
-    with decoding(name, encoding):
-        text = content.decode(codec)
-    looks_like_json = field is not None or name.lower().endswith(_JSON_SUFFIXES)
-    if format == "text" or (format is None and not looks_like_json):
-        return [text]
-    # Not `splitlines`: JSON strings may hold other line separators, such as U+2028, unescaped.
-    lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
-    places = ((f"{name}, line {number}", line) for number, line in lines if line.strip())
-    return [as_document(_parsed(line, place), place, field) for place, line in places]
+_KINDS = (("prompt", "completion"), ("prompt", "choices", "answer"), ("messages",))
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_FORMS = '"text"; "prompt" and "completion"; "prompt", "choices" and "answer"; or "messages"'
 
 
-def _parsed(line: str, place: str) -> Any:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError) as error:
+@dataclass(frozen=True)
+class Completion:
+    place: str
+    """Where it came from, for messages: "a.jsonl, line 3"."""
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Question:
+    place: str
+    prompt: str
+    choices: list[str]
+    answer: int
+
+
+@dataclass(frozen=True)
+class Chat:
+    place: str
+    messages: list[dict[str, Any]]
+    tools: Any = None
+
+
+Document = str | Completion | Question | Chat
+
+
+def as_document(record: Any, place: str, field: str | None = None) -> Document:
+    """Check a string or a mapping. `field` names the one field to read: a text or a chat."""
+    if isinstance(record, Completion | Question | Chat):
+        return record
+    if isinstance(record, str):
+        return _string(record, place)
+    if not isinstance(record, Mapping):
+        raise ValueError(f"{place} is neither a JSON object nor a string")
+    fields = Fields(record, place)
+    if field is not None and isinstance(fields.get(field), list):
+        return _chat(fields, field)
+    if field is not None:
+        return _text(fields, field)
+    kind = _kind(fields)
+    if "completion" in kind:
+        completion = _continuation(fields.get("completion"), f"{place}: 'completion'")
+        return Completion(place, fields.string("prompt"), completion)
+    if "choices" in kind:
+        return _question(fields)
+    return _chat(fields, "messages") if "messages" in kind else _text(fields, "text")
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A record's fields in any letter case. A null is absent, as a table's empty cell is."""
+
+    record: Mapping[str, Any]
+    place: str
+
+    def key(self, name: str) -> str | None:
+        if name in self.record:
+            return name
+        alike = [key for key in self.record if str(key).lower() == name.lower()]
+        if len(alike) > 1:
+            raise ValueError(f"{self.place} has both {alike[0]!r} and {alike[1]!r}")
+        return alike[0] if alike else None
+
+    def get(self, name: str) -> Any:
+        key = self.key(name)
+        return None if key is None else self.record[key]
+
+    def has(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def string(self, name: str) -> str:
+        if self.key(name) is None:
+            raise ValueError(f"{self.place} has no field {name!r} ({self.listed()})")
+        return _string(self.get(name), f"{self.place}: {name!r}")
+
+    def listed(self) -> str:
+        names = [
+            f"{key!r} as null" if self.record[key] is None else repr(key) for key in self.record
+        ]
+        return "it has " + (", ".join(names[:20]) or "none")
+
+
+def _kind(fields: Fields) -> tuple[str, ...]:
+    present = [n for n in ("text", "prompt", "completion", "choices", "messages") if fields.has(n)]
+    whole = [kind for kind in _KINDS if all(map(fields.has, kind))]
+    if not whole and ("text" in present or not present):
+        return ("text",)  # whatever stands beside a text only describes it
+    if whole and set(present) <= set(whole[0]):
+        return whole[0]
+    if whole or {"completion", "choices"} <= set(present):
         raise ValueError(
-            f"{place} is not JSON ({getattr(error, 'msg', error)}); JSON Lines has one object a "
-            "line, and --format text reads a file as it is"
-        ) from None
+            f"{fields.place} mixes the fields {', '.join(map(repr, present))}. A record has "
+            f"{_FORMS}; --field reads one text or chat and ignores the rest"
+        )
+    meant = _KINDS[1] if "choices" in present or fields.has("answer") else _KINDS[0]
+    missing = " or ".join(repr(name) for name in meant if not fields.has(name))
+    raise ValueError(f"{fields.place} has no {missing} ({fields.listed()}). A record has {_FORMS}")
+
+
+def _text(fields: Fields, name: str) -> str:
+    if fields.key(name) is None:
+        raise ValueError(
+            f"{fields.place} has no field {name!r}; choose with --field ({fields.listed()})"
+        )
+    return fields.string(name)
+
+
+def _question(fields: Fields) -> Question:
+    place, answer = fields.place, fields.get("answer")
+    choices = [
+        _continuation(choice, f"{place}: choice {index}")
+        for index, choice in enumerate(_list(fields, "choices"))
+    ]
+    # A table with empty cells writes its whole numbers as 1.0.
+    is_number = isinstance(answer, Real) and not isinstance(answer, bool)
+    if not is_number or answer not in range(len(choices)):
+        raise ValueError(
+            f"{place}: 'answer' is {_shown(answer)}, "
+            f"not the index of a choice: a number from 0 to {len(choices) - 1}"
+        )
+    return Question(place, fields.string("prompt"), choices, int(answer))
+
+
+def _chat(fields: Fields, name: str) -> Chat:
+    messages = [
+        _message(message, f"{fields.place}, message {number}")
+        for number, message in enumerate(_list(fields, name), start=1)
+    ]
+    if all(message["role"] != "assistant" for message in messages):
+        raise ValueError(f"{fields.place} has no message from the assistant to score")
+    return Chat(fields.place, messages, fields.get("tools"))
+
+
+def _message(message: Any, place: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise ValueError(f"{place} is {_shown(message)}, not an object with 'role' and 'content'")
+    fields = Fields(message, place)
+    role = fields.string("role").strip().lower()
+    # A template would write any role, and a misspelt assistant's turn would go unscored.
+    if role not in _ROLES:
+        raise ValueError(f"{place}: the role {role!r} is not one of {', '.join(_ROLES)}")
+    only_calls = fields.has("tool_calls") and not fields.has("content")
+    others = {key: value for key, value in message.items() if value is not None}
+    return others | {"role": role, "content": "" if only_calls else fields.string("content")}
+
+
+def _list(fields: Fields, name: str) -> list[Any]:
+    value = fields.get(name)
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"{fields.place}: {name!r} is {_shown(value)}, not a list with items")
+    return list(value)
+
+
+def _continuation(value: Any, place: str) -> str:
+    if not (text := _string(value, place)):
+        raise ValueError(f"{place} is empty, so it has no score")
+    return text
+
+
+def _string(value: Any, place: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{place} is {_shown(value)}, not a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        half = value[error.start]
+        raise ValueError(f"{place} holds half of a surrogate pair, {half!r}") from None
+    return value
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=repr)[:40]

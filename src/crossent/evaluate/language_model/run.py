@@ -1,46 +1,37 @@
-"""From documents and a model's name to its score."""
+"""From documents and a model to its score: of them all, or of each as it comes."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
-from crossent.evaluate.language_model.bundles import Bundle, bundle
-from crossent.evaluate.language_model.chats import chat_passages
-from crossent.evaluate.language_model.completions import causal_passages, encoder_decoder_passages
-from crossent.evaluate.language_model.layout import Layout, lay_out
-from crossent.evaluate.language_model.passages import Passage, text_passage
-from crossent.evaluate.language_model.records import (
-    Chat,
-    Completion,
-    Document,
-    Question,
-    as_document,
+from crossent.evaluate.language_model.corpus import (
+    open_scorer,
+    save_reference,
+    score_corpus,
+    skipped_record,
 )
-from crossent.evaluate.language_model.report import TextScore
-from crossent.evaluate.language_model.tokens import token_edges
-from crossent.evaluate.language_model.totals import Totals
-from crossent.evaluate.language_model.vocabulary import Vocabulary
-from crossent.evaluate.language_model.windows import check_windows
+from crossent.evaluate.language_model.documents import Document
+from crossent.evaluate.language_model.options import Options, is_reference
+from crossent.evaluate.language_model.ranks import Ranks
+from crossent.evaluate.language_model.reading.checks import checked_start
+from crossent.evaluate.language_model.reading.records import Record, records_of
+from crossent.evaluate.language_model.report import SkippedRecord, TextScore
+from crossent.evaluate.language_model.stream import buffers, run_buffers
+from crossent.evaluate.language_model.surprisal import ScoredDocument
 from crossent.evaluate.progress import Progress, no_progress
-from crossent.extras import needs_extra
 
-if TYPE_CHECKING:
-    from crossent.evaluate.language_model.loading import Loaded
-
-_CONTEXT_IF_UNLIMITED = 2048  # as in lm-evaluation-harness
-_DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
-
-Record = Document | Mapping[str, Any]
+Documents = Document | Mapping[str, Any] | Iterable[Document | Mapping[str, Any]]
 
 
 def score_text(
     model: Any,
-    text: Record | Iterable[Record],
+    text: Documents | None = None,
     *,
     tokenizer: Any = None,
     against: Any = None,
     against_dtype: str | None = None,
-    protocol: str = "rolling",
+    protocol: str | None = None,
     context: int | None = None,
     stride: int | None = None,
     batch_size: int | None = None,
@@ -48,161 +39,130 @@ def score_text(
     dtype: str | None = None,
     trust_remote_code: bool = False,
     needs_spans: bool = False,
+    skip_bad: bool = False,
+    field: str | None = None,
+    save: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> TextScore:
     """Measure a language model on a document, or on several that are each scored alone.
 
-    A document is a string, or a dict of "prompt" and "completion"; of "prompt", "choices" and
-    "answer"; or of "messages". `model`, `against` and `tokenizer` are names, folders or loaded
-    objects. `against_dtype` is the second model's type, and alone compares `model` with itself.
-    `needs_spans` refuses at the start a tokenizer that could not give `ScoredDocument.spans`.
+    The result holds every document's tokens. `score_documents` holds only a few at a time.
+
+    Args:
+        model: A Transformers model or adapter, loaded or by name or folder; a `.gguf` or `.onnx`
+            file; or the folder of a saved reference, which brings its own documents.
+        text: A document or an iterable of them. A document is a string, or a dict of "text"; of
+            "prompt" and "completion"; of "prompt", "choices" and "answer"; or of "messages".
+        tokenizer: A loaded tokenizer, a name or a folder. By default the model's own.
+        against: A candidate to compare with `model`, or a list of them.
+        against_dtype: The type to load the candidates in. Alone, it compares `model` with itself.
+        protocol: How a plain text is cut into windows: "rolling" (the default), "hf" or
+            "llama.cpp".
+        context: The tokens in a window. By default the most that all models take.
+        stride: The tokens between windows. By default the context.
+        batch_size: The most windows to run at once. By default it suits the model and device.
+        device: Where to load models, such as "cuda:1". By default a GPU if there is one.
+        dtype: The type to load them in. By default float32 on a CPU, and as stored on a GPU.
+        trust_remote_code: Whether code that comes with a model may run.
+        needs_spans: Refuse a tokenizer that could not give `ScoredDocument.spans`.
+        skip_bad: Count and list the documents that cannot be scored, in place of an error.
+        field: The one field of each dict to read: a text, or a chat's messages.
+        save: A folder in which to save a reference of `model` on these documents.
+        progress: Called with the tokens done, and an estimate of their total or None.
+
+    Returns:
+        The totals in nats, each document's figures, and a comparison for each candidate.
+
+    Raises:
+        ValueError: A model, document or option is wrong. The message names the cause.
+
+    >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+    >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=1, n_embd=24))
+    >>> score_text(model, ["one document", "another"], tokenizer=ByT5Tokenizer()).tokens
+    19
     """
-    documents = _documents(text)
-    has_text = any(isinstance(document, str) for document in documents)
-    check_windows(protocol, context, stride)
-    if not has_text and (protocol != "rolling" or stride is not None):
-        raise ValueError(
-            "--protocol and --stride are for plain text, and every record has a prompt"
-        )
-    _check_options(batch_size, dtype, against_dtype)
-    against = _second_model(model, against, against_dtype)
-    # Only now, so that a mistake is reported without the wait for PyTorch.
-    with needs_extra("hf"):
-        from crossent.evaluate.language_model.loading import load
-        from crossent.evaluate.language_model.schedule import predict
-
-    loaded = [load(model, tokenizer, device, dtype, trust_remote_code)]
-    if against is not None:
-        if tokenizer is None and getattr(against, "name_or_path", None) == "":
-            tokenizer = loaded[0].tokenizer
-        loaded.append(load(against, tokenizer, device, against_dtype or dtype, trust_remote_code))
-        _check_comparable(*loaded)
-    first, vocabulary = loaded[0], Vocabulary(loaded[0].tokenizer)
-    context = _context(loaded, context)
-    stride = context if stride is None else stride
-    check_windows(protocol, context, stride)
-
-    passages = [
-        _passages(document, number, first, vocabulary, protocol, context, stride)
-        for number, document in enumerate(documents, start=1)
-    ]
-    every_passage = [passage for parts in passages for passage in parts]
-    for passage in every_passage:
-        if needs_spans and passage.tokens.data:
-            token_edges(passage.tokens)
-    layout = lay_out(passages, first.decoder_start)
-    bundles = _bundles(documents, layout, context)
-    found, method = predict(loaded, layout.ids, bundles, batch_size, progress)
-
-    totals = Totals(documents, passages, layout, found)
-    figures = totals.figures(0, first.name, first.dtype)
-    scored, lead = figures.by_document, vocabulary.lead(protocol) if has_text else []
-    return TextScore(
-        **vars(figures),
-        **method._asdict(),
-        documents=len(documents),
-        questions=sum(isinstance(document, Question) for document in documents),
-        tokens=sum(len(each.tokens.ids) for each in scored),
-        bytes=sum(len(each.tokens.data) for each in scored),
-        characters=sum(len(each.tokens.data.decode()) for each in scored),
-        scored_tokens=sum(each.scored_tokens for each in scored),
-        scored_bytes=sum(each.scored_bytes for each in scored),
-        unknown_tokens=sum(passage.unknown_tokens for passage in every_passage),
-        dropped_bytes=sum(passage.dropped_bytes for passage in every_passage),
-        truncated_prompts=sum(map(_is_truncated, documents, passages)),
-        split_tokens=sum(any(part.splits_token for part in parts) for parts in passages),
-        protocol=protocol if has_text else "loglikelihood",
+    options = Options(
+        tokenizer=tokenizer,
+        against=against,
+        against_dtype=against_dtype,
+        protocol=protocol,
         context=context,
         stride=stride,
-        prefix_token=first.tokenizer.convert_ids_to_tokens(lead[0]) if lead else None,
-        against=None if against is None else totals.comparison(loaded[1].name, loaded[1].dtype),
-    )
+        batch_size=batch_size,
+        device=device,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        needs_spans=needs_spans,
+        skip_bad=skip_bad,
+    ).checked(model)
+    records = _records(model, text, field)
+    if records is not None:
+        # All are kept anyway, so a bad one can be reported before any work is done.
+        given = list(records)
+        for record in given:
+            if isinstance(record.content, ValueError):
+                skipped_record(record, record.content, options)
+        records = checked_start(iter(given), options)
+    if save is not None:
+        options = save_reference(model, records, options, Path(save), Ranks(), progress)
+        model, records = save, None
+    scorer = open_scorer(model, options)
+    records = records or scorer.saved_records()
+    return score_corpus(scorer, records, Ranks(), progress, keeps_documents=True)
 
 
-def _documents(given: Record | Iterable[Record]) -> list[Document]:
-    records = [given] if isinstance(given, Document | Mapping) else given
-    documents = [as_document(each, f"document {n}") for n, each in enumerate(records, start=1)]
-    if not any(documents):
-        raise ValueError("there is no text to score")
-    return documents
+def score_documents(
+    model: Any,
+    documents: Documents | None = None,
+    *,
+    field: str | None = None,
+    progress: Progress = no_progress,
+    **options: Any,
+) -> Iterator[ScoredDocument | SkippedRecord]:
+    """Score each of any number of documents, in memory that does not grow with that number.
+
+    The model is loaded now. Documents are then read a few hundred ahead, to batch similar lengths.
+
+    Args:
+        model: As for `score_text`.
+        documents: Any iterable of documents, such as a generator or a `datasets.Dataset`.
+        field: The one field of each dict to read: a text, or a chat's messages.
+        progress: Called with the tokens done, and an estimate of their total or None.
+        **options: Those of `score_text`, from `tokenizer` to `skip_bad`.
+
+    Returns:
+        An iterator with a `ScoredDocument` for each document, in their order. With `skip_bad`, a
+        `SkippedRecord` stands in the place of one that cannot be scored.
+
+    Raises:
+        ValueError: A model or option is wrong, or the iterator has reached a bad document.
+
+    >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+    >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=1, n_embd=24))
+    >>> texts = ("word " * count for count in range(3))
+    >>> [each.scored_tokens for each in score_documents(model, texts, tokenizer=ByT5Tokenizer())]
+    [0, 5, 10]
+    """
+    checked = Options(**options).checked(model)
+    records = _records(model, documents, field)
+    scorer = open_scorer(model, checked)
+
+    def results() -> Iterator[ScoredDocument | SkippedRecord]:
+        waiting = buffers(records or scorer.saved_records(), scorer.buffer_scale)
+        for buffer, found in run_buffers(scorer.score, waiting, Ranks(), progress):
+            for record, result in zip(buffer.records, found, strict=False):
+                if isinstance(result, ValueError):
+                    yield skipped_record(record, result, scorer.options)
+                else:
+                    yield result
+
+    return results()
 
 
-def _check_options(batch_size: int | None, dtype: str | None, against_dtype: str | None) -> None:
-    if batch_size is not None and batch_size < 1:
-        raise ValueError(f"--batch-size must be at least 1; got {batch_size}")
-    for option, name in (("--dtype", dtype), ("--against-dtype", against_dtype)):
-        if name is not None and name not in _DTYPES:
-            raise ValueError(f"{option} must be one of {', '.join(_DTYPES)}; got {name!r}")
-
-
-def _second_model(model: Any, against: Any, against_dtype: str | None) -> Any:
-    if against_dtype is None:
-        return against
-    against = model if against is None else against
-    if not isinstance(against, str | os.PathLike):
-        # Casting a copy would also round what loading keeps in float32, such as RoPE's angles.
-        raise ValueError("against_dtype is for loading a model, so it needs a name or a folder")
-    return against
-
-
-def _check_comparable(first: "Loaded", second: "Loaded") -> None:
-    if first.tokenizer.get_vocab() != second.tokenizer.get_vocab():
-        raise ValueError(f"{first.name} and {second.name} have different vocabularies")
-    if first.decoder_start != second.decoder_start:
-        raise ValueError(
-            f"{first.name} and {second.name} must both be causal, "
-            "or both be encoder-decoder models whose decoders start from the same token"
-        )
-
-
-def _context(loaded: list["Loaded"], wanted: int | None) -> int:
-    limits = [(each.longest_context, each.name) for each in loaded if each.longest_context]
-    if not limits:
-        return wanted or _CONTEXT_IF_UNLIMITED
-    longest, name = min(limits)
-    if wanted is not None and wanted > longest:
-        raise ValueError(f"--context is {wanted}, but {name} takes at most {longest} tokens")
-    return wanted or longest
-
-
-def _passages(
-    document: Document,
-    number: int,
-    model: "Loaded",
-    vocabulary: Vocabulary,
-    protocol: str,
-    context: int,
-    stride: int,
-) -> list[Passage]:
-    has_encoder = model.decoder_start is not None
-    place = f"document {number}" if isinstance(document, str) else document.place
-    if has_encoder and isinstance(document, str | Chat):
-        raise ValueError(
-            f"{model.name} is an encoder-decoder model, which scores a prompt's completion or "
-            f"choices, but {place} is {'plain text' if isinstance(document, str) else 'a chat'}"
-        )
-    if isinstance(document, str):
-        return [text_passage(vocabulary, document, place, protocol, context, stride)]
-    if isinstance(document, Chat):
-        return chat_passages(vocabulary, document, context)
-    if isinstance(document, Completion):
-        replies = {f"{place}: the completion": document.completion}
-    else:
-        replies = {f"{place}: choice {i}": choice for i, choice in enumerate(document.choices)}
-    read = encoder_decoder_passages if has_encoder else causal_passages
-    return read(vocabulary, document.prompt, replies, context)
-
-
-def _bundles(documents: list[Document], layout: Layout, context: int) -> list[Bundle]:
-    bundles = []
-    for document, passes in zip(documents, layout.passes, strict=True):
-        is_question = isinstance(document, Question)
-        bundles += bundle(passes, context) if is_question else [Bundle([p]) for p in passes]
-    if not bundles:
-        raise ValueError("--protocol hf needs two tokens, as the first is context only")
-    return bundles
-
-
-def _is_truncated(document: Document, passages: list[Passage]) -> bool:
-    windows = (window for passage in passages for window in passage.windows)
-    return not isinstance(document, str) and any(window.start for window in windows)
+def _records(model: Any, given: Documents | None, field: str | None) -> Iterator[Record] | None:
+    """None for a saved reference, which has its own."""
+    if is_reference(model) and given is not None:
+        raise ValueError(f"{model} is a saved reference, which scores only its own documents")
+    if given is None and not is_reference(model):
+        raise ValueError("there is no text to score, which only a saved reference does without")
+    return None if given is None else records_of(given, field)

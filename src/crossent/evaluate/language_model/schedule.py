@@ -1,133 +1,138 @@
-"""Runs every pass, with whichever shortcuts leave the figures as they are."""
+"""Runs rows in batches, wherever that leaves the figures as they are."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
-import torch
 
-from crossent.evaluate.language_model import trials
-from crossent.evaluate.language_model.batches import Batch, as_batch, grouped
-from crossent.evaluate.language_model.bundles import Bundle
-from crossent.evaluate.language_model.heads import Measure, Measured
-from crossent.evaluate.language_model.layout import Predictions
-from crossent.evaluate.language_model.loading import Loaded
-from crossent.evaluate.language_model.predictor import Predictor
-from crossent.evaluate.language_model.tokens import Ids
-from crossent.evaluate.progress import Progress
+from crossent.evaluate.language_model.batches import Batch, as_batch
+from crossent.evaluate.language_model.heads import Measure, Measured, agree, attempt
+from crossent.evaluate.language_model.rows import Row, width
+from crossent.evaluate.language_model.runtimes.runtime import Runtime
 
-# A CPU is already busy with a few hundred tokens. More would only take memory.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 256, 8192
+# Of a full batch. More padding than this takes longer than one more call of the model.
+_PADDING_SHARE = 1 / 16
+# A row that is shorter shows too little of how positions are treated.
+_TELLING_WIDTH = 4
 
 
-class Method(NamedTuple):
-    """Where the models ran, and the shortcuts that were taken."""
+class Schedule:
+    """Serves one model, or one pair, for a whole run.
 
-    device: str
-    fused: bool
-    batched: bool
-    shared_prompts: bool
+    A batch is tried against its rows run alone whenever it has a harder row than any that passed.
+    After a failure, that shortcut is not taken again.
+    """
 
+    def __init__(self, batch_size: int | None) -> None:
+        self._batch_size = batch_size
+        self._passed: dict[str, tuple[int, ...]] = {}
+        """For each shortcut, the largest `_difficulty` of each kind that it has been tried on."""
+        self._failed: set[str] = set()
+        self.taken: set[str] = set()
+        """The shortcuts that the latest call of `run` took."""
 
-def predict(
-    loaded: list[Loaded],
-    ids: Ids,
-    bundles: list[Bundle],
-    batch_size: int | None,
-    progress: Progress,
-) -> tuple[Predictions, Method]:
-    longest = max((bundle.passes[-1] for bundle in bundles), key=lambda each: each.length)
-    shared = [bundle for bundle in bundles if len(bundle.passes) > 1]
-    single = [bundle for bundle in bundles if len(bundle.passes) == 1]
-    with torch.no_grad(), _evaluating(loaded):
-        models = _predictors(loaded, int(ids.max()))
-        measure, fused = trials.choose_head(models, longest)
-        may_combine = trials.may_combine(models, longest)
-        runner = _Runner(models, measure, ids, batch_size, progress, _work(bundles))
-        if not (may_combine and runner.run_together(shared)):
-            single += [Bundle([each]) for bundle in shared for each in bundle.passes]
-            shared = []
-        if not (may_combine and runner.run_together(single)):
-            runner.run(list(grouped(single, 1, 0)))
-    return runner.found, Method(str(models[0].device), fused, runner.batched, bool(shared))
+    def run(
+        self, models: Sequence[Runtime], measure: Measure, rows: list[Row]
+    ) -> Iterator[tuple[Batch, Measured]]:
+        self.taken = set()
+        longest = max((row[-1].length for row in rows), default=0)
+        may_batch = all(model.may_batch(longest) for model in models)
+        tokens = min(model.batch_tokens for model in models)
+        shared, single = [r for r in rows if len(r) > 1], [r for r in rows if len(r) == 1]
 
+        groups = list(_grouped(shared, self._batch_size, tokens))
+        if may_batch and (tried := self._try("shared_prompts", measure, groups)) is not None:
+            yield from self._run_groups(measure, groups, tried)
+        else:
+            single += [[window] for row in shared for window in row]
 
-class _Runner:
-    def __init__(
-        self,
-        models: list[Predictor],
-        measure: Measure,
-        ids: Ids,
-        batch_size: int | None,
-        progress: Progress,
-        total: int,
-    ) -> None:
-        shape = (len(models), len(ids))
-        self.found = Predictions(np.zeros(shape), np.zeros(shape, np.int32), np.zeros(len(ids)))
-        self.batched = False
-        self._measure, self._ids, self._batch_size = measure, ids, batch_size
-        self._tokens = _CPU_TOKENS if models[0].device.type == "cpu" else _ACCELERATOR_TOKENS
-        self._progress, self._done, self._total = progress, 0, total
-        progress(0, total)
+        groups = list(_grouped(single, self._batch_size, tokens))
+        if may_batch and (tried := self._try("batched", measure, groups)) is not None:
+            yield from self._run_groups(measure, groups, tried)
+        else:
+            yield from self._run_groups(measure, list(_grouped(single, 1, tokens)), {})
 
-    def run_together(self, bundles: list[Bundle]) -> bool:
-        """Run the bundles in batches, or keep nothing and say so if a trial finds a difference."""
-        groups = list(grouped(bundles, self._batch_size, self._tokens))
-        combined = [b for group in groups for b in group if len(group) > 1 or len(b.passes) > 1]
-        hardest, results = trials.hardest_groups(combined) if combined else [], []
-        for group in hardest:
-            if (result := trials.try_group(self._measure, group, self._ids)) is None:
-                return False
-            results.append(result)
-        for group, result in zip(hardest, results, strict=True):
-            self._keep(group, *result)
-        tried = {id(bundle) for group in hardest for bundle in group}
-        self.run([[bundle for bundle in group if id(bundle) not in tried] for group in groups])
-        return True
+    def _run_groups(
+        self, measure: Measure, groups: list[list[Row]], tried: dict[int, Measured]
+    ) -> Iterator[tuple[Batch, Measured]]:
+        for index, group in enumerate(groups):
+            if len(group) > 1:
+                self.taken.add("batched")
+            if len(group[0]) > 1:
+                self.taken.add("shared_prompts")
+            batch = as_batch(group)
+            yield batch, tried[index] if index in tried else measure(batch)
 
-    def run(self, groups: list[list[Bundle]]) -> None:
-        for group in filter(None, groups):
-            batch = as_batch(group, self._ids)
-            self._keep(group, batch, self._measure(batch))
+    def _try(
+        self, shortcut: str, measure: Measure, groups: list[list[Row]]
+    ) -> dict[int, Measured] | None:
+        """The figures of the groups that had to be tried, by their index. None on a failure."""
+        if shortcut in self._failed:
+            return None
+        found = {}
+        for index, rows in self._hardest(shortcut, groups).items():
+            if (measured := _checked(measure, groups[index], rows)) is None:
+                self._failed.add(shortcut)
+                return None
+            found[index] = measured
+        return found
 
-    def _keep(self, group: list[Bundle], batch: Batch, measured: Measured) -> None:
-        self.found.surprisal[:, batch.slots] = -measured.log_prob
-        self.found.top[:, batch.slots] = measured.top
-        self.found.divergence[batch.slots] = measured.divergence
-        self.batched |= len(group) > 1
-        self._done += _work(group)
-        self._progress(self._done, self._total)
-
-
-def _work(bundles: list[Bundle]) -> int:
-    return sum(each.length for bundle in bundles for each in bundle.passes)
+    def _hardest(self, shortcut: str, groups: list[list[Row]]) -> dict[int, list[Row]]:
+        """The rows that are harder in some way than all before, by their group's index."""
+        combined = [
+            (_difficulty(row, group), index, row)
+            for index, group in enumerate(groups)
+            for row in group
+            if len(group) > 1 or len(row) > 1
+        ]
+        hardest: dict[int, list[Row]] = {}
+        passed = self._passed.get(shortcut, (0, 0, 0, 0))
+        for kind in range(len(passed)) if combined else ():
+            difficulty, index, row = max(combined, key=lambda each: each[0][kind])
+            if difficulty[kind] > passed[kind]:
+                rows = [row] if hardest else [row, *_neighbour(row, groups[index])]
+                hardest.setdefault(index, []).extend(rows)
+                passed = tuple(map(max, passed, *(_difficulty(r, groups[index]) for r in rows)))
+        self._passed[shortcut] = passed
+        return hardest
 
 
-def _predictors(loaded: list[Loaded], largest_token: int) -> list[Predictor]:
-    models = [Predictor(each) for each in loaded]
-    for each, model in zip(loaded, models, strict=True):
-        if largest_token >= min(model.classes, model.embeddings):
-            raise ValueError(
-                f"the tokenizer gave token {largest_token}, but {each.name} has only "
-                f"{min(model.classes, model.embeddings)}: they do not belong together"
-            )
-        if model.classes != models[0].classes:
-            raise ValueError(
-                f"{loaded[0].name} predicts {models[0].classes} tokens and {each.name} "
-                f"{model.classes}, so their distributions cannot be compared"
-            )
-    return models
+def _difficulty(row: Row, group: list[Row]) -> tuple[int, ...]:
+    """What makes a row likely to show a difference.
+
+    That is its longest window; its width; the tokens that its last branch follows and must not
+    see; and whether it is padded.
+    """
+    is_padded = _TELLING_WIDTH <= width(row) < width(group[0])
+    return row[-1].length, width(row), width(row) - row[-1].length, int(is_padded)
 
 
-@contextmanager
-def _evaluating(loaded: list[Loaded]) -> Iterator[None]:
-    """Turn dropout off, then leave each of the caller's modules in the mode that it had."""
-    modes = [(module, module.training) for each in loaded for module in each.wrapped.modules()]
-    for each in loaded:
-        each.wrapped.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
+def _neighbour(row: Row, group: list[Row]) -> list[Row]:
+    """The narrowest other row, if any. If one row sets a batch's scale, only another shows it."""
+    others = [each for each in group if each is not row]
+    return ([each for each in others if width(each) >= _TELLING_WIDTH] or others)[-1:]
+
+
+def _grouped(rows: list[Row], size: int | None, tokens: int) -> Iterator[list[Row]]:
+    """Widest first: little is padded, and a lack of memory shows at once."""
+    rows = sorted(rows, key=width, reverse=True)
+    start = 0
+    while start < len(rows):
+        widest = width(rows[start])
+        most = rows[start : start + (size or max(tokens // widest, 1))]
+        padding = np.cumsum([widest - width(row) for row in most])
+        count = int(np.sum(padding <= _PADDING_SHARE * tokens))
+        yield most[:count]
+        start += count
+
+
+def _checked(measure: Measure, group: list[Row], rows: list[Row]) -> Measured | None:
+    """The group's figures, if the longest window of each of `rows` has the same on its own."""
+    batch = as_batch(group)
+    if (found := attempt(partial(measure, batch))) is None:
+        return None
+    for row in rows:
+        part = Measured(*(values[:, np.isin(batch.slots, row[-1].slots)] for values in found))
+        if not agree(part, measure(as_batch([row[-1:]]))):
+            return None
+    return found

@@ -1,14 +1,16 @@
 """A document's figures, and its surprisal by token, word or character."""
 
+import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crossent.evaluate.language_model.tokens import Tokens, character_edges, token_edges
+from crossent.evaluate.language_model.texts import TokenizedDocument
+from crossent.evaluate.language_model.tokens import Tokens, character_edges, joined, token_edges
 
 # As in most vocabularies, a word takes the space before it. Other white space stands alone.
 _WORD = re.compile(r" ?\S+|\s+?(?= \S)|\s+")
@@ -24,17 +26,45 @@ class Span(NamedTuple):
     """None for a prompt, or other text that was context only."""
 
 
-@dataclass(frozen=True)
+class Predictions(NamedTuple):
+    """One model's results, with a value for each slot."""
+
+    surprisal: NDArray[np.float64]
+    top: NDArray[np.int32]
+    divergence: NDArray[np.float64] | None = None
+
+    @classmethod
+    def empty(cls, count: int, *, compared: bool) -> "Predictions":
+        return cls(
+            np.zeros(count), np.zeros(count, np.int32), np.zeros(count) if compared else None
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class ScoredDocument:
+    """What one model made of one document. An array has a value for each token."""
+
     tokens: Tokens
     surprisal: NDArray[np.float64]
-    """Nats for each token; 0 where it is not `scored`."""
+    """In nats; 0 where the token is not `scored`."""
     scored: NDArray[np.bool_]
     scored_bytes: int
-    greedy: bool
-    """Whether every scored token was the one that the model thought most likely."""
+    top: NDArray[np.int32]
+    """The token that the model thought most likely in its place."""
+    divergence: NDArray[np.float64] | None
+    """Of a candidate: KL(first model, candidate) in nats. Otherwise None."""
     prompted: bool
     """Whether what is not scored is a prompt."""
+    unknown_tokens: int
+    dropped_bytes: int
+    truncated: bool
+    """Whether its prompt lost its beginning, to fit the context."""
+    splits_token: bool
+    """Whether its prompt ends inside a token."""
+    comparisons: "tuple[ScoredDocument, ...]"
+    """The same document under each candidate."""
+    shortcuts: frozenset[str]
+    """Those that were taken for it or its neighbours."""
 
     @property
     def nats(self) -> float:
@@ -43,6 +73,35 @@ class ScoredDocument:
     @property
     def scored_tokens(self) -> int:
         return int(self.scored.sum())
+
+    @property
+    def perplexity(self) -> float | None:
+        """For each scored token. None if there is none."""
+        return exp(self.nats / self.scored_tokens) if self.scored_tokens else None
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        return self.nats / math.log(2) / self.scored_bytes if self.scored_bytes else None
+
+    @property
+    def kl_divergence(self) -> float | None:
+        """Of a candidate: the mean over the scored tokens."""
+        if self.divergence is None or not self.scored_tokens:
+            return None
+        return float(self.divergence.sum()) / self.scored_tokens
+
+    @property
+    def greedy(self) -> bool:
+        """Whether every scored token was the one that the model thought most likely."""
+        return bool((self.top == self.tokens.ids)[self.scored].all())
+
+    def divergence_spans(
+        self, by: str = "token", *, whole_characters: bool = False
+    ) -> Iterator[Span]:
+        """Of a candidate: as `spans`, with the KL divergence in place of the surprisal."""
+        if self.divergence is None:
+            raise ValueError("only the documents in `comparisons` have a divergence")
+        return replace(self, surprisal=self.divergence).spans(by, whole_characters=whole_characters)
 
     def spans(self, by: str = "token", *, whole_characters: bool = False) -> Iterator[Span]:
         """The text in pieces whose surprisals add up to the document's.
@@ -70,7 +129,7 @@ class ScoredDocument:
             yield Span(text, int(start), int(stop), float(value) if counted else None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ScoredQuestion(ScoredDocument):
     """Its own figures are those of the prompt with the right choice."""
 
@@ -91,6 +150,61 @@ class ScoredQuestion(ScoredDocument):
     def chosen_normalized(self) -> int | None:
         """The same for nats a character, which does not favour short choices."""
         return _least(np.divide(self.choice_nats, self.choice_characters))
+
+
+def scored_document(
+    document: TokenizedDocument,
+    predictions: list[Predictions],
+    start: int,
+    shortcuts: frozenset[str],
+) -> ScoredDocument:
+    """`predictions` are the first model's and each candidate's, with the document's at `start`."""
+    texts = document.texts
+    shared: dict[str, Any] = {
+        "prompted": document.prompted,
+        "unknown_tokens": sum(text.unknown_tokens for text in texts),
+        "dropped_bytes": sum(text.dropped_bytes for text in texts),
+        "truncated": document.prompted and any(w.start for text in texts for w in text.windows),
+        "splits_token": any(text.splits_token for text in texts),
+        "shortcuts": shortcuts,
+    }
+
+    def figures(model: Predictions, indices: range) -> dict[str, Any]:
+        scored = np.concatenate([texts[index].scored for index in indices])
+        slots = [document.slots[index] for index in indices]
+
+        def by_token(values: NDArray[Any]) -> NDArray[Any]:
+            spread = np.zeros(len(scored), values.dtype)
+            spread[scored] = np.concatenate([values[start:][s.start : s.stop] for s in slots])
+            return spread
+
+        return shared | {
+            "tokens": joined([texts[index].tokens for index in indices]),
+            "scored": scored,
+            "scored_bytes": sum(texts[index].scored_bytes for index in indices),
+            "surprisal": by_token(model.surprisal),
+            "top": by_token(model.top),
+            "divergence": None if model.divergence is None else by_token(model.divergence),
+        }
+
+    def under(model: Predictions, others: tuple[ScoredDocument, ...] = ()) -> ScoredDocument:
+        own: dict[str, Any] = figures(model, document.counted) | {"comparisons": others}
+        if document.answer is None:
+            return ScoredDocument(**own)
+        choices = [
+            ScoredDocument(**figures(model, range(index, index + 1)), comparisons=())
+            for index in range(len(texts))
+        ]
+        lengths, answer = document.choice_characters, document.answer
+        return ScoredQuestion(**own, choices=choices, choice_characters=lengths, answer=answer)
+
+    return under(predictions[0], tuple(map(under, predictions[1:])))
+
+
+def exp(nats: float) -> float:
+    """Infinite where `math.exp` would raise."""
+    with np.errstate(over="ignore"):
+        return float(np.exp(nats))
 
 
 def _least(values: NDArray[np.float64]) -> int | None:

@@ -30,7 +30,7 @@ def tokenize(tokenizer: Any, text: str, *, literal: bool = False, framed: bool =
     )
     ids = np.array(encoded["input_ids"], dtype=np.int64)
     if not has_offsets or not len(ids):
-        return Tokens(data, ids, None)
+        return Tokens(data, ids, encoded.get("edges"))  # A GGUF file's tokenizer gives them itself.
     edges = _byte_level_edges(tokenizer, encoded, text)
     if edges is None or edges[-1] != len(data):
         edges = _offset_edges(np.array(encoded["offset_mapping"]), data)
@@ -43,6 +43,8 @@ def is_mistral_common(tokenizer: Any) -> bool:
 
 
 def joined(parts: Sequence[Tokens]) -> Tokens:
+    if len(parts) == 1:
+        return parts[0]
     data, ids = b"".join(part.data for part in parts), np.concatenate([part.ids for part in parts])
     sizes = [np.diff(part.edges) for part in parts if part.edges is not None]
     if len(sizes) < len(parts):
@@ -61,7 +63,7 @@ def token_edges(tokens: Tokens) -> NDArray[np.int64]:
     if tokens.edges is None:
         raise ValueError(
             "this tokenizer does not say where its tokens lie in the text, "
-            "which --by, --html and --protocol hf need"
+            "which --by, --html and the protocols hf and llama.cpp need"
         )
     return tokens.edges
 

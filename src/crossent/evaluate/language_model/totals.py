@@ -1,133 +1,214 @@
-"""From each token's prediction to the figures of documents, and of all of them."""
+"""The figures of a whole run, added up a document at a time in memory that does not grow."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from crossent.evaluate.language_model.layout import Layout, Predictions
-from crossent.evaluate.language_model.passages import Passage
-from crossent.evaluate.language_model.records import Document, Question
-from crossent.evaluate.language_model.report import Comparison, Figures
-from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion
-from crossent.evaluate.language_model.tokens import joined
-from crossent.evaluate.language_model.uncertainty import ratio_error, unit_sums
+from crossent.evaluate.language_model.quantiles import Quantiles
+from crossent.evaluate.language_model.reading.records import Record
+from crossent.evaluate.language_model.report import (
+    Comparison,
+    Figures,
+    ModelFacts,
+    SkippedRecord,
+    TextScore,
+    WorstToken,
+)
+from crossent.evaluate.language_model.summaries import WORST_TOKENS, Summary, decoded, summarize
+from crossent.evaluate.language_model.surprisal import ScoredDocument, exp
+from crossent.evaluate.language_model.tokenizing import Tokenizing
+from crossent.evaluate.standard_errors import residual_error
+
+_MOST_LISTED = 1000
+_COUNTS = (
+    *("tokens", "bytes", "characters", "replies", "greedy_replies"),
+    *("unknown_tokens", "dropped_bytes", "truncated_prompts", "split_tokens"),
+)
+_TOO_SHORT = {
+    "hf": "--protocol hf needs two tokens, as the first is context only",
+    "llama.cpp": "--protocol llama.cpp scores whole windows only, and no text fills the context",
+}
 
 
-class Totals:
-    def __init__(
-        self,
-        documents: list[Document],
-        passages: list[list[Passage]],
-        layout: Layout,
-        found: Predictions,
-    ) -> None:
-        self._found = found
-        self._documents = [
-            (document, list(zip(parts, places, strict=True)))
-            for document, parts, places in zip(documents, passages, layout.places, strict=True)
-        ]
-        # For each document, where the tokens lie that count towards the totals.
-        self._slots = [
-            np.concatenate([place.start + np.flatnonzero(part.scored) for part, place in counted])
-            for counted in (_counted(*each) for each in self._documents)
-        ]
-        self._sizes = unit_sums([np.ones(len(slots)) for slots in self._slots])
+class _Sums:
+    """Sums of named values over independent units, and of their products for standard errors."""
 
-    def figures(self, model: int, name: str, dtype: str) -> Figures:
-        by_document = [self._document(model, *each) for each in self._documents]
-        nats, mean, error = self._mean(self._found.surprisal[model])
-        bits = self._sums(self._found.surprisal[model]) / math.log(2)
-        byte_counts = [_bytes_by_token(document) for document in by_document]
-        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-            perplexity = float(np.exp(mean))
-            bits_per_byte = np.divide(bits.sum(), sum(d.scored_bytes for d in by_document))
-        questions = [each for each in by_document if isinstance(each, ScoredQuestion)]
-        return Figures(
-            name,
-            dtype,
-            nats,
-            error,
-            perplexity,
-            None if error is None else perplexity * error,
-            float(bits_per_byte),
-            ratio_error(bits, unit_sums(byte_counts)),
-            *_accuracy([(each.chosen, each.answer) for each in questions]),
-            *_accuracy([(each.chosen_normalized, each.answer) for each in questions]),
-            by_document,
+    def __init__(self) -> None:
+        self.units = 0
+        self._index: dict[str, int] = {}
+        self._sums, self._products = np.zeros(0), np.zeros((0, 0))
+
+    def add(self, unit: Mapping[str, float]) -> None:
+        if not self.units:
+            self._index = {name: index for index, name in enumerate(unit)}
+            self._sums, self._products = np.zeros(len(unit)), np.zeros((len(unit), len(unit)))
+        values = np.array([float(unit[name]) for name in self._index])
+        with np.errstate(invalid="ignore", over="ignore"):
+            self._sums += values
+            self._products += np.outer(values, values)
+        self.units += 1
+
+    def total(self, name: str) -> float:
+        return float(self._sums[self._index[name]]) if self.units else 0.0
+
+    def ratio(self, name: str, per: str) -> float:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return float(np.divide(self.total(name), self.total(per)))
+
+    def error(self, name: str, per: str) -> float | None:
+        """The standard error of the ratio. None for one unit."""
+        x, n, ratio = self._index[name], self._index[per], self.ratio(name, per)
+        products = self._products
+        with np.errstate(invalid="ignore"):
+            squares = products[x, x] - 2 * ratio * products[x, n] + ratio * ratio * products[n, n]
+        return residual_error(float(np.maximum(squares, 0)), self.units, self.total(per))
+
+
+class RunTotals:
+    def __init__(self, models: list[ModelFacts], tokenizing: Tokenizing, device: str) -> None:
+        self._models, self._tokenizing, self._device = models, tokenizing, device
+        self._counts: Counter[str] = Counter()
+        self._shortcuts: set[str] = set()
+        self._documents, self._blocks, self._questions = _Sums(), _Sums(), _Sums()
+        self._spreads = [Quantiles() for _ in models[1:]]
+        self._worst: list[list[WorstToken]] = [[] for _ in models[1:]]
+        self._skipped: list[SkippedRecord] = []
+
+    def summarize(self, document: ScoredDocument) -> Summary:
+        """What `add` would need of the document, if it came next."""
+        floors = [w[-1].kl_divergence if len(w) == WORST_TOKENS else 0.0 for w in self._worst]
+        is_first, vocabulary = not self._documents.units, self._tokenizing.vocabulary
+        return summarize(document, vocabulary, may_be_alone=is_first, floors=floors)
+
+    def add(self, record: Record, summary: Summary) -> None:
+        self._counts.update(summary["counts"], documents=1)
+        self._shortcuts.update(summary["shortcuts"])
+        if "sums" in summary:
+            self._documents.add(summary["sums"])
+        if "choices" in summary:
+            self._questions.add(summary["choices"])
+        blocks = summary.get("blocks", {})
+        for block in zip(*blocks.values(), strict=True):
+            self._blocks.add(dict(zip(blocks, block, strict=True)))
+        for spread, divergences in zip(self._spreads, summary.get("divergences", ()), strict=False):
+            spread.add(decoded(divergences))
+        for worst, tokens in zip(self._worst, summary.get("worst", ()), strict=False):
+            worst += [_worst_token(record, fields) for fields in tokens]
+            worst.sort(key=lambda token: -token.kl_divergence)
+            del worst[WORST_TOKENS:]
+
+    def skip(self, skipped: SkippedRecord) -> None:
+        self._counts["skipped"] += 1
+        if len(self._skipped) < _MOST_LISTED:
+            self._skipped.append(skipped)
+
+    def close(self) -> None:
+        for spread in self._spreads:
+            spread.close()
+
+    def result(self, by_document: list[ScoredDocument]) -> TextScore:
+        counts, tokenizing = self._counts, self._tokenizing
+        if not self._documents.units:
+            raise ValueError(self._why_nothing_was_scored())
+        has_text = counts["documents"] > counts["replies"]
+        vocabulary = tokenizing.vocabulary
+        lead = vocabulary.lead(tokenizing.protocol) if has_text else []
+        return TextScore(
+            **vars(self._figures(0, by_document)),
+            **{name: counts[name] for name in ("documents", *_COUNTS, "skipped")},  # type: ignore[arg-type]
+            questions=self._questions.units,
+            scored_tokens=int(self._documents.total("tokens")),
+            scored_bytes=int(self._documents.total("bytes")),
+            skipped_records=self._skipped,
+            protocol=tokenizing.protocol if has_text else "loglikelihood",
+            context=tokenizing.context,
+            stride=tokenizing.stride,
+            prefix_token=vocabulary.tokenizer.convert_ids_to_tokens(lead[0]) if lead else None,
+            device=self._device,
+            fused="fused" in self._shortcuts,
+            batched="batched" in self._shortcuts,
+            shared_prompts="shared_prompts" in self._shortcuts,
+            comparisons=[
+                self._comparison(number, [each.comparisons[number - 1] for each in by_document])
+                for number in range(1, len(self._models))
+            ],
         )
 
-    def comparison(self, name: str, dtype: str) -> Comparison:
-        found, slots = self._found, np.concatenate(self._slots)
-        _, divergence, divergence_error = self._mean(found.divergence)
-        with np.errstate(invalid="ignore"):
-            _, difference, difference_error = self._mean(found.surprisal[1] - found.surprisal[0])
-        # Without interpolation, which gives NaN next to an infinite divergence.
-        spread = np.quantile(found.divergence[slots], [0.5, 0.99, 1.0], method="inverted_cdf")
-        median, high, most = spread.tolist()
+    def _why_nothing_was_scored(self) -> str:
+        if self._counts["tokens"]:
+            return _TOO_SHORT[self._tokenizing.protocol]
+        cause = f", and records were skipped: {self._skipped[0].reason}" if self._skipped else ""
+        return f"there is no text to score{cause}"
+
+    def _mean(self, name: str, per: str = "tokens") -> tuple[float, float | None]:
+        """A mean and its standard error, which for a lone document comes from its blocks."""
+        units = self._documents if self._documents.units > 1 else self._blocks
+        return self._documents.ratio(name, per), units.error(name, per)
+
+    def _share(self, name: str) -> tuple[float | None, float | None]:
+        """A share of the questions, and its standard error."""
+        if not self._questions.units:
+            return None, None
+        return self._questions.ratio(name, "questions"), self._questions.error(name, "questions")
+
+    def _figures(self, number: int, by_document: list[ScoredDocument]) -> Figures:
+        mean, error = self._mean(f"{number}.nats")
+        a_byte, byte_error = self._mean(f"{number}.nats", "bytes")
+        accuracy, accuracy_error = self._share(f"{number}.right")
+        by_length, by_length_error = self._share(f"{number}.right_by_length")
+        return Figures(
+            **vars(self._models[number]),
+            nats=self._documents.total(f"{number}.nats"),
+            standard_error=error,
+            perplexity=exp(mean),
+            perplexity_standard_error=_times(error, exp(mean)),
+            bits_per_byte=a_byte / math.log(2),
+            bits_per_byte_standard_error=_times(byte_error, 1 / math.log(2)),
+            accuracy=accuracy,
+            accuracy_standard_error=accuracy_error,
+            normalized_accuracy=by_length,
+            normalized_accuracy_standard_error=by_length_error,
+            by_document=by_document,
+        )
+
+    def _comparison(self, number: int, by_document: list[ScoredDocument]) -> Comparison:
+        divergence, divergence_error = self._mean(f"{number}.kl")
+        difference, difference_error = self._mean(f"{number}.difference")
+        change, change_error = self._mean(f"{number}.change")
+        median, high, higher, most = self._spreads[number - 1].at([0.5, 0.99, 0.999, 1.0])
         return Comparison(
-            **vars(self.figures(1, name, dtype)),
+            **vars(self._figures(number, by_document)),
             kl_divergence=divergence,
             kl_standard_error=divergence_error,
             kl_median=median,
             kl_99th_percentile=high,
+            kl_99_9th_percentile=higher,
             kl_maximum=most,
-            top_token_agreement=float((found.top[0, slots] == found.top[1, slots]).mean()),
+            top_token_agreement=self._documents.ratio(f"{number}.same_top", "tokens"),
             difference=difference,
             difference_standard_error=difference_error,
+            perplexity_ratio=exp(difference),
+            perplexity_ratio_standard_error=_times(difference_error, exp(difference)),
+            probability_change=change,
+            probability_change_standard_error=change_error,
+            probability_change_rms=self._documents.ratio(f"{number}.squared_change", "tokens")
+            ** 0.5,
+            flips=int(self._questions.total(f"{number}.flips")),
+            flips_to_wrong=int(self._questions.total(f"{number}.flips_to_wrong")),
+            flips_to_right=int(self._questions.total(f"{number}.flips_to_right")),
+            worst_tokens=self._worst[number - 1],
         )
 
-    def _sums(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return unit_sums([values[slots] for slots in self._slots])
 
-    def _mean(self, values: NDArray[np.float64]) -> tuple[float, float, float | None]:
-        """The total over the scored tokens, its mean, and the mean's standard error."""
-        sums = self._sums(values)
-        total = float(sums.sum())
-        return total, total / float(self._sizes.sum()), ratio_error(sums, self._sizes)
-
-    def _document(
-        self, model: int, document: Document, parts: list[tuple[Passage, slice]]
-    ) -> ScoredDocument:
-        if not isinstance(document, Question):
-            return self._joined(model, parts, prompted=not isinstance(document, str))
-        choices = [self._joined(model, [part], prompted=True) for part in parts]
-        return ScoredQuestion(
-            **vars(choices[document.answer]),
-            choices=choices,
-            choice_characters=[len(choice) for choice in document.choices],
-            answer=document.answer,
-        )
-
-    def _joined(
-        self, model: int, parts: list[tuple[Passage, slice]], *, prompted: bool
-    ) -> ScoredDocument:
-        def gathered(values: NDArray[Any]) -> NDArray[Any]:
-            return np.concatenate([values[place] for _, place in parts])
-
-        tokens = joined([part.tokens for part, _ in parts])
-        scored = np.concatenate([part.scored for part, _ in parts])
-        greedy = bool((gathered(self._found.top[model]) == tokens.ids)[scored].all())
-        scored_bytes = sum(part.scored_bytes for part, _ in parts)
-        surprisal = gathered(self._found.surprisal[model])
-        return ScoredDocument(tokens, surprisal, scored, scored_bytes, greedy, prompted)
+def _times(error: float | None, factor: float) -> float | None:
+    return None if error is None else error * factor
 
 
-def _counted(document: Document, parts: list[tuple[Passage, slice]]) -> list[tuple[Passage, slice]]:
-    return [parts[document.answer]] if isinstance(document, Question) else parts
-
-
-def _bytes_by_token(document: ScoredDocument) -> NDArray[np.float64]:
-    """The scored bytes, shared among the scored tokens: by their edges, or else evenly."""
-    edges = document.tokens.edges
-    sizes = np.ones(document.scored_tokens) if edges is None else np.diff(edges)[document.scored]
-    shares: NDArray[np.float64] = sizes * (document.scored_bytes / max(sizes.sum(), 1))
-    return shares
-
-
-def _accuracy(pairs: list[tuple[int | None, int]]) -> tuple[float | None, float | None]:
-    if not pairs:
-        return None, None
-    right = [math.nan if chosen is None else float(chosen == answer) for chosen, answer in pairs]
-    return float(np.mean(right)), ratio_error(right, np.ones(len(right)))
+def _worst_token(record: Record, fields: dict[str, Any]) -> WorstToken:
+    # JSON has no infinity, so a stored summary may spell a number.
+    numbers = ("kl_divergence", "first_probability", "probability")
+    fields = fields | {name: float(fields[name]) for name in numbers}
+    return WorstToken(record.file, record.line, **fields)

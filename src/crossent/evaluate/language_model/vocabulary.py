@@ -1,12 +1,19 @@
 """What a tokenizer puts before a text, and what it loses of one."""
 
+import re
 from typing import Any
 
 import numpy as np
 
+from crossent.evaluate.language_model.digests import digest
 from crossent.evaluate.language_model.tokens import Ids, tokenize
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+# How converters and trainers name the tokens that only fill a vocabulary to a round size.
+_PADDING = re.compile(r"[<\[].*(pad|unused|dummy).*[>\]]", re.IGNORECASE)
+_MOST_PADDING = 4096
+# Shows how a tokenizer normalises and splits text.
+_SAMPLE = "It's  12345.6\r\n\n\tCaf\xe9 cafe\u0301 \ufb01n \u5e8a\u524d \U0001f600 (x)=y_z ... "
 
 
 class Vocabulary:
@@ -31,6 +38,14 @@ class Vocabulary:
         if protocol == "rolling":
             return [self.prefix]
         return [token for token in self.opening[:1] if token == self.tokenizer.bos_token_id]
+
+    def digest(self) -> str:
+        """Tells the tokenizer from any that would give other tokens."""
+        tokenizer = self.tokenizer
+        # Not its own serialised form, which changes with the library's version.
+        rules = sorted(tokenizer.get_vocab().items()), tokenize(tokenizer, _SAMPLE).ids.tolist()
+        special = self.opening, tokenizer.bos_token_id, tokenizer.eos_token_id
+        return digest([rules, special, getattr(tokenizer, "chat_template", None)])
 
     def unknown_tokens(self, ids: Ids, text: str) -> int:
         count = int(np.sum(ids == self.tokenizer.unk_token_id))
@@ -59,3 +74,32 @@ class Vocabulary:
     def _decode(self, ids: list[int]) -> str:
         text: str = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return text
+
+
+def check_same_vocabulary(first: Any, second: Any, names: str) -> None:
+    """Refuse two tokenizers unless each id means the same in both, or is padding in one alone."""
+    if first is second:
+        return
+    # llama.cpp's converter writes SentencePiece's mark of a space as a space in added tokens.
+    ours, theirs = (
+        {index: token.replace("\u2581", " ") for token, index in each.get_vocab().items()}
+        for each in (first, second)
+    )
+    for index in sorted(ours.keys() | theirs.keys()):
+        one, other = ours.get(index), theirs.get(index)
+        if one != other and not (None in (one, other) and _PADDING.fullmatch(one or other or "")):
+            raise ValueError(
+                f"{names} have different vocabularies: token {index} is "
+                + " and ".join("missing" if each is None else repr(each) for each in (one, other))
+            )
+
+
+def real_size(tokenizer: Any) -> int:
+    """The number of its tokens, without any padding at the end."""
+    vocabulary: dict[str, int] = tokenizer.get_vocab()
+    return 1 + max(index for token, index in vocabulary.items() if not _PADDING.fullmatch(token))
+
+
+def is_padded(tokens: int, *widths: int) -> bool:
+    """Whether heads of these widths each hold that many real tokens, and few others."""
+    return tokens <= min(widths) and max(widths) - min(widths) <= _MOST_PADDING

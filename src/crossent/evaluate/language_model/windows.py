@@ -1,14 +1,16 @@
-"""How a document that is longer than the context is cut into windows."""
+"""How a text that is longer than the context is cut into windows."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-PROTOCOLS = ("rolling", "hf")
+PROTOCOLS = ("rolling", "hf", "llama.cpp")
+_SHORTEST_CONTEXT = {"rolling": 1, "hf": 2, "llama.cpp": 3}
 
 
-class Window(NamedTuple):
-    """The model reads tokens `start` to `stop - 2`, and predicts those from `first` to `stop - 1`.
+class Bounds(NamedTuple):
+    """Where a window lies in its text.
 
+    The model reads tokens `start` to `stop - 2`, and predicts those from `first` to `stop - 1`.
     An encoder reads those before `first`, and leaves the rest to its decoder.
     """
 
@@ -23,18 +25,25 @@ class Window(NamedTuple):
 
 def check_windows(protocol: str, context: int | None, stride: int | None) -> None:
     if protocol not in PROTOCOLS:
-        raise ValueError(f'protocol must be "rolling" or "hf"; got {protocol!r}')
-    least = 2 if protocol == "hf" else 1
-    if context is not None and context < least:
-        raise ValueError(f"--context must be at least {least}; got {context}")
+        raise ValueError(f"protocol must be one of {', '.join(PROTOCOLS)}; got {protocol!r}")
+    if context is not None and context < _SHORTEST_CONTEXT[protocol]:
+        raise ValueError(f"--context must be at least {_SHORTEST_CONTEXT[protocol]}; got {context}")
     if stride is not None and stride < 1:
         raise ValueError(f"--stride must be at least 1; got {stride}")
-    if context is not None and stride is not None and stride > context:
+    if context is None or stride is None:
+        return
+    if stride > context:
         raise ValueError(f"--stride {stride} is over the context, {context}, and would skip text")
+    if stride < context and protocol == "llama.cpp":
+        raise ValueError("--protocol llama.cpp has no --stride, as its windows never overlap")
 
 
-def cut(count: int, protocol: str, context: int, stride: int) -> Iterator[Window]:
+def cut(count: int, protocol: str, context: int, stride: int) -> Iterator[Bounds]:
     """The windows of `count` tokens, a prefix token included."""
+    if protocol == "llama.cpp":  # It scores the second half of whole windows only.
+        for start in range(0, count - context + 1, context):
+            yield Bounds(start, start + context // 2 + 1, start + context)
+        return
     # A window of the guide's holds its last target too, so it predicts one token fewer.
     span = context + 1 if protocol == "rolling" else context
     done = 1
@@ -44,7 +53,7 @@ def cut(count: int, protocol: str, context: int, stride: int) -> Iterator[Window
             start = max(stop - span, 0)  # the last window is filled with context
         first = max(done, start + 1)
         if first < stop:
-            yield Window(start, first, stop)
+            yield Bounds(start, first, stop)
         if stop == count:
             return
         done = stop

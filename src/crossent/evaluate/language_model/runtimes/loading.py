@@ -1,4 +1,4 @@
-"""A language model and its tokenizer, by name or folder."""
+"""A Transformers model and its tokenizer, by name or folder."""
 
 import json
 import os
@@ -16,42 +16,30 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
 )
-from transformers.utils.hub import has_file
+from transformers.utils.hub import cached_file, has_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from crossent.hf.head import language_model_in
 
 _CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "tekken.json"),
+    *("tokenizer.model", "vocab.json"),
+)
 
 
 class Loaded(NamedTuple):
     name: str
-    model: Any
-    """The Transformers model."""
     wrapped: Any
     """What is called: the model in its PEFT wrapper, which may decide when an adapter acts."""
     tokenizer: Any
+    folders: list[Path]
+    """Of the model and its adapter. Empty for one that was given already loaded."""
 
-    @property
-    def longest_context(self) -> int | None:
-        config = self.model.config.get_text_config()
-        return next(filter(None, (getattr(config, name, None) for name in _CONTEXT_NAMES)), None)
 
-    @property
-    def dtype(self) -> str:
-        return str(self.model.dtype).removeprefix("torch.")
-
-    @property
-    def decoder_start(self) -> int | None:
-        """The first input of an encoder's decoder, as `generate` chooses it."""
-        if not self.model.config.is_encoder_decoder:
-            return None
-        for name in ("decoder_start_token_id", "bos_token_id"):
-            for config in (self.model.config, self.model.generation_config):
-                if (token := getattr(config, name, None)) is not None:
-                    return int(token)
-        raise ValueError(f"{self.name} does not say which token its decoder starts from")
+def longest_context(config: Any) -> int | None:
+    config = config.get_text_config()
+    return next(filter(None, (getattr(config, name, None) for name in _CONTEXT_NAMES)), None)
 
 
 def load(
@@ -61,21 +49,27 @@ def load(
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         base = _base_of_adapter(name)
-        wrapped = _load_model(base or name, _device(device), dtype, trusted)
+        wrapped = _load_model(base or name, choose_device(device), dtype, trusted)
         if base is not None:
             wrapped = _with_adapter(wrapped, name)
         if tokenizer is None:
-            tokenizer = name if base is None or _has_any(name, _TOKENIZER_FILES) else base
+            tokenizer = name if base is None or has_tokenizer(name) else base
+        folders = [_folder(base or name, "config.json")]
+        folders += [] if base in (None, name) else [_folder(name, "adapter_config.json")]
     elif device is not None or dtype is not None:
         raise ValueError("device and dtype are for loading a model; move a loaded one yourself")
     else:
-        wrapped = _unwrapped(model)
+        wrapped, folders = _unwrapped(model), []
         name = language_model_in(wrapped).name_or_path
     if getattr(getattr(wrapped, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError("a learned prompt takes up context, so such a PEFT model is not supported")
-    model = language_model_in(wrapped)
-    tokenizer = _load_tokenizer(tokenizer, name, trusted)
-    return Loaded(name or type(model).__name__, model, wrapped, tokenizer)
+    tokenizer = load_tokenizer(tokenizer, name, trusted)
+    return Loaded(name or type(language_model_in(wrapped)).__name__, wrapped, tokenizer, folders)
+
+
+def _folder(name: str, file: str) -> Path:
+    """Where a model lies that has just been loaded, perhaps from the Hub."""
+    return Path(cached_file(name, file, local_files_only=True) or file).parent
 
 
 def _unwrapped(model: Any) -> Any:
@@ -86,13 +80,13 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
-def _device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     if name is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use --device {name}: {_first_line(error)}") from None
+        raise ValueError(f"cannot use --device {name}: {first_line(error)}") from None
     return torch.device(name)
 
 
@@ -143,18 +137,19 @@ def _with_adapter(model: Any, name: str) -> Any:
         return PeftModel.from_pretrained(model, name, torch_device=str(model.device))
 
 
-def _has_any(name: str, files: tuple[str, ...]) -> bool:
+def has_tokenizer(name: str) -> bool:
     with _loading(name, "a tokenizer"):
-        return any(has_file(name, file) for file in files)
+        return any(has_file(name, file) for file in _TOKENIZER_FILES)
 
 
-def _load_tokenizer(tokenizer: Any, name: str, trusted: bool) -> Any:
+def load_tokenizer(tokenizer: Any, name: str, trusted: bool) -> Any:
     if tokenizer is None and not name:
         raise ValueError("this model was not loaded by name, so pass its tokenizer too")
     tokenizer = name if tokenizer is None else tokenizer
-    if isinstance(tokenizer, str | os.PathLike):
-        with _loading(os.fspath(tokenizer), "a tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trusted)
+    if not isinstance(tokenizer, str | os.PathLike):
+        return tokenizer
+    with _loading(os.fspath(tokenizer), "a tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trusted)
     # For a folder without a tokenizer's files, Transformers makes one with no vocabulary.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise ValueError(f"{name} has no tokenizer files; name a tokenizer with --tokenizer")
@@ -175,8 +170,8 @@ def _loading(name: str, what: str) -> Iterator[None]:
             raise ValueError(
                 f"{name} needs to run code of its own; if you trust it, pass --trust-remote-code"
             ) from error
-        raise ValueError(f"cannot load {name} as {what}: {_first_line(error)}") from error
+        raise ValueError(f"cannot load {name} as {what}: {first_line(error)}") from error
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:400]

@@ -1,0 +1,1 @@
+"""The input as a stream of records: from files and folders, or from Python."""

@@ -1,0 +1,96 @@
+"""Documents in CSV, and in other tables whose cells are all text.
+
+`score`'s reader is made for numbers: it trims cells, and may take a space for the separator. Here
+every character of a cell counts, and the header alone decides the separator.
+"""
+
+import ast
+import csv
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any, TextIO
+
+_LONGEST_CELL = 2**31 - 1
+_LISTS = ("choices", "messages", "tools")
+_REPLIES = ("completion", "choices")
+
+
+def csv_rows(
+    text: TextIO, name: str, field: str | None, prefers_tabs: bool
+) -> Iterator[tuple[int, str, Any]]:
+    """Each row below the header: its first line, its cells' text, and its fields or an error."""
+    # Excel may write a line such as `sep=;` above the header.
+    filled = ((n, line) for n, line in enumerate(text) if line.strip() and line[:4] != "sep=")
+    top, first = next(filled, (0, ""))
+    separator = max("\t,;|" if prefers_tabs else ",\t;|", key=first.count)
+    # A blank after a separator is a cell's own, unless the header has one there too.
+    is_spaced = first.count(separator + " ") == first.count(separator) > 0
+    lines = chain([first], text)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    rows = _rows(reader, name, top)
+    header = [cell.strip() for cell in next(rows, (0, []))[1]]
+    for repeated, count in Counter(filter(None, header)).most_common(1):
+        if count > 1:
+            raise ValueError(f"{name} has {count} columns named {repeated!r}")
+    for line, row in rows:
+        if len(row) > len(header):
+            cause = f"it has more cells than the columns {header}; put a text in quotes"
+            yield line, "", ValueError(f"{name}, line {line}: {cause}")
+        elif "".join(row).strip() or len(row) == len(header) == 1:
+            yield line, "".join(row), from_cells(dict(zip(header, row, strict=False)), field)
+
+
+def _rows(reader: Any, name: str, lines_above: int) -> Iterator[tuple[int, list[str]]]:
+    while True:
+        line = lines_above + reader.line_num + 1
+        # The limit is the whole process's, and by default less than a long document.
+        limit = csv.field_size_limit(_LONGEST_CELL)
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            cause = f"a quote is not closed rightly ({error})"
+            raise ValueError(f"{name}, line {line}: {cause}") from None
+        finally:
+            csv.field_size_limit(limit)
+        if row is None:
+            return
+        yield line, row
+
+
+def from_cells(cells: Mapping[str, Any], field: str | None) -> dict[str, Any]:
+    """A row of text as a record. An empty cell is a null, but for an empty text or prompt."""
+    filled = {name.lower() for name, cell in cells.items() if cell}
+    may_be_empty = "prompt" if filled.intersection(_REPLIES) else "text"
+    chosen = field and field.lower()
+    record: dict[str, Any] = {}
+    for name, cell in cells.items():
+        key = name.lower()
+        if not cell:
+            is_text = key == chosen or (key == may_be_empty and "messages" not in filled)
+            record[name] = "" if is_text else None
+        elif key in _LISTS or (key == chosen and cell.startswith("[{")):
+            record[name] = _as_list(cell)
+        else:
+            record[name] = _as_number(cell) if key == "answer" else cell
+    return record
+
+
+def _as_list(cell: str) -> Any:
+    """A list as JSON or Python writes it. Anything else stays text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell) if cell.lstrip().startswith("[") else cell
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # NumPy writes no commas, and Python would join such strings into one.
+        if repr(value := ast.literal_eval(cell)) == cell:
+            return value
+    return cell
+
+
+def _as_number(cell: str) -> float | str:
+    try:
+        return float(cell)
+    except ValueError:
+        return cell

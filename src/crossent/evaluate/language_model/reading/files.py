@@ -1,0 +1,143 @@
+"""Files and folders as one stream of records."""
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, cast
+
+from crossent.evaluate.encodings import reading_codec
+from crossent.evaluate.language_model.documents import Document
+from crossent.evaluate.language_model.reading.formats import FORMATS, FileReader
+from crossent.evaluate.language_model.reading.records import Record, as_record
+
+Source = str | os.PathLike[str] | BinaryIO
+"""A file, a folder, `-` for standard input, or an open file."""
+
+# What the Hub and `datasets` keep beside a data set's documents.
+_NOT_DATA = re.compile(r"(README|LICENSE)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
+
+
+class _File(NamedTuple):
+    source: str | BinaryIO
+    partitions: dict[str, str]
+    """The fields that its folders give, such as `lang=en`."""
+
+    @property
+    def path(self) -> str | None:
+        return self.source if isinstance(self.source, str) and self.source != "-" else None
+
+
+def read_documents(
+    source: Source, *, format: str | None = None, field: str | None = None, encoding: str = "utf-8"
+) -> list[Document]:
+    """All documents of a file or folder, as `crossent lm` reads them.
+
+    Args:
+        source: A file, a folder, or a file that is open for reading bytes.
+        format: "text", "jsonl" or "csv". By default it is told from the content and the name.
+        field: The one field or column to read: a text, or a chat's messages.
+        encoding: The encoding of text files.
+
+    Returns:
+        The documents, for `score_text`. A plain text is one document, line ends as they are.
+
+    Raises:
+        ValueError: A record is no document. The message names its file and line.
+
+    >>> import io
+    >>> read_documents(io.BytesIO(b'{"text": "one"}\\n{"text": "two"}'))
+    ['one', 'two']
+    """
+    documents = []
+    for record in read_records([source], format=format, field=field, encoding=encoding):
+        if isinstance(record.content, ValueError):
+            raise record.content
+        documents.append(cast(Document, record.content))
+    return documents
+
+
+def read_records(
+    sources: Sequence[Source],
+    *,
+    format: str | None = None,
+    field: str | None = None,
+    encoding: str = "utf-8",
+    keep: Sequence[str] = (),
+    results: Collection[Path] = (),
+) -> Iterator[Record]:
+    """Check the options and find the files now, and read them as records are asked for.
+
+    `results` are the paths that the run writes, which are left out of a folder's files.
+    """
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
+    if format == "text" and field is not None:
+        raise ValueError("--field is for JSON Lines and tables, but --format is text")
+    reading_codec(encoding)
+    written = {path.resolve() for path in results}
+    files = [file for source in sources for file in _files_in(source, written)]
+    real_paths = Counter(os.path.realpath(file.path) for file in files if file.path)
+    for path, count in real_paths.most_common(1):
+        if count > 1:
+            raise ValueError(f"{path} is given twice")
+    sizes = [_size(file) for file in files]
+    total = None if None in sizes else sum(filter(None, sizes))
+
+    def records() -> Iterator[Record]:
+        done = 0
+        for file, size in zip(files, sizes, strict=True):
+            for record in _read(file, format, field, encoding, keep):
+                share = (done + (record.share or 0) * (size or 0)) / total if total else None
+                yield record._replace(share=share)
+            done += size or 0
+
+    return records()
+
+
+def _files_in(source: Source, written: set[Path]) -> list[_File]:
+    # Not at the top, as Arrow would slow the start of every command.
+    from crossent.evaluate.tables.stacking import files_at
+
+    if not isinstance(source, str | os.PathLike):
+        return [_File(source, {})]
+    if source == "-" or not os.path.isdir(source):
+        return [_File(os.fspath(source), {})]
+    found = [_File(*file) for file in files_at(os.fspath(source)) if _is_data(file[0], written)]
+    if not found:
+        raise ValueError(f"the folder {source} has no files to score")
+    return found
+
+
+def _is_data(name: str, written: set[Path]) -> bool:
+    path = Path(name).resolve()
+    is_written = any(path.is_relative_to(result) for result in written)
+    return not (is_written or _NOT_DATA.fullmatch(os.path.basename(name)))
+
+
+def _size(file: _File) -> int | None:
+    """None for a pipe. A missing file is reported here, before hours of work on the others."""
+    if file.path is None:
+        return None
+    size = os.stat(file.path).st_size
+    return size if os.path.isfile(file.path) else None
+
+
+def _read(
+    file: _File, format: str | None, field: str | None, encoding: str, keep: Sequence[str]
+) -> Iterator[Record]:
+    """The records of one file. If it is damaged, all of its rest is one bad record."""
+    name, line = file.path or "-", 0
+    stream = sys.stdin.buffer if file.source == "-" else cast(BinaryIO, file.source)
+    with open(file.path, "rb") if file.path else nullcontext(stream) as raw:
+        reader = FileReader(raw, file.path, format, field, encoding)
+        try:
+            for line, place, value in reader.values():
+                row = file.partitions | value if isinstance(value, dict) else value
+                record = as_record(row, name, line, place, field, keep)
+                yield record._replace(share=reader.share())
+        except ValueError as error:
+            yield Record(name, line + 1, reader.name, error, share=1.0)

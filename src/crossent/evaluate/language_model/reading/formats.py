@@ -1,0 +1,197 @@
+"""One file's values, whatever its format and packing."""
+
+import gzip
+import io
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from crossent.evaluate.encodings import decoding, reading_codec
+from crossent.evaluate.language_model.reading.delimited import csv_rows, from_cells
+from crossent.evaluate.language_model.reading.json_text import json_lines, json_values
+from crossent.evaluate.questions import Question, choice
+
+FORMATS = ("text", "jsonl", "csv")
+
+Value = tuple[int, str, Any]
+"""A record's line, its place for messages, and its value or the error that reading it gave."""
+
+_HEAD_BYTES = 4096
+_MOST_PACKINGS = 2
+_ZIP = b"PK\x03\x04"
+_WORKBOOKS = (_ZIP, b"\xd0\xcf\x11\xe0")
+_TABLES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", *_WORKBOOKS)
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*"(\\.|[^"\\\n])*"\s*,\s*"')
+_JSON_STRING = re.compile(r'\s*"(\\.|[^"\\])*"\s*')
+
+
+class FileReader:
+    """Text is read as it arrives. Only a table or archive that is piped or packed is copied."""
+
+    def __init__(
+        self, raw: BinaryIO, path: str | None, format: str | None, field: str | None, encoding: str
+    ) -> None:
+        self.name = path or "the input"
+        self._raw, self._format, self._field, self._encoding = raw, format, field, encoding
+        self._path = path if path and os.path.isfile(path) else None
+        self._size = os.path.getsize(self._path) if self._path else 0
+        self._suffixes = [suffix.lower() for suffix in Path(self.name).suffixes]
+        self._share_of_rows: float | None = None
+
+    def share(self) -> float:
+        """How much of the file has been read."""
+        if self._share_of_rows is not None:
+            return self._share_of_rows
+        return self._raw.tell() / self._size if self._size else 0.0
+
+    def values(self) -> Iterator[Value]:
+        # Not at the top, as Arrow would slow the start of every command.
+        from crossent.evaluate.tables.table import damage_named
+
+        with ExitStack() as stack, damage_named(self.name, gzip.BadGzipFile, OSError):
+            stream, head, path = self._unpacked(stack)
+            if head.startswith(_TABLES) and self._format is None:
+                path = path or _copied(stream, stack)
+                yield from self._table_rows(path, is_text=head.startswith(_WORKBOOKS))
+                return
+            with decoding(self.name, self._encoding):
+                yield from self._text_values(stream, head, stack)
+
+    def _unpacked(self, stack: ExitStack) -> tuple[BinaryIO, bytes, str | None]:
+        """The content, its first bytes, and the path of a file that holds just that content."""
+        from crossent.evaluate.tables.files import COMPRESSIONS, archive_members
+        from crossent.evaluate.tables.table import damage_named
+
+        stream: Any = self._raw
+        path = self._path
+        for _ in range(_MOST_PACKINGS + 1):
+            head = stream.read(_HEAD_BYTES)
+            stream = io.BufferedReader(_Rejoined(head, stream))
+            openers = [opener for magic, opener in COMPRESSIONS.items() if head.startswith(magic)]
+            if openers:
+                stream, path = stack.enter_context(openers[0](stream)), None
+                continue
+            if not head.startswith(_ZIP):
+                return stream, head, path
+            path = path or _copied(stream, stack)
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            if len(members := archive_members(archive)) != 1:
+                return stream, head, path  # A workbook is an archive of several files.
+            self._suffixes += Path(members[0].lower()).suffixes
+            with damage_named(self.name, RuntimeError):  # It has a password.
+                stream, path = stack.enter_context(archive.open(members[0])), None
+        raise ValueError(f"{self.name} is packed more than twice; unpack it")
+
+    def _table_rows(self, path: str, *, is_text: bool) -> Iterator[Value]:
+        from crossent.evaluate.tables.files import opened_files
+        from crossent.evaluate.tables.table import NoRows
+
+        with opened_files(self._encoding) as files, suppress(NoRows):
+            table, _ = files.tables(path, self.name)
+            for number, row in enumerate(table.records(), start=1):
+                self._share_of_rows = min(number / (table.expected_rows or number), 1.0)
+                value = from_cells(row, self._field) if is_text else row
+                yield number, f"{self.name}, row {number}", value
+
+    def _text_values(self, stream: BinaryIO, head: bytes, stack: ExitStack) -> Iterator[Value]:
+        codec = reading_codec(self._encoding)
+        start = head.decode(codec, "ignore")
+        format = self._format or self._format_of(start)
+        if format == "text":
+            yield 1, self.name, stream.read().decode(codec)
+            return
+        # A byte that cannot be decoded spoils its own record, and not those around it.
+        newline = "" if format == "csv" else None
+        text = stack.enter_context(io.TextIOWrapper(stream, codec, "surrogateescape", newline))
+        if format == "csv":
+            values = csv_rows(text, self.name, self._field, ".tsv" in self._suffixes)
+        elif re.match(r"\s*(\[|\{\s*\n)", start):
+            values = json_values(text, self.name)
+        else:
+            values = json_lines(text, self.name)
+        for index, (line, written, value) in enumerate(values):
+            place = f"{self.name}, line {line}"
+            if not index and self._path and ".json" in self._suffixes and _holds_columns(value):
+                yield from self._table_rows(self._path, is_text=False)
+                return
+            yield line, place, self._undecodable(written, place) or value
+
+    def _format_of(self, start: str) -> str:
+        """JSON shows in the content. CSV does not, since prose has commas too."""
+        is_named_text = self._suffixes[-1:] == [".txt"]
+        suffixes = set() if is_named_text else set(self._suffixes)
+        lines = [line for line in start.split("\n") if line.strip()]
+        objects = sum(bool(_JSON_START.match(line)) for line in lines)
+        # The first line of JSON Lines may be damaged, as when a file was split by bytes.
+        is_json = _JSON_START.match(start) or 2 * objects > len(lines)
+        if is_json or suffixes & {".jsonl", ".ndjson", ".json"}:
+            return "jsonl"
+        if suffixes & {".csv", ".tsv"} or self._field is not None:
+            return "csv"
+        if "\0" * 4 in (start[1:8:2], start[0:8:2]) or "\0" * 8 in start:
+            raise Question(
+                f"{self.name} is in none of the formats that can be read",
+                choice("if it is UTF-16 text", encoding="utf-16"),
+                choice("to score it as it is", format="text"),
+            )
+        is_quoted = all(map(_JSON_STRING.fullmatch, lines[:-1])) and lines[1:]
+        if is_quoted and lines[-1].startswith('"') and not is_named_text:
+            raise Question(
+                f"{self.name} may be JSON Lines of strings, or prose with a quotation a line",
+                choice("for a document a line", format="jsonl"),
+                choice("for one document", format="text"),
+            )
+        return "text"
+
+    def _undecodable(self, written: str, place: str) -> ValueError | None:
+        codec = reading_codec(self._encoding)
+        try:
+            with decoding(place, self._encoding):
+                if re.search("[\udc80-\udcff]", written):
+                    written.encode(codec, "surrogateescape").decode(codec)
+        except ValueError as error:
+            return error
+        return None
+
+
+def _holds_columns(value: Any) -> bool:
+    """Whether a JSON object is a whole table, as pandas writes one. A chat has roles."""
+    if not isinstance(value, dict) or not value:
+        return False
+    parts = list(value.values())
+    if not all(isinstance(part, list | dict) for part in parts):
+        return False
+    items = (item for part in parts if isinstance(part, list) for item in part[:1])
+    return not any(isinstance(item, dict) and "role" in item for item in items)
+
+
+def _copied(stream: BinaryIO, stack: ExitStack) -> str:
+    path = Path(
+        stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "copy"
+    )
+    with path.open("wb") as copy:
+        shutil.copyfileobj(stream, copy)
+    return str(path)
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream whose first bytes were read to tell its format. A pipe cannot be rewound."""
+
+    def __init__(self, head: bytes, rest: Any) -> None:
+        self._head = io.BytesIO(head)
+        # `read1` gives what a pipe has now, where `read` would wait for more.
+        self._read = getattr(rest, "read1", rest.read)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

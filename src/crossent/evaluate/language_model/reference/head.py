@@ -1,0 +1,127 @@
+"""A head apart from its model, which turns saved hidden states back into the model's logits."""
+
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crossent.evaluate.language_model import heads
+from crossent.evaluate.language_model.batches import Batch
+from crossent.evaluate.language_model.runtimes.hugging_face import TransformersModel, head_sample
+from crossent.hf.deferred import head_replaced
+from crossent.hf.head import find_head, linear_layer, through_head
+from crossent.hf.loss import LossLogits
+
+Step = tuple[str, float | None]
+"""An operation on the logits, with its constant if it has one."""
+
+_OPERATIONS: dict[str, Any] = {
+    "multiply": torch.mul,
+    "divide": torch.div,
+    "tanh": lambda logits, _: logits.tanh(),
+    "float32": lambda logits, _: logits.float(),
+}
+
+
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    steps: list[Step]
+    """What the model does to the layer's result. In 16 bits each step rounds."""
+    logit_scale: float | None
+    softcap: float | None
+    """With `logit_scale`, the same steps as options of the `linear_*` functions."""
+
+    def to(self, *where: Any) -> "Head":
+        bias = None if self.bias is None else self.bias.to(*where)
+        return self._replace(weight=self.weight.to(*where), bias=bias)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Rounded as the model's own are."""
+        logits = nn.functional.linear(hidden.to(self.weight.device), self.weight, self.bias)
+        for name, constant in self.steps:
+            logits = _OPERATIONS[name](logits, constant)
+        return logits
+
+    def measure(self, hidden: Tensor, batch: Batch) -> heads.Measured:
+        if self.weight.itemsize < 4:
+            return self.measure_logits(hidden, batch)
+        options = {"bias": self.bias, "logit_scale": self.logit_scale, "softcap": self.softcap}
+        return heads.from_layer(
+            hidden.to(self.weight.device), self.weight, batch.targets, **options
+        )
+
+    def measure_logits(self, hidden: Tensor, batch: Batch) -> heads.Measured:
+        rows = heads.piece_rows(len(self.weight), self.weight.device)
+        return heads.from_logits(
+            [lambda _, pieces: (self.logits(hidden[piece]) for piece in pieces)], batch, rows
+        )
+
+
+class _RecordedLogits(LossLogits):
+    """Deferred logits that also keep each step by itself."""
+
+    def __init__(self, *args: Any, steps: tuple[Step, ...] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.steps = steps
+
+    def _noted(self, changed: Self, name: str, constant: float | None = None) -> Self:
+        return changed.changed(steps=(*self.steps, (name, constant)))
+
+    def __mul__(self, factor: Any) -> Self:
+        return self._noted(super().__mul__(factor), "multiply", factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Self:
+        return self._noted(super().__mul__(1 / divisor), "divide", divisor)
+
+    def tanh(self) -> Self:
+        return self._noted(super().tanh(), "tanh")
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        return self.float() if torch.float32 in (*args, kwargs.get("dtype")) else self
+
+    def float(self) -> Self:
+        return self._noted(self, "float32")
+
+
+def hidden_states(model: TransformersModel, batch: Batch) -> Tensor:
+    """What the head would be given at the batch's scored positions."""
+    return _recorded(model, batch).hidden[batch.rows, batch.columns]
+
+
+def head_of(model: TransformersModel) -> Head:
+    """The model's head, if it gives the model's own logits on a few tokens."""
+    tokens = np.arange(5, 15) % model.token_limit
+    sample = head_sample(tokens[:0] if model.decoder_start is None else tokens, tokens)
+    refusal = f"{model.facts.model} cannot be saved, as its head cannot be replayed"
+    if torch.is_autocast_enabled(model.device.type):
+        raise ValueError(f"{refusal}: it runs under autocast")
+    try:
+        linear_layer(getattr(*find_head(model.model)))
+        logits = _recorded(model, sample)
+        hidden = logits.hidden[sample.rows, sample.columns]
+        head: Head = through_head(logits.head, hidden, partial(_as_head, logits))
+    except Exception as error:  # whatever a model's code raises on meeting deferred logits
+        raise ValueError(f"{refusal}: {error}") from error
+    own = heads.from_logits([model.whole_logits], sample, len(hidden))
+    if not heads.agree(
+        head.measure_logits(hidden, sample), own, max(heads.ROUNDING, model.rounding)
+    ):
+        raise ValueError(f"{refusal}: its logits are not those of its last layer")
+    return head
+
+
+def _recorded(model: TransformersModel, batch: Batch) -> _RecordedLogits:
+    with head_replaced(model.model, partial(_RecordedLogits, loss=None)):
+        logits: _RecordedLogits = model.forward(batch)
+    return logits
+
+
+def _as_head(logits: _RecordedLogits, _: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    bias = logits.with_offset(bias)
+    bias = None if bias is None else bias.detach()
+    return Head(weight.detach(), bias, list(logits.steps), **logits.options())

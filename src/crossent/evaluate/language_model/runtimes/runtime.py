@@ -1,0 +1,68 @@
+"""What `lm` asks of a model, whichever library runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crossent.evaluate.language_model.batches import Batch
+from crossent.evaluate.language_model.digests import digest, file_digest
+from crossent.evaluate.language_model.heads import Measured, from_logits, piece_rows
+from crossent.evaluate.language_model.report import ModelFacts
+
+CAUSALITY_TOKENS = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]])
+"""Two rows that agree in their first half."""
+
+
+class Runtime(ABC):
+    """An open model. A subclass sets the attributes and gives `logits`; the rest is optional."""
+
+    facts: ModelFacts
+    tokenizer: Any
+    classes: int
+    """The width of its logits."""
+    files: list[Path]
+    """All that decides its figures. Empty for a model that was given already loaded."""
+    longest_context: int | None = None
+    decoder_start: int | None = None
+    """The first input of an encoder's decoder. None for a causal model."""
+    device = torch.device("cpu")
+    batch_tokens = 1 << 13
+    """How many tokens make a good batch."""
+    fused: bool | None = None
+    """Whether `measure` does without logits. None until that has been tried."""
+
+    @abstractmethod
+    def logits(self, batch: Batch, pieces: list[slice]) -> Iterator[Tensor]:
+        """The logits of each slice of the batch's targets."""
+
+    def measure(self, batch: Batch) -> Measured:
+        return from_logits([self.logits], batch, piece_rows(self.classes, self.device))
+
+    def may_batch(self, longest: int) -> bool:
+        """Whether windows of up to `longest` tokens may share a call, pending a trial."""
+        return False
+
+    @property
+    def token_limit(self) -> int:
+        """It reads and predicts the ids below this."""
+        return self.classes
+
+    def running(self) -> AbstractContextManager[None]:
+        """A block in which it may be called."""
+        return nullcontext()
+
+    def digest(self) -> str:
+        """Tells it from any other model, also from one that had its name."""
+        return digest([self.facts.dtype, *map(file_digest, self.files)])
+
+
+def check_causal(name: str, logits: Tensor, rounding: float) -> None:
+    """Refuse a model whose logits for `CAUSALITY_TOKENS` depend on later tokens."""
+    tolerance = max(1e-4, 8 * rounding) * logits.nan_to_num(0.0, 0.0, 0.0).abs().max()
+    if ((logits[0, :2] - logits[1, :2]).abs() > tolerance).any():
+        raise ValueError(f"{name} is not a causal model: it sees the tokens that it predicts")

@@ -1,0 +1,44 @@
+"""From a document of any kind to its tokens and windows."""
+
+from dataclasses import dataclass
+
+from crossent.evaluate.language_model.chats import chat_texts
+from crossent.evaluate.language_model.completions import causal_texts, encoder_decoder_texts
+from crossent.evaluate.language_model.documents import Chat, Completion, Document
+from crossent.evaluate.language_model.texts import TokenizedDocument, plain_text
+from crossent.evaluate.language_model.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """All that decides a document's tokens and windows."""
+
+    vocabulary: Vocabulary
+    protocol: str
+    context: int
+    stride: int
+    has_encoder: bool
+
+    @property
+    def windows(self) -> dict[str, str | int]:
+        return {"protocol": self.protocol, "context": self.context, "stride": self.stride}
+
+    def __call__(self, document: Document, place: str) -> TokenizedDocument:
+        vocabulary, context = self.vocabulary, self.context
+        if self.has_encoder and isinstance(document, str | Chat):
+            raise ValueError(
+                "an encoder-decoder model scores a prompt's completion or choices, "
+                f"but {place} is {'plain text' if isinstance(document, str) else 'a chat'}"
+            )
+        if isinstance(document, str):
+            text = plain_text(vocabulary, document, place, self.protocol, context, self.stride)
+            return TokenizedDocument(False, [text])
+        if isinstance(document, Chat):
+            return TokenizedDocument(True, chat_texts(vocabulary, document, context))
+        read = encoder_decoder_texts if self.has_encoder else causal_texts
+        if isinstance(document, Completion):
+            replies = {f"{place}: the completion": document.completion}
+            return TokenizedDocument(True, read(vocabulary, document.prompt, replies, context))
+        replies = {f"{place}: choice {i}": choice for i, choice in enumerate(document.choices)}
+        texts = read(vocabulary, document.prompt, replies, context)
+        return TokenizedDocument(True, texts, document.answer, list(map(len, document.choices)))
