@@ -1,6 +1,7 @@
-"""Train a Hugging Face language model without storing its logits."""
+"""Train or distil a Hugging Face language model without storing its logits."""
 
-from typing import TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from crossent.extras import needs_extra
 
@@ -12,7 +13,14 @@ from crossent.hf.forward import Patch
 from crossent.hf.head import language_model_in
 from crossent.hf.rehearsal import rehearse
 
-__all__ = ["patch", "unpatch"]
+if TYPE_CHECKING:
+    from crossent.hf.distillation_trainer import DistillationTrainer
+    from crossent.hf.reference import Reference
+
+__all__ = ["DistillationTrainer", "Reference", "patch", "unpatch"]
+
+# These are imported when first used, as `Trainer` takes seconds and `patch` does without them.
+_MODULES = {"DistillationTrainer": "distillation_trainer", "Reference": "reference"}
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,3 +44,9 @@ def unpatch(model: Model) -> Model:
     """Undo `patch`, in place, and return the model. One that is not patched is left as it is."""
     Patch.remove(language_model_in(model))
     return model
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

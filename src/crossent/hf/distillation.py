@@ -1,0 +1,142 @@
+"""A student's call in which a divergence from the teacher takes the place of its logits."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutput
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from crossent.divergences import linear_js_divergence, linear_kl_divergence
+from crossent.evaluate.language_model.reference.head import Head
+from crossent.hf.deferred import head_replaced
+from crossent.hf.forward import Patch
+from crossent.hf.head import NotFusable, language_model_in, through_head
+from crossent.hf.loss import LossLogits
+from crossent.hf.standins import shadowed
+from crossent.linear import linear_cross_entropy
+
+_DIVERGENCES = ("kl", "reverse_kl", "js")
+
+
+class Layer(NamedTuple):
+    """All that makes some positions' logits. The options are named as `linear_*` has them."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    logit_scale: float | None
+    softcap: float | None
+
+    def first_classes(self, count: int) -> "Layer":
+        if count == len(self.weight):
+            return self
+        bias = None if self.bias is None else self.bias[:count]
+        return self._replace(weight=self.weight[:count], bias=bias)
+
+    def keywords(self, prefix: str = "") -> dict[str, Any]:
+        return {prefix + name: value for name, value in self._asdict().items()}
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`Reference.loss` describes these options."""
+
+    temperature: float = 1.0
+    divergence: str = "kl"
+    label_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"temperature must be above 0 and finite; got {self.temperature}")
+        if self.divergence not in _DIVERGENCES:
+            raise ValueError(f"divergence must be one of {_DIVERGENCES}; got {self.divergence!r}")
+        if not 0 <= self.label_weight <= 1:
+            raise ValueError(f"label_weight must be from 0 to 1; got {self.label_weight}")
+
+    def total(
+        self,
+        head_on: Callable[[torch.device], Head],
+        states: Tensor,
+        student: Layer,
+        labels: Tensor,
+    ) -> Tensor:
+        """The sum of the scored tokens' losses. `states` are the teacher's for those tokens."""
+        terms: list[Tensor] = []
+        if self.label_weight < 1:
+            head = head_on(device := student.hidden.device)
+            teacher = Layer(
+                states.to(device), head.weight, head.bias, head.logit_scale, head.softcap
+            )
+            share = (1 - self.label_weight) * self.temperature**2
+            terms.append(share * self._divergences(teacher, student).sum())
+        if self.label_weight > 0:
+            own = linear_cross_entropy(targets=labels, reduction="sum", **student.keywords())
+            terms.append(self.label_weight * own)
+        return sum(terms[1:], terms[0])
+
+    def _divergences(self, teacher: Layer, student: Layer) -> Any:
+        # Classes that only one has are padding, which no text is made of.
+        classes = min(len(teacher.weight), len(student.weight))
+        sides = [teacher.first_classes(classes), student.first_classes(classes)]
+        p, q = reversed(sides) if self.divergence == "reverse_kl" else sides
+        function = linear_js_divergence if self.divergence == "js" else linear_kl_divergence
+        temperature = None if self.temperature == 1 else self.temperature
+        return function(**p.keywords("p_"), **q.keywords("q_"), temperature=temperature)
+
+
+def check_student(model: Any, *, has_encoder: bool) -> None:
+    name = type(model).__name__
+    if model.config.is_encoder_decoder != has_encoder:
+        kind = "an encoder-decoder" if has_encoder else "a causal"
+        raise ValueError(f"the reference is of {kind} model, and {name} is not one")
+    if not has_encoder and name in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values():
+        raise ValueError(f"{name} is a masked model, which would see the tokens that it predicts")
+
+
+def student_loss(
+    student: nn.Module,
+    inputs: dict[str, Tensor],
+    labels: Tensor,
+    total: Callable[[Layer, Tensor], Tensor],
+) -> Tensor:
+    """Call the student, and give `total(layer, labels)` of the positions that have a label.
+
+    That happens inside the model's call, where DDP and FSDP expect its head to be used.
+    """
+    model = language_model_in(student)
+    own_forward, autocast = model.forward, dict[str, Any]()
+
+    def deferred(head: nn.Module, hidden: Tensor) -> LossLogits:
+        # Accelerate's mixed precision has ended by the time that the model's call returns.
+        kind = hidden.device.type
+        enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+        autocast.update(device_type=kind, enabled=enabled, dtype=dtype)
+        return LossLogits(head, hidden, loss=linear_cross_entropy)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        logits = own_forward(*args, **kwargs).logits
+        if not isinstance(logits, LossLogits):
+            raise NotFusable("its logits are not its head's result")
+        targets = labels.to(logits.device)
+        # PEFT puts a learned prompt before the tokens.
+        hidden = logits.hidden[:, -targets.shape[1] :][targets >= 0]
+
+        def of_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            layer = Layer(hidden, weight, logits.with_offset(bias), **logits.options())
+            return total(layer, targets[targets >= 0])
+
+        with torch.autocast(**autocast):
+            return CausalLMOutput(loss=through_head(logits.head, hidden, of_layer))
+
+    if (patch := Patch.of(model)) is not None:
+        patch.used = True  # Otherwise it would warn that the logits are stored.
+    try:
+        with shadowed(model, "forward", forward), head_replaced(model, deferred):
+            loss: Tensor = student(**inputs, use_cache=False, return_dict=True).loss
+    except NotFusable as reason:
+        raise ValueError(f"cannot distil into {type(model).__name__}: {reason}") from None
+    return loss
