@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.finetune import peak_mib
 from benchmarks.timing import print_table
 
-JOBS = ("document", "paragraphs", "completions", "choices")
+JOBS = ("document", "paragraphs", "short", "completions", "choices")
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 Scorer = Callable[[list[Any]], list[float]]
@@ -137,6 +137,13 @@ def records(text: str, count: int, choices: int) -> list[dict[str, Any]]:
     return made
 
 
+def short(text: str, count: int) -> list[str]:
+    """As sentences, titles or posts are."""
+    words, rng = text.split(), random.Random(0)
+    starts = (rng.randrange(len(words) - 35) for _ in range(count))
+    return [" ".join(words[start : start + rng.randint(5, 35)]) for start in starts]
+
+
 def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     whole = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
     text, count = whole[: options.characters], options.replies
@@ -148,6 +155,7 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     jobs = {
         "document": (f"one document of {len(text):,} characters", [text], loop),
         "paragraphs": (f"{len(paragraphs)} paragraphs as documents", paragraphs, loop),
+        "short": (f"{options.short} documents of 5 to 35 words", short(whole, options.short), loop),
         "completions": (f"{count} completions", records(whole, count, 1), harnesses),
         "choices": (
             f"{count // 4} four-choice questions",
@@ -166,6 +174,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="UTF-8; by default Python's language reference")
     parser.add_argument("--characters", type=int, default=30_000, help="of the plain text")
     parser.add_argument("--replies", type=int, default=200, help="completions, or choices in all")
+    parser.add_argument("--short", type=int, default=500, help="short documents")
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 8], help="the harness's")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument(
