@@ -4,17 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
-from crossent.evaluate.standard_errors import residual_error
-
-
-def ratio_error(totals: ArrayLike, sizes: ArrayLike) -> float | None:
-    """The standard error of `sum(totals) / sum(sizes)`, by the delta method. None for one unit."""
-    totals, sizes = np.asarray(totals, np.float64), np.asarray(sizes, np.float64)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        residuals = totals - totals.sum() / sizes.sum() * sizes
-    return residual_error(float(np.sum(residuals**2)), len(sizes), float(sizes.sum()))
+from numpy.typing import NDArray
 
 
 def unit_sums(by_document: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:

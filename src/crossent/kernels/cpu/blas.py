@@ -64,7 +64,7 @@ class OpenBlas:
             library.dynlib[f"{prefix}openblas_{verb}_num_threads{suffix}"]
             for verb in ("get", "set")
         )
-        self._numbers = np.array([0, 1], np.float32), np.array([0, 1], np.float64)
+        self._numbers = [np.array([0, 1], dtype) for dtype in ("float32", "float64")]
         self._by_item_size = {}
         """The addresses of `gemm`, and of 0 and 1."""
         for numbers, name in zip(self._numbers, ("sgemm_", "dgemm_"), strict=True):
