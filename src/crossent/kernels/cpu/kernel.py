@@ -188,10 +188,9 @@ class _Round:
         if self.tile_type is not LongTile:
             repeat(chunks.builder, {}, claim)
             return
-        room = call_c(
-            "PyMem_RawMalloc",
-            self.arguments.classes * self.arguments.dtype.itemsize + 2 * CACHE_LINE,
-        )
+        # With room to align the start, and for the last vector to be whole.
+        size = self.arguments.classes * self.arguments.dtype.itemsize + 2 * CACHE_LINE
+        room = call_c("PyMem_RawMalloc", size)
         self.heap = (room + (CACHE_LINE - 1)) & -CACHE_LINE
         repeat(chunks.builder, {}, claim)
         call_c("PyMem_RawFree", room)
