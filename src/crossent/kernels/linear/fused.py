@@ -28,8 +28,8 @@ _SHARE_BESIDE_KEPT = 8
 def packed_shapes(inputs: Values) -> tuple[tuple[int, int], tuple[int, int]]:
     """Of the packed logits, and of their peaks. Rows that do not count leave room unused."""
     rows = math.prod(inputs[LAYER.hidden].shape[:-1])
-    blocks = -(-inputs[LAYER.weight].shape[0] // BLOCK)
-    return (rows, blocks * BLOCK), (rows, blocks)
+    width = round_up(inputs[LAYER.weight].shape[0], BLOCK)
+    return (rows, width), (rows, width // BLOCK)
 
 
 def _for_tma(plan: LinearPlan, hidden: Array, weight: Array) -> Results:
