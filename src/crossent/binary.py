@@ -58,7 +58,9 @@ def sigmoid_cross_entropy(
     0.471422
     """
     values, number = _arrays(logits, targets, weights, positive_weight, normalizer)
-    options = reduction, base, ignore_index, label_smoothing, focal_gamma, focal_alpha, number
+    options = read.BinaryOptions(
+        reduction, base, ignore_index, label_smoothing, focal_gamma, focal_alpha, number
+    )
     return evaluate(read.loss, values, (options,))
 
 
@@ -96,7 +98,9 @@ def sigmoid_cross_entropy_and_grad(
     array([-0.25,  0.25])
     """
     values, number = _arrays(logits, targets, weights, positive_weight, normalizer)
-    options = reduction, base, ignore_index, label_smoothing, focal_gamma, focal_alpha, number
+    options = read.BinaryOptions(
+        reduction, base, ignore_index, label_smoothing, focal_gamma, focal_alpha, number
+    )
     both: tuple[Array, Array] = evaluate_into(out, read.loss_and_gradient, values, (options,), None)
     return both
 

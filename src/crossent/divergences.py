@@ -8,6 +8,8 @@ from typing import Any
 
 from crossent.arguments import layers, logits
 from crossent.arguments.axes import Axis
+from crossent.arguments.divergences import Mixture
+from crossent.arguments.options import Transform
 from crossent.formulas.operands import Array
 from crossent.frameworks.conversion import by_label
 from crossent.frameworks.dispatch import evaluate, without_autograph
@@ -36,7 +38,7 @@ def softmax_kl_divergence(
     >>> print(f"{softmax_kl_divergence([0.0, 0.0], [0.0, math.log(3)], base=2):.6f}")
     0.207519
     """
-    transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
+    transforms = Transform(p_logit_scale, p_softcap), Transform(q_logit_scale, q_softcap)
     return evaluate(
         logits.divergence,
         (p_logits, by_label(q_logits, p_logits, axis), mask),
@@ -66,11 +68,11 @@ def softmax_js_divergence(
     >>> print(softmax_js_divergence([0.0, -math.inf], [-math.inf, 0.0], base=2))
     1.0
     """
-    transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
+    transforms = Transform(p_logit_scale, p_softcap), Transform(q_logit_scale, q_softcap)
     return evaluate(
         logits.divergence,
         (p_logits, by_label(q_logits, p_logits, axis), mask),
-        (axis, keepdims, base, (beta,), *transforms),
+        (axis, keepdims, base, Mixture(beta), *transforms),
         temperature,
     )
 
@@ -102,7 +104,7 @@ def linear_kl_divergence(
     parts, shard = local_parts(
         (p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, (mask, temperature)
     )
-    transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
+    transforms = Transform(p_logit_scale, p_softcap), Transform(q_logit_scale, q_softcap)
     return evaluate(
         layers.divergence, (*parts, mask), (workspace, shard, base, None, *transforms), temperature
     )
@@ -136,10 +138,10 @@ def linear_js_divergence(
     parts, shard = local_parts(
         (p_hidden, p_weight, p_bias, q_hidden, q_weight, q_bias), group, (mask, temperature)
     )
-    transforms = (p_logit_scale, p_softcap), (q_logit_scale, q_softcap)
+    transforms = Transform(p_logit_scale, p_softcap), Transform(q_logit_scale, q_softcap)
     return evaluate(
         layers.divergence,
         (*parts, mask),
-        (workspace, shard, base, (beta,), *transforms),
+        (workspace, shard, base, Mixture(beta), *transforms),
         temperature,
     )

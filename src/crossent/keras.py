@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from crossent.arguments.argument import check_shape
-from crossent.arguments.sequences import FLAGS, check_flags
+from crossent.arguments.sequences import averaging_of
 from crossent.extras import needs_extra
 from crossent.formulas.operands import Array
 from crossent.frameworks.dispatch import engine_for
@@ -39,7 +39,7 @@ class SequenceLoss(keras.losses.Loss):  # type: ignore[misc]
         self.sum_over_timesteps = sum_over_timesteps
         self.sum_over_batch = sum_over_batch
         self.softmax_loss_function = softmax_loss_function
-        check_flags(tuple(self._flags().values()))
+        averaging_of(**self._flags())
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
         """Keras's own `__call__` would round labels to floats, and reduce in another way."""
@@ -71,7 +71,12 @@ class SequenceLoss(keras.losses.Loss):  # type: ignore[misc]
         return cls(**config | {"softmax_loss_function": function})
 
     def _flags(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in FLAGS}
+        return {
+            "average_across_timesteps": self.average_across_timesteps,
+            "average_across_batch": self.average_across_batch,
+            "sum_over_timesteps": self.sum_over_timesteps,
+            "sum_over_batch": self.sum_over_batch,
+        }
 
 
 class _AsGiven(keras.losses.Loss):  # type: ignore[misc]

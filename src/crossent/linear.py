@@ -10,8 +10,8 @@ from collections.abc import Collection
 from typing import Any
 
 from crossent.arguments import layers as read
-from crossent.arguments.losses import checked_normalizer
-from crossent.arguments.options import Reduction
+from crossent.arguments.losses import LossOptions, checked_normalizer
+from crossent.arguments.options import Reduction, Transform
 from crossent.formulas.operands import Array
 from crossent.frameworks.dispatch import evaluate, without_autograph
 from crossent.frameworks.shards import local_parts, placed_like
@@ -50,8 +50,8 @@ def linear_cross_entropy(
     """
     layer, shard = local_parts((hidden, weight, bias), group, (targets, weights, temperature))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    options = workspace, shard, (logit_scale, softcap), loss
+    loss = LossOptions(base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift)
+    options = workspace, shard, Transform(logit_scale, softcap), loss
     return evaluate(read.loss, values, options, temperature)
 
 
@@ -91,9 +91,8 @@ def linear_cross_entropy_and_grad(
         raise ValueError(f'wrt must be a list of "hidden", "weight" and "bias"; got {wrt!r}')
     layer, shard = local_parts((hidden, weight, bias), group, (targets, weights, temperature))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    wanted = tuple(name in wrt for name in LinearGradients._fields)
-    options = workspace, shard, (logit_scale, softcap), loss, wanted
+    loss = LossOptions(base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift)
+    options = workspace, shard, Transform(logit_scale, softcap), loss, tuple(wrt)
     value, gradients = evaluate(read.loss_and_gradients, values, options, temperature)
     return value, LinearGradients(*map(placed_like, gradients, (hidden, weight, bias)))
 
@@ -131,8 +130,8 @@ def linear_cross_entropy_and_stats(
     """
     layer, shard = local_parts((hidden, weight, bias), group, (targets, weights, temperature))
     values = *layer, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    options = workspace, shard, (logit_scale, softcap), loss
+    loss = LossOptions(base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift)
+    options = workspace, shard, Transform(logit_scale, softcap), loss
     both: tuple[Array, TokenStats] = evaluate(read.loss_and_stats, values, options, temperature)
     return both
 
@@ -159,6 +158,6 @@ def linear_token_stats(
     array([-1.])
     """
     layer, shard = local_parts((hidden, weight, bias), group, (targets, temperature))
-    options = workspace, shard, (logit_scale, softcap), base, ignore_index, shift
+    options = workspace, shard, Transform(logit_scale, softcap), base, ignore_index, shift
     stats: TokenStats = evaluate(read.token_stats, (*layer, targets), options, temperature)
     return stats

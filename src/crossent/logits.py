@@ -9,8 +9,8 @@ from typing import Any
 
 from crossent.arguments import logits as read
 from crossent.arguments.axes import Axis
-from crossent.arguments.losses import checked_normalizer
-from crossent.arguments.options import Reduction
+from crossent.arguments.losses import LossOptions, checked_normalizer
+from crossent.arguments.options import Reduction, Transform
 from crossent.formulas.operands import Array
 from crossent.frameworks.conversion import by_label
 from crossent.frameworks.dispatch import evaluate, evaluate_into, without_autograph
@@ -32,7 +32,9 @@ def softmax(
     >>> softmax([3.0, 1.0, -3.0]).round(6)
     array([0.878878, 0.118943, 0.002179])
     """
-    return evaluate_into(out, read.softmax, (logits,), (axis, (logit_scale, softcap)), temperature)
+    return evaluate_into(
+        out, read.softmax, (logits,), (axis, Transform(logit_scale, softcap)), temperature
+    )
 
 
 @without_autograph
@@ -51,7 +53,7 @@ def log_softmax(
     >>> print(f"{log_softmax([50.0, 0.0])[0]:.5e}")
     -1.92875e-22
     """
-    options = axis, base, (logit_scale, softcap)
+    options = axis, base, Transform(logit_scale, softcap)
     return evaluate_into(out, read.log_softmax, (logits,), options, temperature)
 
 
@@ -71,7 +73,7 @@ def logsumexp(
     >>> print(f"{logsumexp([1000.0, 1000.0]):.6f}")
     1000.693147
     """
-    options = axis, keepdims, base, (logit_scale, softcap)
+    options = axis, keepdims, base, Transform(logit_scale, softcap)
     return evaluate(read.logsumexp, (logits,), options, temperature)
 
 
@@ -91,7 +93,7 @@ def softmax_entropy(
     >>> print(softmax_entropy([7.0, 7.0, -math.inf], base=2))
     1.0
     """
-    options = axis, keepdims, base, (logit_scale, softcap)
+    options = axis, keepdims, base, Transform(logit_scale, softcap)
     return evaluate(read.softmax_entropy, (logits,), options, temperature)
 
 
@@ -117,7 +119,7 @@ def token_stats(
     >>> stats.log_prob, stats.entropy
     (array([-1.,  0.]), array([1., 0.]))
     """
-    options = axis, keepdims, base, ignore_index, shift, (logit_scale, softcap)
+    options = axis, keepdims, base, ignore_index, shift, Transform(logit_scale, softcap)
     stats: TokenStats = evaluate(read.token_stats, (logits, targets), options, temperature)
     return stats
 
@@ -163,8 +165,8 @@ def softmax_cross_entropy(
     if hasattr(type(logits), "iloc"):
         targets, class_weights = _by_label(logits, targets, class_weights, axis)
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    return evaluate(read.loss, values, (axis, (logit_scale, softcap), loss), temperature)
+    loss = LossOptions(base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift)
+    return evaluate(read.loss, values, (axis, Transform(logit_scale, softcap), loss), temperature)
 
 
 @without_autograph
@@ -199,8 +201,8 @@ def softmax_cross_entropy_and_grad(
     if hasattr(type(logits), "iloc"):
         targets, class_weights = _by_label(logits, targets, class_weights, axis)
     values = logits, targets, weights, class_weights, checked_normalizer(normalizer)
-    loss = base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift
-    options = axis, (logit_scale, softcap), loss
+    loss = LossOptions(base, ignore_index, label_smoothing, z_loss, focal_gamma, reduction, shift)
+    options = axis, Transform(logit_scale, softcap), loss
     both: tuple[Array, Array] = evaluate_into(
         out, read.loss_and_gradient, values, options, temperature
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from crossent.arguments import picks as read
 from crossent.arguments.axes import Axis
-from crossent.arguments.options import split_option
+from crossent.arguments.options import Transform, split_option
 from crossent.frameworks.dispatch import evaluate, without_autograph
 from crossent.frameworks.shards import local_parts
 from crossent.results import LogProbs, TopK
@@ -35,7 +35,7 @@ def log_probs_at(
     [ -2. -inf  -2.] -1.0
     """
     array, number = split_option(temperature)
-    options = number, (logit_scale, softcap)
+    options = number, Transform(logit_scale, softcap)
     picked, masked, once, padding, label = evaluate(read.split, (logits, ids), (axis,))
     others = evaluate(read.others, (masked, ids, label, array), options)
     values = picked, once, padding, label, array, *others
@@ -64,7 +64,7 @@ def linear_log_probs_at(
     """
     layer, shard = local_parts((hidden, weight, bias), group, (ids, temperature))
     array, number = split_option(temperature)
-    options = number, (logit_scale, softcap)
+    options = number, Transform(logit_scale, softcap)
     classes, once, padding, label = evaluate(read.layer_ids, (*layer[:2], ids), (shard,))
     given = *layer, classes, ids, label, array
     picked, *others = evaluate(read.layer_others, given, (*options, workspace, shard))
@@ -94,6 +94,6 @@ def linear_top_k(
     """
     layer, shard = local_parts((hidden, weight, bias), group, (temperature,))
     array, number = split_option(temperature)
-    options = number, (logit_scale, softcap)
+    options = number, Transform(logit_scale, softcap)
     ids, *parts = evaluate(read.top_k, (*layer, array), (*options, k, workspace, shard))
     return TopK(ids, evaluate(read.top_log_probs, (*parts, array), (*options, base)))

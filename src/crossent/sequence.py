@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from crossent.arguments import sequences as read
+from crossent.arguments.options import Transform
 from crossent.formulas.operands import Array
 from crossent.frameworks.dispatch import evaluate, evaluate_into, without_autograph
 
@@ -45,8 +46,10 @@ def sequence_loss(
     >>> print(sequence_loss(logits, [[1, -1]], [[1, 0]], base=2))
     1.0
     """
-    flags = (average_across_timesteps, average_across_batch, sum_over_timesteps, sum_over_batch)
-    options = read.check_flags(flags), base, (logit_scale, softcap)
+    averaging = read.averaging_of(
+        average_across_timesteps, average_across_batch, sum_over_timesteps, sum_over_batch
+    )
+    options = averaging, base, Transform(logit_scale, softcap)
     if softmax_loss_function is None:
         return evaluate(read.loss, (logits, targets, weights), options, temperature)
     labels, rows = evaluate(read.flat_rows, (logits, targets, weights), (*options, temperature))
@@ -80,13 +83,15 @@ def sequence_loss_and_grad(
     array([[[ 0.5, -0.5],
             [ 0. ,  0. ]]])
     """
-    flags = (average_across_timesteps, average_across_batch, sum_over_timesteps, sum_over_batch)
     if softmax_loss_function is not None:
         raise NotImplementedError(
             "the gradient of a softmax_loss_function is not known; "
             "use sequence_loss with your framework's autograd"
         )
-    options = read.check_flags(flags), base, (logit_scale, softcap)
+    averaging = read.averaging_of(
+        average_across_timesteps, average_across_batch, sum_over_timesteps, sum_over_batch
+    )
+    options = averaging, base, Transform(logit_scale, softcap)
     values = logits, targets, weights
     both: tuple[Array, Array] = evaluate_into(
         out, read.loss_and_gradient, values, options, temperature

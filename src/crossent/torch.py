@@ -7,6 +7,7 @@ from crossent.arguments import binary
 from crossent.arguments import logits as read
 from crossent.arguments.argument import Argument, same_shape
 from crossent.arguments.losses import LossOptions
+from crossent.arguments.options import Transform
 from crossent.arguments.recipe import Recipe
 from crossent.extras import needs_extra
 from crossent.frameworks.dispatch import evaluate
@@ -62,7 +63,7 @@ def _read_loss(
         follows_pytorch=True,
     )
     axis = 1 if len(logits.shape) > 1 else 0
-    return read.loss(logits, target, None, weight, None, axis, (None, None), options)
+    return read.loss(logits, target, None, weight, None, axis, Transform(), options)
 
 
 def linear_cross_entropy(

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from crossent.arguments.argument import Argument
 from crossent.arguments.elements import Elements
@@ -50,15 +50,21 @@ def loss(
     weights: Argument | None,
     positive_weight: Argument | None,
     normalizer: Argument | None,
-    options: tuple[Any, ...],
+    options: BinaryOptions,
 ) -> Recipe:
-    return _read(logits, targets, weights, positive_weight, normalizer, BinaryOptions(*options))[0]
+    return _read(logits, targets, weights, positive_weight, normalizer, options)[0]
 
 
-def loss_and_gradient(logits: Argument, *arguments: Any) -> Recipe:
-    """The arguments of `loss`, with `out` after its arrays."""
-    *arrays, out, options = arguments
-    recipe, elements = _read(logits, *arrays, BinaryOptions(*options))  # type: ignore[call-arg]
+def loss_and_gradient(
+    logits: Argument,
+    targets: Argument,
+    weights: Argument | None,
+    positive_weight: Argument | None,
+    normalizer: Argument | None,
+    out: Argument | None,
+    options: BinaryOptions,
+) -> Recipe:
+    recipe, elements = _read(logits, targets, weights, positive_weight, normalizer, options)
     if out is not None:
         check_out(out, elements.source)
 

@@ -1,5 +1,7 @@
 """What the divergences of logits and of hidden states have in common."""
 
+from typing import NamedTuple
+
 from crossent.arguments.argument import Argument
 from crossent.arguments.axes import Axes
 from crossent.arguments.options import number
@@ -9,18 +11,24 @@ from crossent.formulas.mixture import JENSEN_SHANNON, P_SHARE, Q_SHARE
 from crossent.formulas.operands import MASK, Measure
 
 
+class Mixture(NamedTuple):
+    """The distribution `beta * p + (1 - beta) * q` of a Jensen-Shannon divergence."""
+
+    beta: float
+
+
 def read_divergence(
-    axes: Axes, mask: Argument | None, mixing: tuple[float] | None, kl_name: str
+    axes: Axes, mask: Argument | None, mixture: Mixture | None, kl_name: str
 ) -> tuple[Measure, Inputs]:
-    """KL; or Jensen-Shannon, if `mixing` holds its `beta`."""
+    """The Jensen-Shannon divergence if there is a `mixture`, and otherwise the KL divergence."""
     inputs: Inputs = {}
     if mask is not None:
         if mask.kind != "b":
             raise ValueError(f"mask must hold booleans, such as `labels != -100`; got {mask.dtype}")
         inputs = {MASK: axes.per_row("mask", mask)}
-    if mixing is None:
+    if mixture is None:
         return DIVERGENCE, inputs
-    return JENSEN_SHANNON, {**inputs, **read_beta(*mixing, kl_name)}
+    return JENSEN_SHANNON, {**inputs, **read_beta(mixture.beta, kl_name)}
 
 
 def read_beta(beta: float, kl_name: str) -> Inputs:

@@ -6,7 +6,7 @@ from typing import Any
 
 from crossent.arguments.argument import Argument, check_shape
 from crossent.arguments.axes import Axes
-from crossent.arguments.divergences import check_vocabularies, read_divergence
+from crossent.arguments.divergences import Mixture, check_vocabularies, read_divergence
 from crossent.arguments.logits import TOKEN_STATS
 from crossent.arguments.losses import LossOptions, read_loss, with_gradients
 from crossent.arguments.options import Transform, read_base, read_transform
@@ -28,22 +28,22 @@ def loss(
     class_weights: Argument | None,
     normalizer: Argument | None,
     workspace: int | None,
-    shard: tuple[Any, ...] | None,
+    shard: Shard | None,
     transform: Transform,
-    options: tuple[Any, ...],
+    options: LossOptions,
 ) -> Recipe:
     inputs = read_layer(LAYER, hidden, weight, bias, transform)
     settings = read_settings(weight, workspace, shard)
     arguments = settings.shard.all_classes, targets, weights, class_weights, normalizer
-    recipe = read_loss(hidden_axes(hidden), *arguments, LossOptions(*options), may_be_soft=False)
+    recipe = read_loss(hidden_axes(hidden), *arguments, options, may_be_soft=False)
     return recipe._replace(inputs={**inputs, **recipe.inputs}, linear=settings)
 
 
 def loss_and_gradients(*arguments: Any) -> Recipe:
-    """The arguments of `loss`, and then whether each part of the layer is wanted."""
-    recipe = loss(*arguments[:-1])
-    pairs = zip(LAYER.parts, arguments[-1], strict=True)
-    by = [part for part, is_wanted in pairs if is_wanted and part in recipe.inputs]
+    """Takes the arguments of `loss`, and then the names of the parts whose gradients are wanted."""
+    *of_loss, wrt = arguments
+    recipe = loss(*of_loss)
+    by = [part for part in LAYER.parts if part.name in wrt and part in recipe.inputs]
 
     def finish(values: Sequence[Array], value: Array, *gradients: Array) -> Any:
         found = dict(zip(by, gradients, strict=True))
@@ -68,7 +68,7 @@ def token_stats(
     bias: Argument | None,
     targets: Argument,
     workspace: int | None,
-    shard: tuple[Any, ...] | None,
+    shard: Shard | None,
     transform: Transform,
     base: float,
     ignore_index: int | None,
@@ -96,9 +96,9 @@ def divergence(
     q_bias: Argument | None,
     mask: Argument | None,
     workspace: int | None,
-    shard: tuple[Any, ...] | None,
+    shard: Shard | None,
     base: float,
-    mixing: tuple[float] | None,
+    mixture: Mixture | None,
     p_transform: Transform,
     q_transform: Transform,
 ) -> Recipe:
@@ -107,7 +107,7 @@ def divergence(
     rows, width = p_hidden.shape[:-1], q_hidden.shape[-1]
     check_shape("q_hidden", q_hidden.shape, (*rows, width), "p_hidden", p_hidden.shape)
     check_vocabularies("weight", p_weight, q_weight, 0)
-    measure, options = read_divergence(hidden_axes(p_hidden), mask, mixing, "linear_kl_divergence")
+    measure, options = read_divergence(hidden_axes(p_hidden), mask, mixture, "linear_kl_divergence")
     settings = read_settings(p_weight, workspace, shard)
     return Recipe({**p, **q, **options, **read_base(base)}, (in_unit(measure),), linear=settings)
 
@@ -140,12 +140,10 @@ def read_layer(
     return {**parts, **read_transform(layer.side, transform, prefix)}
 
 
-def read_settings(
-    weight: Argument, workspace: int | None, shard: tuple[Any, ...] | None
-) -> LinearSettings:
+def read_settings(weight: Argument, workspace: int | None, shard: Shard | None) -> LinearSettings:
     if workspace is not None and operator.index(workspace) < 1:
         raise ValueError(f"workspace must be a positive number of bytes; got {workspace}")
-    settings = LinearSettings(Shard(*shard) if shard else Shard.whole(weight.shape[0]), workspace)
+    settings = LinearSettings(shard or Shard.whole(weight.shape[0]), workspace)
     if settings.shard.all_classes == 0:
         raise ValueError(f"weight of shape {weight.shape} has no classes")
     return settings

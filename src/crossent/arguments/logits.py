@@ -6,7 +6,7 @@ from typing import Any
 
 from crossent.arguments.argument import Argument, check_shape
 from crossent.arguments.axes import Axes, Axis
-from crossent.arguments.divergences import check_vocabularies, read_divergence
+from crossent.arguments.divergences import Mixture, check_vocabularies, read_divergence
 from crossent.arguments.losses import LossOptions, read_loss, with_gradients
 from crossent.arguments.options import Transform, read_base, read_transform
 from crossent.arguments.recipe import Inputs, Recipe
@@ -57,7 +57,7 @@ def divergence(
     axis: Axis,
     keepdims: bool,
     base: float,
-    mixing: tuple[float] | None,
+    mixture: Mixture | None,
     p_transform: Transform,
     q_transform: Transform,
 ) -> Recipe:
@@ -65,7 +65,7 @@ def divergence(
     if len(p_logits.shape) == len(q_logits.shape) and len(axes.classes) == 1:
         check_vocabularies("logits", p_logits, q_logits, axes.classes[0])
     q_logits = q_logits.shaped_like("q_logits", p_logits, "p_logits").real("q_logits")
-    measure, options = read_divergence(axes, mask, mixing, "softmax_kl_divergence")
+    measure, options = read_divergence(axes, mask, mixture, "softmax_kl_divergence")
     inputs: Inputs = {
         LOGITS: axes.last(axes.source),
         Q_LOGITS: axes.last(q_logits),
@@ -105,13 +105,12 @@ def loss(
     normalizer: Argument | None,
     axis: Axis,
     transform: Transform,
-    options: tuple[Any, ...],
+    options: LossOptions,
 ) -> Recipe:
     axes, inputs = read_logits(logits, axis, transform)
     arguments = targets, weights, class_weights, normalizer
-    read = LossOptions(*options)
-    recipe = read_loss(axes, axes.class_count, *arguments, read, may_be_soft=True)
-    if TARGETS in recipe.inputs and not read.follows_pytorch and axes.class_count == 1:
+    recipe = read_loss(axes, axes.class_count, *arguments, options, may_be_soft=True)
+    if TARGETS in recipe.inputs and not options.follows_pytorch and axes.class_count == 1:
         raise ValueError(
             f"logits of shape {logits.shape} have one class, whose softmax is always 1. For "
             "yes-or-no targets, use sigmoid_cross_entropy(logits, targets)"
@@ -119,10 +118,19 @@ def loss(
     return recipe._replace(inputs={**inputs, **recipe.inputs})
 
 
-def loss_and_gradient(logits: Argument, *arguments: Any) -> Recipe:
-    """The arguments of `loss`, with `out` after its arrays."""
-    *arrays, out, axis, transform, options = arguments
-    recipe = with_gradients(loss(logits, *arrays, axis, transform, options), LOGITS)  # type: ignore[call-arg]
+def loss_and_gradient(
+    logits: Argument,
+    targets: Argument,
+    weights: Argument | None,
+    class_weights: Argument | None,
+    normalizer: Argument | None,
+    out: Argument | None,
+    axis: Axis,
+    transform: Transform,
+    options: LossOptions,
+) -> Recipe:
+    recipe = loss(logits, targets, weights, class_weights, normalizer, axis, transform, options)
+    recipe = with_gradients(recipe, LOGITS)
     return with_full_result(recipe, read_logits(logits, axis, transform)[0], out)
 
 

@@ -3,16 +3,21 @@
 import math
 from abc import ABC
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from crossent.formulas.operands import UNIT, Operand
 from crossent.formulas.sides import Side
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
-Transform: TypeAlias = tuple[Any, Any]
-"""`logit_scale` and `softcap`."""
 
 FACTOR_LIMIT = 1e18  # Two such factors still multiply within float32's range.
+
+
+class Transform(NamedTuple):
+    """The options that turn each logit x into `softcap * tanh(logit_scale * x / softcap)`."""
+
+    logit_scale: float | None = None
+    softcap: float | None = None
 
 
 class Symbolic(ABC):  # noqa: B024
@@ -42,11 +47,10 @@ def read_base(base: float) -> dict[Operand, float]:
 
 def read_transform(side: Side, transform: Transform, prefix: str = "") -> dict[Operand, float]:
     """`prefix` is that of the options' names."""
-    logit_scale, softcap = transform
-    scale = read_factor(prefix + "logit_scale", logit_scale)
-    if softcap is None:
+    scale = read_factor(prefix + "logit_scale", transform.logit_scale)
+    if transform.softcap is None:
         return {} if isinstance(scale, float) and scale == 1.0 else {side.scale: scale}
-    cap = read_factor(prefix + "softcap", softcap)
+    cap = read_factor(prefix + "softcap", transform.softcap)
     return {side.scale: cap, side.squeeze: scale / cap}
 
 

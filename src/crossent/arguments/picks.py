@@ -40,6 +40,7 @@ from crossent.formulas.picks import (
 from crossent.formulas.rows import OUT_OF_RANGE
 from crossent.formulas.sides import P
 from crossent.kernels import picks
+from crossent.kernels.linear.settings import Shard
 from crossent.results import LogProbs
 
 
@@ -56,10 +57,8 @@ def split(logits: Argument, ids: Argument, axis: Axis) -> Recipe:
     return Recipe({}, (), finish)
 
 
-def layer_ids(
-    hidden: Argument, weight: Argument, ids: Argument, shard: tuple[Any, ...] | None
-) -> Recipe:
-    read_layer(LAYER, hidden, weight, None, (None, None))
+def layer_ids(hidden: Argument, weight: Argument, ids: Argument, shard: Shard | None) -> Recipe:
+    read_layer(LAYER, hidden, weight, None, Transform())
     classes = read_settings(weight, None, shard).shard.all_classes
     ids = _checked(hidden_axes(hidden), ids)
     return Recipe({}, (), lambda values: picks.read_ids(ids.arrays, ids.get(values), classes))
@@ -89,7 +88,7 @@ def layer_others(
     temperature: float | None,
     transform: Transform,
     workspace: int | None,
-    shard: tuple[Any, ...] | None,
+    shard: Shard | None,
 ) -> Recipe:
     inputs = tempered(read_layer(LAYER, hidden, weight, bias, transform), temperatures, temperature)
     settings = read_settings(weight, workspace, shard)
@@ -130,7 +129,7 @@ def top_k(
     transform: Transform,
     k: int,
     workspace: int | None,
-    shard: tuple[Any, ...] | None,
+    shard: Shard | None,
 ) -> Recipe:
     arrays, settings = hidden.arrays, read_settings(weight, workspace, shard)
     if not 1 <= (k := operator.index(k)) <= settings.shard.all_classes:

@@ -1,6 +1,7 @@
 """What a call comes to: the operands that a kernel is given, and those that it is asked for."""
 
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 from crossent.arguments.argument import Argument
@@ -47,3 +48,8 @@ class Recipe(NamedTuple):
 
 Reader: TypeAlias = Callable[..., Recipe]
 """Takes an `Argument` or None for each of a call's values, and then its options."""
+
+
+def reader_named(module: str, name: str) -> Reader:
+    reader: Reader = getattr(import_module(module), name)
+    return reader

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,18 +22,30 @@ from crossent.formulas.measures import SOFT_SURPRISAL, SURPRISAL, in_unit
 from crossent.formulas.operands import LOGITS, Array
 from crossent.formulas.sides import P, squashed
 
-FLAGS = (
-    "average_across_timesteps",
-    "average_across_batch",
-    "sum_over_timesteps",
-    "sum_over_batch",
-)
-Reduction = tuple[tuple[int, ...], bool]
-"""The axes to average over, and whether to divide by a count of rows and not by their weight."""
+
+class Averaging(NamedTuple):
+    """How the losses of a `[batch, time]` array are reduced."""
+
+    axes: tuple[int, ...]
+    """The axes to average over."""
+    by_count: bool
+    """Whether to divide by the number of weights that are not 0, in place of their sum."""
 
 
-def check_flags(flags: tuple[Any, ...]) -> Reduction:
-    for name, flag in zip(FLAGS, flags, strict=True):
+def averaging_of(
+    average_across_timesteps: bool,
+    average_across_batch: bool,
+    sum_over_timesteps: bool,
+    sum_over_batch: bool,
+) -> Averaging:
+    """Check TensorFlow's four flags, and say what they mean together."""
+    flags: dict[str, Any] = {
+        "average_across_timesteps": average_across_timesteps,
+        "average_across_batch": average_across_batch,
+        "sum_over_timesteps": sum_over_timesteps,
+        "sum_over_batch": sum_over_batch,
+    }
+    for name, flag in flags.items():
         if flag is not True and flag is not False and not isinstance(flag, np.bool_):
             if callable(flag):
                 raise ValueError(
@@ -41,29 +53,30 @@ def check_flags(flags: tuple[Any, ...]) -> Reduction:
                     "position up to 1.13; pass it by keyword, as softmax_loss_function="
                 )
             raise ValueError(f"{name} must be True or False; got {flag!r}")
-    by_count = bool(flags[2] or flags[3])
-    if by_count and (flags[0] or flags[1]):
-        chosen = " and ".join(name for name, flag in zip(FLAGS, flags, strict=True) if flag)
+    by_count = bool(sum_over_timesteps or sum_over_batch)
+    if by_count and (average_across_timesteps or average_across_batch):
+        chosen = " and ".join(name for name, flag in flags.items() if flag)
         raise ValueError(
             f"{chosen} cannot be combined: to use a sum_over_* flag, "
             "set average_across_timesteps=False and average_across_batch=False"
         )
-    over_time, over_batch = flags[2:] if by_count else flags[:2]
-    return ((0,) if over_batch else ()) + ((1,) if over_time else ()), by_count
+    batch = (0,) if average_across_batch or sum_over_batch else ()
+    time = (1,) if average_across_timesteps or sum_over_timesteps else ()
+    return Averaging(batch + time, by_count)
 
 
 def loss(
     logits: Argument,
     targets: Argument,
     weights: Argument | None,
-    reduction: Reduction,
+    averaging: Averaging,
     base: float,
     transform: Transform,
 ) -> Recipe:
-    (over, by_count), arrays = reduction, logits.arrays
+    (over, by_count), arrays = averaging, logits.arrays
     axes, inputs = read_logits(_checked(logits), -1, transform)
     if len(over) == 1:
-        weights = _weights(axes, weights).then(partial(_shares, arrays, reduction))
+        weights = _weights(axes, weights).then(partial(_shares, arrays, averaging))
     read = read_targets(axes, axes.class_count, targets, weights, may_be_soft=True)
     inputs = {**inputs, **read.inputs, **read_base(base)}
     each = row_loss(SOFT_SURPRISAL if read.are_soft else SURPRISAL)
@@ -89,7 +102,7 @@ def flat_rows(
     logits: Argument,
     targets: Argument,
     weights: Argument | None,
-    reduction: Reduction,
+    averaging: Averaging,
     base: float,
     transform: Transform,
     temperature: float | None,
@@ -118,7 +131,7 @@ def given_losses(
     logits: Argument,
     losses: Argument,
     weights: Argument | None,
-    reduction: Reduction,
+    averaging: Averaging,
     base: float,
     transform: Transform,
 ) -> Recipe:
@@ -131,8 +144,8 @@ def given_losses(
     def reduce(flat: Array, weights: Array, like: Array) -> Array:
         dtype = arrays.working_type(like)
         each = xp.reshape(xp.astype(flat, dtype), arrays.shape(weights))
-        shares = xp.astype(_shares(arrays, reduction, weights) * unit, dtype)
-        return _sum(arrays, reduction[0], weighted(xp, shares, each))
+        shares = xp.astype(_shares(arrays, averaging, weights) * unit, dtype)
+        return _sum(arrays, averaging.axes, weighted(xp, shares, each))
 
     return Recipe({}, (), losses.then(reduce, _weights(axes, weights), axes.source).get)
 
@@ -151,9 +164,9 @@ def _weights(axes: Axes, weights: Argument | None) -> Argument:
     return axes.source.then(lambda logits: ones_like(logits[..., 0]), shape=axes.row_shape)
 
 
-def _shares(arrays: Arrays, reduction: Reduction, weights: Array) -> Array:
+def _shares(arrays: Arrays, averaging: Averaging, weights: Array) -> Array:
     """Each weight over its denominator; 0 where that is."""
-    xp, (over, by_count) = arrays.xp, reduction
+    xp, (over, by_count) = arrays.xp, averaging
     weights = xp.astype(weights, arrays.widest_type(weights))
     if not over:
         return weights

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from crossent.arguments.argument import Argument
 from crossent.arguments.faults import refuse_temperature
 from crossent.arguments.options import FACTOR_LIMIT, read_factor
-from crossent.arguments.recipe import Check, Inputs, Recipe
+from crossent.arguments.recipe import Check, Inputs, Recipe, reader_named
 from crossent.arguments.variables import fixed
 from crossent.arrays import Host
 from crossent.formulas.layers import as_logits
@@ -19,14 +18,25 @@ from crossent.formulas.operands import Array
 from crossent.formulas.sides import P, Q
 
 
+class TemperedCall(NamedTuple):
+    """The last option of `with_temperature`: the call that it wraps, and the temperature."""
+
+    reader_module: str
+    reader_name: str
+    """The reader goes by name, as `torch.compile` cannot put a function into its graph."""
+    array_count: int
+    """How many arrays that reader takes. The temperature follows them if it is an array."""
+    number: float | None
+    """The temperature, if it is a number."""
+
+
 def with_temperature(*arguments: Any) -> Recipe:
-    """Another reader's arguments, with the temperature's array after its `count` arrays."""
-    *given, (count, number, module, name) = arguments
-    array = given.pop(count)
-    recipe: Recipe = getattr(import_module(module), name)(*given)
-    return checking_temperatures(
-        recipe._replace(inputs=tempered(recipe.inputs, array, number)), array
-    )
+    """A reader that adds a temperature to the recipe of any other reader."""
+    *given, call = arguments
+    array = given.pop(call.array_count)
+    recipe = reader_named(call.reader_module, call.reader_name)(*given)
+    inputs = tempered(recipe.inputs, array, call.number)
+    return checking_temperatures(recipe._replace(inputs=inputs), array)
 
 
 def checking_temperatures(recipe: Recipe, temperatures: Argument | None) -> Recipe:

@@ -16,27 +16,29 @@ _SPECIAL = frozenset((0.0, 1.0, 2.0, math.e))
 
 
 def take_floats(options: tuple[Any, ...], floats: list[float]) -> tuple[Any, ...]:
-    """Move the floats of nested options to `floats`, and leave the type `float` in their places."""
+    """Move the floats of nested options to `floats`, and leave the type `float` in their places.
+
+    What is left is the options' *form*, which calls share if they differ only in their floats.
+    """
     form = list(options)
     for place, option in enumerate(options):
-        if type(option) is tuple:
+        if isinstance(option, tuple):
             form[place] = take_floats(option, floats)
         elif isinstance(option, float) and option not in _SPECIAL:
             floats.append(float(option))
             form[place] = float
-    return tuple(form)
+    return tuple.__new__(type(options), form)  # This keeps the type of a named tuple.
 
 
 def with_variables(form: tuple[Any, ...], variables: Iterator["Variable"]) -> tuple[Any, ...]:
-    """Undo `take_floats`."""
-    return tuple(
-        with_variables(option, variables)
-        if type(option) is tuple
-        else next(variables)
-        if option is float
-        else option
-        for option in form
-    )
+    """Undo `take_floats`, with a variable in the place of each float."""
+    options = list(form)
+    for place, option in enumerate(form):
+        if isinstance(option, tuple):
+            options[place] = with_variables(option, variables)
+        elif option is float:
+            options[place] = next(variables)
+    return tuple.__new__(type(form), options)
 
 
 def _arithmetic(combine: Callable[[float, float], float], *, swap: bool = False) -> Any:

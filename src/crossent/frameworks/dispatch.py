@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from crossent.arguments.options import split_option
 from crossent.arguments.recipe import Reader
-from crossent.arguments.temperature import with_temperature
+from crossent.arguments.temperature import TemperedCall, with_temperature
 from crossent.frameworks.conversion import leaf_types, unwrapped
 from crossent.frameworks.engine import Engine
 from crossent.frameworks.numpy import NUMPY
@@ -39,12 +39,16 @@ def evaluate(
     """The result of the recipe that `read` makes of a call. `values` are its arrays, or None."""
     if temperature is not None:
         array, number = split_option(temperature)
-        options = *options, (len(values), number, read.__module__, read.__name__)
+        options = *options, TemperedCall(read.__module__, read.__name__, len(values), number)
         read, values = with_temperature, (*values, array)
     if is_compiling():
         from crossent.frameworks.torch import compiled
 
-        return compiled.evaluate(read, values, options)
+        return compiled.evaluate(read, values, options, otherwise=_evaluate_eagerly)
+    return engine_for(values).evaluate(read, values, options)
+
+
+def _evaluate_eagerly(read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
     return engine_for(values).evaluate(read, values, options)
 
 

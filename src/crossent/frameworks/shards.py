@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from crossent.formulas.operands import Array
+from crossent.kernels.linear.settings import Shard
 
 _DTENSORS = "torch.distributed.tensor"
 """Without this module there are none, and it is slow to import."""
@@ -17,8 +18,8 @@ def is_dtensor(value: Any) -> bool:
 
 def local_parts(
     layers: Sequence[Any], group: Any, replicated: Sequence[Any]
-) -> tuple[Sequence[Any], tuple[Any, ...] | None]:
-    """This process's parts of some layers; and the fields of its `Shard`, unless it has them whole.
+) -> tuple[Sequence[Any], Shard | None]:
+    """This process's parts of some layers; and its `Shard`, unless it has them whole.
 
     `layers` are the hidden states, weight and bias of each. `replicated` are further arguments,
     which must be the same in every process.

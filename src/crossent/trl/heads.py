@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from crossent.arguments.figures import figures
+from crossent.arguments.options import Transform
 from crossent.divergences import linear_js_divergence, linear_kl_divergence
 from crossent.frameworks.dispatch import evaluate
 from crossent.logits import log_softmax, logsumexp
@@ -43,7 +44,7 @@ def log_probs(
         asked["log_probs"] = "log_prob"
     found: dict[str, Tensor] = {}
     if asked:
-        transform = logit_scale, final_logit_softcapping
+        transform = Transform(logit_scale, final_logit_softcapping)
         values = evaluate(
             figures,
             (hidden, weight, bias, targets),
@@ -130,7 +131,7 @@ def divergence(
 
     with torch.no_grad():
         any_class = student_hidden.new_zeros(len(student_hidden), dtype=torch.long)
-        transform = student_logit_scale, student_final_logit_softcapping
+        transform = Transform(student_logit_scale, student_final_logit_softcapping)
         (entropy,) = evaluate(
             figures, (*student, any_class), (transform, ("entropy",)), temperature
         )

@@ -4,8 +4,7 @@ Its front end sees a whole call as one node. The back end then traces through it
 Python out of bounds, down to crossent's operators.
 """
 
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,8 @@ from torch import Tensor
 
 from crossent.arguments.argument import Argument, arguments_of
 from crossent.arguments.options import Symbolic
-from crossent.arguments.recipe import Reader
+from crossent.arguments.recipe import Reader, reader_named
 from crossent.formulas.operands import Holds
-from crossent.frameworks import dispatch
 from crossent.frameworks.engine import Plan
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.engine import ENGINE
@@ -25,10 +23,13 @@ Symbolic.register(torch.SymFloat)
 Symbolic.register(torch.SymInt)
 
 
-def evaluate(read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
+def evaluate(
+    read: Reader, values: Sequence[Any], options: tuple[Any, ...], otherwise: Callable[..., Any]
+) -> Any:
+    """Add a call to the graph. One that has no tensors is left to `otherwise`, outside it."""
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not tensors:
-        return _outside_the_graph(read, values, options)
+        return _outside_the_graph(otherwise, read, values, options)
     adopted = [None if value is None else _tensor(value, tensors[0]) for value in values]
     return _one_node(read.__module__, read.__name__, adopted, options)
 
@@ -44,14 +45,14 @@ def _tensor(value: Any, like: Tensor) -> Tensor:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_the_graph(read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
-    return dispatch.engine_for(values).evaluate(read, values, options)
+def _outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _one_node(module: str, name: str, values: list[Any], options: tuple[Any, ...]) -> Any:
     values = ARRAYS.adopt(values)
-    recipe = getattr(import_module(module), name)(*arguments_of(ARRAYS, values), *options)
+    recipe = reader_named(module, name)(*arguments_of(ARRAYS, values), *options)
 
     def as_tensor(value: Any, holds: Holds) -> Argument:
         """An operator's numbers are constants, so each new value would compile anew."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from crossent.formulas.operands import Array, Values
 from crossent.frameworks.shards import is_dtensor
 from crossent.frameworks.torch.arrays import ARRAYS
+from crossent.kernels.linear.settings import Shard
 from crossent.kernels.stages import Results
 
 
@@ -46,8 +47,8 @@ def wrap_like(local: Tensor, original: Any) -> Tensor:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def find_shard(group: Any, layers: Sequence[Any], replicated: Sequence[Any]) -> tuple[Any, ...]:
-    """The fields of a `Shard`. Exchanges class counts, and makes sure of one batch.
+def find_shard(group: Any, layers: Sequence[Any], replicated: Sequence[Any]) -> Shard:
+    """Exchange class counts with the other ranks, and make sure that all have the same batch.
 
     Ranks that kept different rows would wait for each other for ever. After this they all
     take the same steps, or all raise.
@@ -65,7 +66,7 @@ def find_shard(group: Any, layers: Sequence[Any], replicated: Sequence[Any]) -> 
             )
         if not counts[rank]:
             raise ValueError(f"rank {rank} of the group has no rows of weight")
-    return sum(counts[: dist.get_rank(group)]), sum(counts), max(counts), group.group_name
+    return Shard(sum(counts[: dist.get_rank(group)]), sum(counts), max(counts), group.group_name)
 
 
 def _checksum(values: Tensor) -> Tensor:
