@@ -93,10 +93,10 @@ def expected(logits, labels, p):
 
 def check(found, gradient, arrays):
     """Either may be None, if a transformation does not give it."""
-    values, slopes = expected(*arrays)
+    values, derivatives = expected(*arrays)
     for k, name in enumerate(FUNCTIONS):
         close = {"rtol": 2e-5, "atol": 2e-5, "err_msg": name}
         if found is not None:
             np.testing.assert_allclose(found[k], values[k], **close)
         if gradient is not None:
-            np.testing.assert_allclose(gradient[:, k], slopes[:, k], **close)
+            np.testing.assert_allclose(gradient[:, k], derivatives[:, k], **close)

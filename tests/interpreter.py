@@ -132,15 +132,15 @@ def launching_with(run):
     """CPU tensors take the path of an H100's, as far as `run(launch, values)` for each kernel."""
     with (
         choosing(
-            has_cpu_kernels=False, has_gpu_kernels=True, is_at_hand=False, has_fused_kernels=True
+            has_cpu_kernels=False, has_gpu_kernels=True, is_on_host=False, has_fused_kernels=True
         ),
         mock.patch.object(products, "is_hopper", return_value=True),
         mock.patch.multiple(
             calls,
             count_processors=lambda device: H100_PROCESSORS,
             launcher=lambda launch, device: partial(run, launch),
-            _kernels={},
         ),
+        mock.patch("crossent.kernels.cache._kernels", {}),
     ):
         yield
 

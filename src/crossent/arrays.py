@@ -6,27 +6,30 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from crossent.formulas.operands import Array, Holds, Operand, Values
+from crossent.formulas.operands import Array, Operand, Values, ValueType
 from crossent.formulas.tile import Namespace
 
 Host: TypeAlias = np.ndarray[Any, Any]
+"""A NumPy array, as the errors' messages read."""
 
 
 class Arrays(ABC):
+    """The operations that a framework provides. The defaults use the array API, through `xp`."""
+
     xp: Namespace
     index_types: tuple[Any, ...] = ()
-    """The types of labels that its back ends take as they are."""
+    """The integer types of labels that its back ends take without a conversion."""
 
     @abstractmethod
-    def adopt(self, values: Sequence[Any]) -> list[Array]:
-        """A call's arguments as arrays of this framework, on one device. None stays."""
+    def as_arrays(self, values: Sequence[Any]) -> list[Array]:
+        """Convert a call's arguments to arrays of this framework, on one device. None stays."""
 
     @abstractmethod
     def kind(self, dtype: Any) -> str:
-        """ "b" for booleans, "i" for integers, "f" for floats of up to 64 bits, else "other"."""
+        """Return "b" for booleans, "i" for integers, "f" for floats up to 64 bits, or "other"."""
 
     def host(self, array: Array) -> Host:
-        """The values, for an error's message."""
+        """Copy the values to NumPy, for an error's message."""
         return np.asarray(array)
 
     def static_shape(self, array: Array) -> tuple[Any, ...]:
@@ -38,7 +41,10 @@ class Arrays(ABC):
         return tuple(array.shape)
 
     def sized_like(self, name: str, array: Array, like: Array, axes: Sequence[int]) -> Array:
-        """`array`, checked once it is computed to have the sizes of some axes of `like`."""
+        """Return `array`, with a check at run time that it has the sizes of some axes of `like`.
+
+        Only a framework that traces with unknown sizes needs this.
+        """
         return array
 
     def widest_type(self, like: Array) -> Any:
@@ -51,42 +57,43 @@ class Arrays(ABC):
         return float(info.eps), float(info.smallest_normal)
 
     def labels(self, array: Array) -> Array:
-        """Integers in the signed type that the portable back end indexes with."""
+        """Convert integers to the signed type that the portable back end indexes with."""
         return self.xp.astype(array, self.xp.int64, copy=False)
 
     def class_indices(self, array: Array) -> Array:
-        """0, 1, ... along the last axis."""
+        """The vector 0, 1, ..., as long as the last axis of `array`."""
         return self.xp.arange(array.shape[-1])
 
     def number(self, value: float, like: Array) -> Array:
-        """A number as an array of the widest type."""
+        """Make a Python number an array of the widest type, on the device of `like`."""
         return self.xp.asarray(value, dtype=self.widest_type(like))
 
     def take(self, table: Array, indices: Array) -> Array:
+        """Index a vector with an array of any shape."""
         return table[indices]
 
     def pick(self, array: Array, indices: Array) -> Array:
-        """Along the last axis."""
+        """Gather each row's values at its own `indices`, along the last axis."""
         return self.xp.take_along_axis(array, indices, axis=-1)
 
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
-        """Along the last axis. An index may be repeated."""
+        """Add `values` at each row's `indices`, along the last axis. An index may be repeated."""
         raise NotImplementedError
 
     def extremes(self, indices: Array) -> tuple[int, int] | None:
-        """The lowest and the highest, if they can be read at once and nothing is being traced."""
+        """The lowest and the highest index; or None while tracing, or on an accelerator."""
         return None
 
     def put_at(self, array: Array, indices: Array, values: Array) -> None:
-        """Along the last axis of a new array, for indices that have `extremes`."""
+        """Store `values` at each row's `indices` in a contiguous array on the host."""
         raise NotImplementedError
 
     def largest(self, array: Array, count: int) -> Array:
-        """Where the largest values along the last axis are, largest first."""
+        """The indices of the `count` largest values along the last axis, largest first."""
         raise NotImplementedError
 
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
-        """A sum in the widest type."""
+        """Sum in the widest type."""
         return self.xp.sum(self.xp.astype(values, self.widest_type(values)), axis=axis)
 
     def stop_gradient(self, array: Array) -> Array:
@@ -94,26 +101,28 @@ class Arrays(ABC):
         return array
 
     def check_writable(self, out: Any, logits: Any) -> None:
+        """Raise `ValueError` unless `out` can take a result that is shaped like `logits`."""
         raise ValueError("out= needs NumPy arrays or PyTorch tensors; these cannot be written to")
 
     def working_type(self, *arrays: Array) -> Any:
-        """float64 if an array is, else float32."""
+        """The type to compute in: float64 if one of the arrays has it, and otherwise float32."""
         xp = self.xp
         return xp.float64 if any(array.dtype == xp.float64 for array in arrays) else xp.float32
 
     def result_type(self, result: Operand, inputs: Values) -> Any:
+        """The type in which a kernel stores a result, given these inputs."""
         if result.like is not None and result.like in inputs:
             return inputs[result.like].dtype
-        if result.holds is Holds.REAL:
-            return self.working_type(*leaders(inputs))
-        if result.holds is Holds.WIDE:
-            return self.widest_type(leaders(inputs)[0])
-        return self.xp.bool if result.holds is Holds.FLAG else self.xp.int64
+        if result.value_type is ValueType.REAL:
+            return self.working_type(*primary_inputs(inputs))
+        if result.value_type is ValueType.WIDE:
+            return self.widest_type(primary_inputs(inputs)[0])
+        return self.xp.bool if result.value_type is ValueType.FLAG else self.xp.int64
 
 
-def leaders(inputs: Values) -> list[Array]:
+def primary_inputs(inputs: Values) -> list[Array]:
     """The inputs that decide the type of the results. The first gives their shape and device."""
-    return [value for operand, value in inputs.items() if operand.leads]
+    return [value for operand, value in inputs.items() if operand.is_primary]
 
 
 def is_number(value: Any) -> bool:

@@ -44,7 +44,7 @@ class SequenceLoss(keras.losses.Loss):  # type: ignore[misc]
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Array:
         """Keras's own `__call__` would round labels to floats, and reduce in another way."""
         logits = ops.convert_to_tensor(y_pred)
-        y_true = engine_for([logits]).arrays.adopt([logits, y_true])[1]
+        y_true = engine_for([logits]).arrays.as_arrays([logits, y_true])[1]
         if len(y_true.shape) == 3 and y_true.shape[-1] == 1 and logits.shape[-1] != 1:
             y_true = y_true[..., 0]
         weights = _AsGiven(reduction=None)(ops.ones_like(logits[..., 0]), y_pred)

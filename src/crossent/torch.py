@@ -50,7 +50,7 @@ def _read_loss(
 ) -> Recipe:
     is_one_label = len(logits.shape) == 1 and target.shape == (1,) and target.kind != "f"
     if is_one_label:
-        target = target.then(lambda labels: labels[0], shape=())
+        target = target.map(lambda labels: labels[0], shape=())
     elif same_shape(target.shape, logits.shape) and target.kind != "f":
         raise ValueError(
             f"target has the shape of input, {logits.shape}, so it must hold probabilities in a "

@@ -37,14 +37,14 @@ def test_within_8_ulp(backend):
     wrong = [mpmath.mpf(float(z)) * (-1 if t else 1) for z, t in zip(logits, targets, strict=True)]
     with mpmath.workdps(40):
         exact = np.array([float(mpmath.log1p(mpmath.exp(-abs(z))) + max(z, 0)) for z in wrong])
-        slopes = np.array([float(mpmath.sigmoid(z)) for z in wrong]) * np.where(targets, -1, 1)
+        derivatives = np.array([float(mpmath.sigmoid(z)) for z in wrong]) * np.where(targets, -1, 1)
     losses, gradient = backend.call(BOTH, logits, targets, reduction="none")
-    assert max(ulps(losses, exact), ulps(gradient, slopes)) <= 8
+    assert max(ulps(losses, exact), ulps(gradient, derivatives)) <= 8
     confident = exact < 1e-6
     for kept in confident, exact < 100:
         mean, gradient = backend.call(BOTH, logits[kept], np.float32(targets[kept]))
         assert ulps(mean, exact[kept].mean()) <= 8
-        expected = slopes[kept] / kept.sum()
+        expected = derivatives[kept] / kept.sum()
         normal = abs(expected) > 1e-37
         assert ulps(gradient[normal], expected[normal]) <= 8
 

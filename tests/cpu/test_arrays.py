@@ -75,7 +75,7 @@ def test_out_may_overlap_the_logits_or_have_another_order():
 @pytest.mark.parametrize("width", [2049, 50_257])
 def test_wide_rows_whether_or_not_their_exponentials_are_kept(keeps, width, monkeypatch):
     monkeypatch.setattr(launch, "_keeps_exponentials", lambda *_: keeps)
-    monkeypatch.setattr(calls, "_kernels", {})
+    monkeypatch.setattr("crossent.kernels.cache._kernels", {})
     monkeypatch.setattr(NUMPY, "plans", {})
     logits = 4 * np.random.default_rng(0).standard_normal((11, width), np.float32)
     logits[1] += 1e4

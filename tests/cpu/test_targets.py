@@ -14,7 +14,7 @@ from crossent.formulas.measures import ARGMAX, ENTROPY, SURPRISAL
 from crossent.formulas.operands import LABELS, LOGITS
 from crossent.kernels.cpu.kernel import record_kernel
 from crossent.kernels.cpu.processor import Processor
-from crossent.kernels.cpu.variant import Slot, Variant
+from crossent.kernels.cpu.variant import ArraySpec, CpuVariant
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 CHECKS = (
@@ -29,7 +29,11 @@ def test_conformance_on_target(name, features):
         pytest.skip("this processor has no AVX2")
     tests = Path(__file__).parents[1]
     files = [tests / "conformance", tests / "cpu" / "test_arrays.py"]
-    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "TEST_BACKENDS": "on_numpy"}
+    target = {
+        "CROSSENT_CPU_NAME": name,
+        "CROSSENT_CPU_FEATURES": features,
+        "TEST_BACKENDS": "on_numpy",
+    }
     command = [
         sys.executable,
         "-m",
@@ -51,13 +55,17 @@ def test_compiles_to_neon(layout, stored, dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = "aarch64-unknown-linux-gnu"
-    arrays = Slot(LABELS, "int64"), Slot(LOGITS, stored), Slot(SURPRISAL.gradient, dtype)
+    arrays = (
+        ArraySpec(LABELS, "int64"),
+        ArraySpec(LOGITS, stored),
+        ArraySpec(SURPRISAL.gradient, dtype),
+    )
     types = {SURPRISAL: dtype, ENTROPY: dtype, ARGMAX: "int64", LOGITS.gradient: stored}
-    variant = Variant(
+    variant = CpuVariant(
         tuple(types),
         tuple(slot.operand for slot in arrays),
         arrays,
-        tuple(Slot(*item) for item in types.items()),
+        tuple(ArraySpec(*item) for item in types.items()),
         (),
         dtype,
         layout,

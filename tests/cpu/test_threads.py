@@ -141,24 +141,24 @@ print(threads.get_num_threads())"""
 
 def test_no_folder_can_be_written(tmp_path):
     (tmp_path / "a file").touch()
-    assert run("print(loss())", NUMBA_CACHE_DIR=str(tmp_path / "a file")) == run("print(loss())")
+    assert run("print(loss())", CROSSENT_CACHE_DIR=str(tmp_path / "a file")) == run("print(loss())")
 
 
 @pytest.mark.parametrize("kept", [0, 100])
 def test_a_cut_file_in_the_cache_is_rebuilt(tmp_path, kept):
-    expected = run("print(loss())", NUMBA_CACHE_DIR=str(tmp_path))
+    expected = run("print(loss())", CROSSENT_CACHE_DIR=str(tmp_path))
     files = {file: file.read_bytes() for file in tmp_path.rglob("*.kernel")}
     assert files
     for file, whole in files.items():
         file.write_bytes(whole[:kept])
-    assert run("print(loss())", NUMBA_CACHE_DIR=str(tmp_path)) == expected
+    assert run("print(loss())", CROSSENT_CACHE_DIR=str(tmp_path)) == expected
     assert all(len(file.read_bytes()) == len(whole) for file, whole in files.items())
 
 
 def test_two_kinds_of_processor_share_no_file(tmp_path):
-    run("loss()", NUMBA_CACHE_DIR=str(tmp_path))
+    run("loss()", CROSSENT_CACHE_DIR=str(tmp_path))
     native = set(tmp_path.rglob("*.kernel"))
-    run("loss()", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
+    run("loss()", CROSSENT_CACHE_DIR=str(tmp_path), CROSSENT_CPU_NAME="generic")
     added = set(tmp_path.rglob("*.kernel")) - native
     assert len(added) == len(native)
     assert all(file.name.startswith("generic-") for file in added)

@@ -114,7 +114,9 @@ def test_the_loss_streams_whole_vectors(classes, dtype, most, capability):
     with compiling(capability) as kernels:
         crossent.softmax_cross_entropy_and_grad(*logits_and_labels(classes, dtype))
         differentiate(crossent.softmax_cross_entropy, *logits_and_labels(classes, dtype))
-    streaming = [(variant, compiled) for variant, compiled in kernels if variant.lead is not None]
+    streaming = [
+        (variant, compiled) for variant, compiled in kernels if variant.primary is not None
+    ]
     assert len(streaming) == 3
     for variant, compiled in streaming:
         assert spilled_bytes(compiled) == 0
@@ -175,8 +177,8 @@ def test_a_fused_layer_fits_an_h100(everything):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_functions_of_probabilities_compile(capability):
     p, q = torch.empty(2, ROWS, 1000)
-    with compiling(capability) as kernels, mock.patch.object(Plan, "_explain"):
+    with compiling(capability) as kernels, mock.patch.object(Plan, "_raise_error"):
         differentiate(crossent.kl_divergence, p, q)
         differentiate(crossent.information, p.bfloat16(), base=2)
-    assert sum(variant.lead is not None for variant, _ in kernels) == 4
+    assert sum(variant.primary is not None for variant, _ in kernels) == 4
     assert not any(spilled_bytes(compiled) for _, compiled in kernels)

@@ -125,7 +125,7 @@ def test_more_rows_than_one_program_adds_up(device):
 
     logits = normal(device, 4 * 1100 + 3, 2)
     labels = labels_for(logits)
-    with mock.patch.object(passes, "_MOST_TERMS", 4400):
+    with mock.patch.object(passes, "_MAX_TERMS", 4400):
         loss = crossent.softmax_cross_entropy(logits, labels, ignore_index=0)
     expected = reference.softmax_cross_entropy(logits.cpu().double(), labels.cpu(), ignore_index=0)
     assert_relative(host(loss), host(expected), 1e-6)

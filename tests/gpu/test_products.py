@@ -22,7 +22,7 @@ from crossent.frameworks.torch import devices
 from crossent.frameworks.torch import products as products_module
 from crossent.frameworks.torch.products import CudaDevice, TensorDevice
 from crossent.kernels.derivatives import worth_saving
-from crossent.kernels.linear.plan import plan_layer
+from crossent.kernels.linear.planning import plan_layer
 from crossent.kernels.linear.saved import NOTHING, Saved
 from crossent.kernels.linear.settings import LinearSettings, Shard
 from crossent.kernels.linear.strategy import Strategies
@@ -167,7 +167,7 @@ class PeakMemory(TorchDispatchMode):
         return results
 
 
-def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, fuses=False):
+def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, is_fused=False):
     """A training step's cuBLAS products, and its bytes beyond the gradients. Nothing runs."""
     pytest.importorskip("triton")
     from interpreter import launching_with
@@ -196,7 +196,7 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
         launching_with(lambda *_: counter.counts.update(["kernel"])),
         # All meta tensors have the address 0.
         mock.patch.multiple("crossent.kernels.gpu.calls", address_of=lambda _: next(addresses)),
-        mock.patch.object(products_module, "is_hopper", return_value=fuses),
+        mock.patch.object(products_module, "is_hopper", return_value=is_fused),
         mock.patch.object(CudaDevice, "multiply", multiply),
         mock.patch.object(torch, "mm", product),
         mock.patch.object(torch, "addmm", lambda _, a, b, out, **__: multiply(None, a, b, out, 1)),
@@ -206,7 +206,7 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, f
         wanted, saved = (loss, *(part.gradient for part in layer)), Saved(row_count=rows)
         plan = devices.plan_for(wanted, inputs, settings)
         settings = Strategies(plan, inputs, (*layer,)).for_rows(rows).settings
-        if settings.keeps:
+        if settings.saves:
             statistics = worth_saving((loss,), (*inputs,), (*layer,))
             found, saved = devices.linear_kernel_for(statistics, inputs, settings)(inputs, saved)
             inputs, wanted = inputs | {one: found[one] for one in statistics}, wanted[1:]
@@ -221,25 +221,27 @@ LAYERS = [(768, 50_257), (896, 151_936), (2304, 256_000), (4096, 128_256), (4096
 
 @pytest.mark.parametrize("fuses", [False, True])
 @pytest.mark.parametrize(("hidden", "classes"), LAYERS)
-def test_memory_is_an_accumulator_and_the_workspace(hidden, classes, fuses):
+def test_memory_is_an_accumulator_and_the_workspace(hidden, classes, is_fused):
     for rows in (8192, 32_768):
-        products, extra = dry_run(rows, hidden, classes, None, fuses=fuses)
+        products, extra = dry_run(rows, hidden, classes, None, is_fused=is_fused)
         assert extra <= 4 * classes * hidden + CudaDevice.default_workspace
         work = sum(left[0].numel() * out[0][1] for left, _, out in products)
-        assert work == pytest.approx((3 - fuses) * rows * hidden * classes, abs=8 * rows * hidden)
+        assert work == pytest.approx(
+            (3 - is_fused) * rows * hidden * classes, abs=8 * rows * hidden
+        )
 
 
 @pytest.mark.parametrize("product_type", [None, torch.bfloat16])
 @pytest.mark.parametrize(("hidden", "classes"), LAYERS)
 @pytest.mark.parametrize("fuses", [False, True])
-def test_a_small_workspace_needs_under_512_mib(hidden, classes, product_type, fuses):
-    assert dry_run(8192, hidden, classes, 256 * MIB, product_type, fuses=fuses)[1] < 512 * MIB
+def test_a_small_workspace_needs_under_512_mib(hidden, classes, product_type, is_fused):
+    assert dry_run(8192, hidden, classes, 256 * MIB, product_type, is_fused=is_fused)[1] < 512 * MIB
 
 
 @pytest.mark.parametrize("workspace", [None, 128 * MIB])
 @pytest.mark.parametrize("fuses", [False, True])
-def test_products_are_aligned_with_an_odd_vocabulary(workspace, fuses):
-    products, _ = dry_run(4001, 768, 50_257, workspace, fuses=fuses)
+def test_products_are_aligned_with_an_odd_vocabulary(workspace, is_fused):
+    products, _ = dry_run(4001, 768, 50_257, workspace, is_fused=is_fused)
     for matrices in products:
         for shape, strides, offset in matrices:
             assert max(strides) % 8 == offset % 8 == 0
@@ -269,9 +271,9 @@ def test_the_portable_path_keeps_to_its_workspace(function):
 
 
 @pytest.mark.parametrize("fuses", [False, True])
-def test_a_large_layer_in_a_small_workspace_takes_under_400_launches(fuses):
+def test_a_large_layer_in_a_small_workspace_takes_under_400_launches(is_fused):
     counter = Launches()
-    products, _ = dry_run(8192, 4096, 128_256, 256 * MIB, counter=counter, fuses=fuses)
+    products, _ = dry_run(8192, 4096, 128_256, 256 * MIB, counter=counter, is_fused=is_fused)
     assert 0 < len(products) < counter.counts.total() + len(products) < 400, counter.counts
 
 

@@ -133,7 +133,7 @@ def test_tiles_borrow_the_room_of_a_float32_sum(rows, heights):
     _, plain = lines("loss", "one tile")
     with (
         multiplying("bfloat16"),
-        mock.patch.multiple(CpuTensorDevice, default_workspace=220_000, fewest_rows=8),
+        mock.patch.multiple(CpuTensorDevice, default_workspace=220_000, min_rows=8),
         mock.patch.object(Products, "logits", autospec=True, side_effect=Products.logits) as spy,
     ):
         found, theirs = (errors(f, plain, layer, labels) for f in lines("loss", "one tile"))
@@ -148,7 +148,7 @@ def test_one_tile_leaves_out_the_rows_that_do_not_count(route, job):
     spy = mock.patch.object(
         CpuTensorDevice, "multiply", autospec=True, side_effect=CpuTensorDevice.multiply
     )
-    with mock.patch.object(CpuTensorDevice, "small_work", 0), spy as multiply:
+    with mock.patch.object(CpuTensorDevice, "max_uncounted_work", 0), spy as multiply:
         assert (errors(*lines(job, "one tile"), layer, labels.view(3, 100)) < 1e-6).all()
     rows = 300 if job == "log_probs_at" else 100
     work = [call.args[1].numel() * call.args[2].shape[1] for call in multiply.call_args_list]
@@ -204,7 +204,7 @@ def test_float16_without_kernels_neither_underflows_nor_overflows(autocast, work
     spy = mock.patch.object(
         TensorDevice, "multiply", autospec=True, side_effect=TensorDevice.multiply
     )
-    with choosing(has_cpu_kernels=False, has_gpu_kernels=False, is_at_hand=False), spy as multiply:
+    with choosing(has_cpu_kernels=False, has_gpu_kernels=False, is_on_host=False), spy as multiply:
         found = errors(ours, plain, layer, labels, scale, autocast)
     assert {call.args[1].dtype for call in multiply.call_args_list} == {torch.float16}
     assert (found < torch.finfo(torch.float16).eps).all()

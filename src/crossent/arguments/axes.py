@@ -1,4 +1,4 @@
-"""The class axis, or axes. Kernels see them as one, the last."""
+"""The `axis` option. Kernels see the class axis, or several joined into one, as the last."""
 
 import math
 import operator
@@ -12,6 +12,8 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 
 
 class Axes(NamedTuple):
+    """Which axes of an array hold its classes, and which its rows."""
+
     source: Argument
     """The array whose axes they are, as it was given."""
     name: str
@@ -20,6 +22,7 @@ class Axes(NamedTuple):
 
     @classmethod
     def of(cls, source: Argument, name: str, axis: Axis, *, may_be_empty: bool = False) -> Self:
+        """Check the `axis` option against the argument `source`, which is called `name`."""
         rank, shape = len(source.shape), source.shape
         try:
             listed = axis if isinstance(axis, tuple | list) else (axis,)
@@ -48,14 +51,15 @@ class Axes(NamedTuple):
 
     @property
     def is_last(self) -> bool:
+        """Whether the classes are already one axis, the last."""
         return self.classes == (len(self.rows),)
 
     def per_row(self, name: str, argument: Argument) -> Argument:
-        """Checked to have one value a row."""
-        return argument.sized(name, self.source, self.name, self.rows)
+        """Check that an argument has one value for each row."""
+        return argument.with_sizes_of(name, self.source, self.name, self.rows)
 
-    def last(self, argument: Argument) -> Argument:
-        """An array of the source's shape, with its classes on the last axis."""
+    def classes_last(self, argument: Argument) -> Argument:
+        """Move the classes of an array that has the source's shape to one last axis."""
         if self.is_last:
             return argument
         arrays, order, rows = argument.arrays, (*self.rows, *self.classes), len(self.rows)
@@ -67,10 +71,10 @@ class Axes(NamedTuple):
             sizes = arrays.shape(moved)
             return arrays.xp.reshape(moved, (*sizes[:rows], math.prod(sizes[rows:])))
 
-        return argument.then(move, shape=(*self.row_shape, self.class_count))
+        return argument.map(move, shape=(*self.row_shape, self.class_count))
 
     def restore(self, values: Sequence[Array], full: Array) -> Array:
-        """Undo `last` for a result."""
+        """Undo `classes_last` for a result."""
         if self.is_last:
             return full
         arrays, order = self.source.arrays, (*self.rows, *self.classes)
@@ -79,8 +83,8 @@ class Axes(NamedTuple):
             full = arrays.xp.reshape(full, tuple(sizes[axis] for axis in order))
         return arrays.xp.permute_dims(full, tuple(map(order.index, range(len(order)))))
 
-    def keep(self, values: Sequence[Array], per_row: Array) -> Array:
-        """A result with one value a row, with the class axes back at size 1."""
+    def keep_dims(self, values: Sequence[Array], per_row: Array) -> Array:
+        """Give a per-row result its class axes back, with size 1, as `keepdims` asks."""
         for axis in self.classes:
             per_row = self.source.arrays.xp.expand_dims(per_row, axis=axis)
         return per_row

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from crossent.arguments.argument import Argument
-from crossent.arguments.elements import Elements
+from crossent.arguments.elements import ElementRows
 from crossent.arguments.faults import refuse_cancelling_weights, refuse_target
 from crossent.arguments.logits import check_out
 from crossent.arguments.losses import check_reduction, read_normalizer
@@ -18,12 +18,12 @@ from crossent.formulas.binary import (
     FOCAL_ALPHA,
     FOCAL_SQUARE,
     IGNORED_TARGET,
-    LARGEST_TARGET,
+    MAX_TARGET,
     POSITIVE_WEIGHT,
     ROW_COUNT,
     ROW_LOSS,
     ROW_WEIGHT,
-    STRAY_TARGET,
+    TARGET_OUT_OF_RANGE,
     WEIGHT,
 )
 from crossent.formulas.focal import FOCAL_GAMMA
@@ -32,6 +32,8 @@ from crossent.formulas.operands import LOGITS, NORMALIZER, SMOOTHING, TARGETS, A
 
 
 class BinaryOptions(NamedTuple):
+    """The options of `sigmoid_cross_entropy` that are not arrays."""
+
     reduction: str = "mean"
     base: float = math.e
     ignore_index: int | None = None
@@ -39,7 +41,7 @@ class BinaryOptions(NamedTuple):
     focal_gamma: float = 0.0
     focal_alpha: float | None = None
     positive_weight: float | None = None
-    """If it is a number. An array is among a call's values."""
+    """The positive weight if it is a number. If it is an array, it is among the call's arrays."""
     follows_pytorch: bool = False
     """Whether targets go unchecked, and a mean divides by the count whatever the weights."""
 
@@ -79,7 +81,8 @@ def loss_and_gradient(
     is_reduced = result.kind is Kind.SCALAR
     # Kernels write to `out` only where it is their one result of full size.
     target = elements.rows(out) if out is not None and is_reduced else None
-    inputs = {**recipe.inputs, (result if is_reduced else reduced(ROW_LOSS, None)).gradient: 1.0}
+    summed = result if is_reduced else reduced(ROW_LOSS, None)
+    inputs = {**recipe.inputs, summed.gradient: 1.0}
     results = result, LOGITS.gradient
     return recipe._replace(inputs=inputs, results=results, finish=finish, out=target)
 
@@ -91,47 +94,50 @@ def _read(
     positive_weight: Argument | None,
     normalizer: Argument | None,
     options: BinaryOptions,
-) -> tuple[Recipe, Elements]:
+) -> tuple[Recipe, ElementRows]:
+    """The recipe of the loss, and how the elements were cut into rows."""
     check_reduction(options.reduction, normalizer)
-    logits, targets = logits.real("logits"), targets.shaped_like("targets", logits, "logits")
+    logits, targets = logits.as_float("logits"), targets.with_shape_of("targets", logits, "logits")
     given = {"targets": targets, "weights": weights, "positive_weight": positive_weight}
     for name, array in given.items():
         if array is not None and array.kind == "other":
-            array.real(name)  # This raises. Kernels read integers and booleans as they are.
+            array.as_float(name)  # This raises. Kernels read integers and booleans as they are.
     factors = {name: array for name, array in given.items() if array and name != "targets"}
-    elements = Elements.of(logits, factors)
+    elements = ElementRows.of(logits, factors)
     inputs: dict[Operand, Argument | float] = {
         LOGITS: elements.rows(logits),
         TARGETS: elements.rows(targets),
-        **_read_numbers(options, targets),
+        **_read_scalar_options(options, targets),
     }
     for name, array in factors.items():
         kind, rows = elements.factor(name, array)
         inputs[(WEIGHT if name == "weights" else POSITIVE_WEIGHT).forms[kind]] = rows
 
-    by: Operand | None = None
+    divisor: Operand | None = None
     if normalizer is not None:
-        by, inputs[NORMALIZER] = NORMALIZER, read_normalizer(normalizer)
+        divisor, inputs[NORMALIZER] = NORMALIZER, read_normalizer(normalizer)
     elif options.reduction == "mean":
-        by = ROW_COUNT if weights is None or options.follows_pytorch else ROW_WEIGHT
-    may_cancel = by is ROW_WEIGHT and weights is not None and weights.kind != "b"
+        divisor = ROW_COUNT if weights is None or options.follows_pytorch else ROW_WEIGHT
+    may_cancel = divisor is ROW_WEIGHT and weights is not None and weights.kind != "b"
 
-    def explain(values: Sequence[Array], bad: Host) -> None:
+    def raise_error(values: Sequence[Array], bad: Host) -> None:
         if bad.any():
             factor = None if weights is None else weights.on_host(values)
             refuse_target(targets.on_host(values), factor, options.ignore_index)
         refuse_cancelling_weights()
 
-    strays, check = STRAY_TARGET if LARGEST_TARGET in inputs else None, None
-    if strays or may_cancel:
-        check = Check(fault(strays, ROW_WEIGHT if may_cancel else None), explain)
-    recipe = Recipe(inputs, (), check=check, is_for_these_rows=elements.has_short_rows)
+    out_of_range = TARGET_OUT_OF_RANGE if MAX_TARGET in inputs else None
+    check = None
+    if out_of_range or may_cancel:
+        check = Check(fault(out_of_range, ROW_WEIGHT if may_cancel else None), raise_error)
+    recipe = Recipe(inputs, (), check=check, depends_on_row_count=elements.has_short_rows)
     if options.reduction == "none":
         return recipe._replace(results=(ELEMENT_LOSS,), finish=elements.restore), elements
-    return recipe._replace(results=(reduced(ROW_LOSS, by, may_cancel=may_cancel),)), elements
+    return recipe._replace(results=(reduced(ROW_LOSS, divisor, may_cancel=may_cancel),)), elements
 
 
-def _read_numbers(options: BinaryOptions, targets: Argument) -> dict[Operand, float]:
+def _read_scalar_options(options: BinaryOptions, targets: Argument) -> dict[Operand, float]:
+    """The operands of the options that are on."""
     numbers = {
         SMOOTHING: number("label_smoothing", options.label_smoothing or 0.0, 0.0, 1.0),
         FOCAL_GAMMA: number("focal_gamma", options.focal_gamma or 0.0, 0.0),
@@ -150,5 +156,5 @@ def _read_numbers(options: BinaryOptions, targets: Argument) -> dict[Operand, fl
         if not are_booleans or ignored in (0, 1):
             numbers[IGNORED_TARGET] = float(ignored)
     if not (are_booleans or options.follows_pytorch):
-        numbers[LARGEST_TARGET] = 1.0
+        numbers[MAX_TARGET] = 1.0
     return numbers | read_base(options.base)

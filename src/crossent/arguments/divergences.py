@@ -7,7 +7,7 @@ from crossent.arguments.axes import Axes
 from crossent.arguments.options import number
 from crossent.arguments.recipe import Inputs
 from crossent.formulas.divergence import DIVERGENCE
-from crossent.formulas.mixture import JENSEN_SHANNON, P_SHARE, Q_SHARE
+from crossent.formulas.mixture import BETA, JENSEN_SHANNON, ONE_MINUS_BETA
 from crossent.formulas.operands import MASK, Measure
 
 
@@ -32,13 +32,15 @@ def read_divergence(
 
 
 def read_beta(beta: float, kl_name: str) -> Inputs:
+    """The mixture's two weights. `kl_name` is the function that an error suggests instead."""
     beta = number("beta", beta, 0.0, 1.0)
     if not 0.0 < beta < 1.0:
         raise ValueError(f"beta={beta:g} makes the divergence 0; use {kl_name}, which is its limit")
-    return {P_SHARE: beta, Q_SHARE: 1.0 - beta}
+    return {BETA: beta, ONE_MINUS_BETA: 1.0 - beta}
 
 
 def check_vocabularies(noun: str, p: Argument, q: Argument, axis: int) -> None:
+    """Refuse two sides with different class counts, and say how to cut the longer one."""
     sizes = {"p": p.shape[axis], "q": q.shape[axis]}
     if None in sizes.values() or sizes["p"] == sizes["q"]:
         return

@@ -1,4 +1,4 @@
-"""Arrays whose elements are all alike, cut into rows of a length that suits the kernels."""
+"""Cuts an array of any shape into rows for an element-wise loss, as kernels work on rows."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from crossent.arguments.argument import Argument, Shape
 from crossent.formulas.operands import Array, Kind
 
 _LONG_ROW = 512
-"""A kernel's cost for each row is small beside that of so many elements."""
+"""From this length on, a kernel's cost for each row is small beside that of the row's elements."""
 _FEW_ROWS = 256
-"""So few take a kernel less time than a reshape, with its node for autograd, would."""
+"""Up to this many rows cost a kernel less time than a reshape and its autograd node would."""
 
 
-class Elements(NamedTuple):
+class ElementRows(NamedTuple):
     """The axes of `source` from `split` on are joined into one, the kernels' class axis."""
 
     source: Argument
@@ -21,14 +21,19 @@ class Elements(NamedTuple):
 
     @classmethod
     def of(cls, source: Argument, factors: dict[str, Argument]) -> Self:
-        """Join axes until rows are long, or until a factor would have to be expanded."""
+        """Choose where to split, for some weights, `factors`, that broadcast to the source.
+
+        It joins axes until rows are long, or until a factor would have to be expanded.
+        """
         shape, rank = source.shape, len(source.shape)
-        spreads = [_spread(name, factor.shape, shape) for name, factor in factors.items()]
+        patterns = [_broadcast_axes(name, factor.shape, shape) for name, factor in factors.items()]
         split = max(rank - 1, 0)
         is_small = all(type(size) is int for size in shape) and math.prod(shape[:-1]) <= _FEW_ROWS
         while split and not is_small and all(type(size) is int for size in shape[split:]):
-            is_even = all(len(set(spread[split - 1 :]) - {None}) < 2 for spread in spreads)
-            if math.prod(shape[split:]) >= _LONG_ROW or not is_even:
+            # A factor must be broadcast along all the joined axes, or along none of them.
+            joined = [pattern[split - 1 :] for pattern in patterns]
+            broadcast_alike = not any(True in axes and False in axes for axes in joined)
+            if math.prod(shape[split:]) >= _LONG_ROW or not broadcast_alike:
                 break
             split -= 1
         # Kernels need a class, so an empty array gets no rows of one.
@@ -36,7 +41,7 @@ class Elements(NamedTuple):
 
     @property
     def has_short_rows(self) -> bool:
-        """Whether more of them would have been joined."""
+        """Whether the rows are so short that more axes would be joined in a larger array."""
         sizes = self.source.shape[self.split :]
         return all(type(size) is int for size in sizes) and math.prod(sizes) < _LONG_ROW
 
@@ -51,7 +56,7 @@ class Elements(NamedTuple):
             return arrays.xp.reshape(array, (*sizes[:split], math.prod(sizes[split:])))
 
         classes = None if any(size is None for size in shape[split:]) else math.prod(shape[split:])
-        return argument.then(join, shape=(*shape[:split], classes))
+        return argument.map(join, shape=(*shape[:split], classes))
 
     def restore(self, values: Sequence[Array], full: Array) -> Array:
         """Undo `rows` for a result."""
@@ -61,41 +66,39 @@ class Elements(NamedTuple):
         return source.arrays.xp.reshape(full, tuple(source.arrays.shape(source.get(values))))
 
     def factor(self, name: str, factor: Argument) -> tuple[Kind, Argument]:
-        """An array that broadcasts to the source, as the smallest kind of operand that it fits."""
+        """Reshape an array that broadcasts to the source into the smallest kind of operand."""
         source, split, arrays = self.source, self.split, factor.arrays
-        spread, xp = _spread(name, factor.shape, source.shape), arrays.xp
-        rank, is_known = len(spread), None not in factor.shape
+        is_broadcast, xp = _broadcast_axes(name, factor.shape, source.shape), arrays.xp
+        rank, is_known = len(is_broadcast), None not in factor.shape
 
         def padded(array: Array) -> tuple[Any, ...]:
             return (1,) * (rank - len(factor.shape)) + tuple(arrays.shape(array))
 
-        def a_row(array: Array, like: Array) -> Array:
+        def per_row(array: Array, like: Array) -> Array:
             array = xp.reshape(array, padded(array)[:split])
             return xp.broadcast_to(array, tuple(arrays.shape(like))[:split])
 
-        def everywhere(array: Array, like: Array) -> Array:
+        def expanded(array: Array, like: Array) -> Array:
             return xp.broadcast_to(array, tuple(arrays.shape(like)))
 
-        if is_known and True not in spread and len(factor.shape) == rank:
-            return Kind.FULL, self.rows(factor.shaped_like(name, source, "logits"))
-        if is_known and False not in spread[split:]:
-            return Kind.PER_ROW, factor.then(a_row, source, shape=source.shape[:split])
-        if is_known and False not in spread[:split] and None not in source.shape[split:]:
-            factor = factor.real(name)
-            is_flat = len(factor.shape) == 1
-            return Kind.PER_CLASS, factor if is_flat else factor.then(
-                lambda x: xp.reshape(x, (-1,))
-            )
-        return Kind.FULL, self.rows(factor.then(everywhere, source, shape=source.shape))
+        if is_known and True not in is_broadcast and len(factor.shape) == rank:
+            return Kind.FULL, self.rows(factor.with_shape_of(name, source, "logits"))
+        if is_known and False not in is_broadcast[split:]:
+            return Kind.PER_ROW, factor.map(per_row, source, shape=source.shape[:split])
+        if is_known and False not in is_broadcast[:split] and None not in source.shape[split:]:
+            factor = factor.as_float(name)
+            if len(factor.shape) != 1:
+                factor = factor.map(lambda array: xp.reshape(array, (-1,)))
+            return Kind.PER_CLASS, factor
+        return Kind.FULL, self.rows(factor.map(expanded, source, shape=source.shape))
 
 
-def _spread(name: str, shape: Shape, target: Shape) -> list[bool | None]:
-    """For each axis of `target`, whether one value stands for all of it; None if its size is 1."""
+def _broadcast_axes(name: str, shape: Shape, target: Shape) -> list[bool | None]:
+    """For each axis of `target`, whether `shape` is broadcast along it; None if its size is 1."""
     sizes = (1,) * (len(target) - len(shape)) + shape
     pairs = list(zip(sizes, target, strict=False))
-    if len(sizes) > len(target) or any(
-        None not in pair and pair[0] not in (1, pair[1]) for pair in pairs
-    ):
+    known = [pair for pair in pairs if None not in pair]
+    if len(sizes) > len(target) or any(size not in (1, whole) for size, whole in known):
         raise ValueError(
             f"shape mismatch: {name} has shape {shape}, "
             f"which does not broadcast to the logits' shape {target}"

@@ -1,4 +1,7 @@
-"""Messages for the faults that kernels find. They are made only once a kernel has found one."""
+"""The errors for bad values. A kernel only sets a flag; these then find and name the cause.
+
+Each is given NumPy copies of the arrays, and `bad` marks the rows that the kernel has flagged.
+"""
 
 import numpy as np
 
@@ -83,6 +86,7 @@ def check_distributions(name: str, rows: Host, suspects: Host, tolerance: float 
 
 
 def _first(mask: Host) -> tuple[int, ...]:
+    """The position of the first true element."""
     return tuple(int(index) for index in np.unravel_index(mask.argmax(), mask.shape))
 
 

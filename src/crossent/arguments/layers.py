@@ -1,4 +1,4 @@
-"""The readers of the functions of hidden states."""
+"""The readers of the `linear_*` functions, which take hidden states and a weight."""
 
 import operator
 from collections.abc import Sequence
@@ -41,19 +41,19 @@ def loss(
 
 def loss_and_gradients(*arguments: Any) -> Recipe:
     """Takes the arguments of `loss`, and then the names of the parts whose gradients are wanted."""
-    *of_loss, wrt = arguments
+    *of_loss, names = arguments
     recipe = loss(*of_loss)
-    by = [part for part in LAYER.parts if part.name in wrt and part in recipe.inputs]
+    wrt = [part for part in LAYER.parts if part.name in names and part in recipe.inputs]
 
     def finish(values: Sequence[Array], value: Array, *gradients: Array) -> Any:
-        found = dict(zip(by, gradients, strict=True))
+        found = dict(zip(wrt, gradients, strict=True))
         return value, tuple(map(found.get, LAYER.parts))
 
-    return with_gradients(recipe, *by)._replace(finish=finish)
+    return with_gradients(recipe, *wrt)._replace(finish=finish)
 
 
 def loss_and_stats(*arguments: Any) -> Recipe:
-    """The arguments of `loss`."""
+    """Takes the arguments of `loss`, and gives the tokens' statistics beside the loss."""
     recipe, arrays = loss(*arguments), arguments[0].arrays
 
     def finish(values: Sequence[Array], value: Array, *stats: Array) -> tuple[Array, TokenStats]:
@@ -113,6 +113,7 @@ def divergence(
 
 
 def hidden_axes(hidden: Argument) -> Axes:
+    """The rows of hidden states are those of their logits."""
     return Axes.of(hidden, "hidden", -1, may_be_empty=True)
 
 
@@ -124,9 +125,13 @@ def read_layer(
     transform: Transform,
     prefix: str = "",
 ) -> Inputs:
+    """Check the shapes of one layer, and give its operands.
+
+    `prefix` starts the arguments' names.
+    """
     parts = {
-        layer.hidden: hidden.real(prefix + "hidden"),
-        layer.weight: weight.real(prefix + "weight"),
+        layer.hidden: hidden.as_float(prefix + "hidden"),
+        layer.weight: weight.as_float(prefix + "weight"),
     }
     if len(weight.shape) != 2 or not hidden.shape or hidden.shape[-1] != weight.shape[1]:
         raise ValueError(
@@ -134,13 +139,14 @@ def read_layer(
             f"has shape {weight.shape}; they must be [..., hidden] and [classes, hidden]"
         )
     if bias is not None:
-        parts[layer.bias] = bias.real(prefix + "bias").sized(
+        parts[layer.bias] = bias.as_float(prefix + "bias").with_sizes_of(
             prefix + "bias", weight, prefix + "weight", [0]
         )
     return {**parts, **read_transform(layer.side, transform, prefix)}
 
 
 def read_settings(weight: Argument, workspace: int | None, shard: Shard | None) -> LinearSettings:
+    """Check the workspace. `shard` is None unless the vocabulary is split over processes."""
     if workspace is not None and operator.index(workspace) < 1:
         raise ValueError(f"workspace must be a positive number of bytes; got {workspace}")
     settings = LinearSettings(shard or Shard.whole(weight.shape[0]), workspace)

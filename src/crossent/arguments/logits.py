@@ -35,19 +35,19 @@ def log_softmax(
 def logsumexp(
     logits: Argument, axis: Axis, keepdims: bool, base: float, transform: Transform
 ) -> Recipe:
-    axes = Axes.of(logits.real("logits"), "logits", axis, may_be_empty=True)
-    rows, xp = axes.last(axes.source), logits.arrays.xp
-    if axes.class_count == 0:  # No class is as good as a masked one.
-        rows = rows.then(lambda empty: xp.sum(empty, axis=-1, keepdims=True) - math.inf)
+    axes = Axes.of(logits.as_float("logits"), "logits", axis, may_be_empty=True)
+    rows, xp = axes.classes_last(axes.source), logits.arrays.xp
+    if axes.class_count == 0:  # Kernels need a class, and a masked one gives the same.
+        rows = rows.map(lambda empty: xp.sum(empty, axis=-1, keepdims=True) - math.inf)
     inputs: Inputs = {LOGITS: rows, **read_transform(P, transform)}
-    return one_value_a_row(LOGSUMEXP, inputs, axes, keepdims, base)
+    return per_row_recipe(LOGSUMEXP, inputs, axes, keepdims, base)
 
 
 def softmax_entropy(
     logits: Argument, axis: Axis, keepdims: bool, base: float, transform: Transform
 ) -> Recipe:
     axes, inputs = read_logits(logits, axis, transform)
-    return one_value_a_row(ENTROPY, inputs, axes, keepdims, base)
+    return per_row_recipe(ENTROPY, inputs, axes, keepdims, base)
 
 
 def divergence(
@@ -61,19 +61,19 @@ def divergence(
     p_transform: Transform,
     q_transform: Transform,
 ) -> Recipe:
-    axes = Axes.of(p_logits.real("p_logits"), "p_logits", axis)
+    axes = Axes.of(p_logits.as_float("p_logits"), "p_logits", axis)
     if len(p_logits.shape) == len(q_logits.shape) and len(axes.classes) == 1:
         check_vocabularies("logits", p_logits, q_logits, axes.classes[0])
-    q_logits = q_logits.shaped_like("q_logits", p_logits, "p_logits").real("q_logits")
+    q_logits = q_logits.with_shape_of("q_logits", p_logits, "p_logits").as_float("q_logits")
     measure, options = read_divergence(axes, mask, mixture, "softmax_kl_divergence")
     inputs: Inputs = {
-        LOGITS: axes.last(axes.source),
-        Q_LOGITS: axes.last(q_logits),
+        LOGITS: axes.classes_last(axes.source),
+        Q_LOGITS: axes.classes_last(q_logits),
         **read_transform(P, p_transform, "p_"),
         **read_transform(Q, q_transform, "q_"),
         **options,
     }
-    return one_value_a_row(measure, inputs, axes, keepdims, base)
+    return per_row_recipe(measure, inputs, axes, keepdims, base)
 
 
 def token_stats(
@@ -90,7 +90,9 @@ def token_stats(
     labels = read_targets(axes, axes.class_count, targets, None, ignore_index, shift)
 
     def finish(values: Sequence[Array], *results: Array) -> TokenStats:
-        return TokenStats(*[axes.keep(values, one) for one in results] if keepdims else results)
+        return TokenStats(
+            *[axes.keep_dims(values, one) for one in results] if keepdims else results
+        )
 
     return Recipe(
         {**inputs, **labels.inputs, **read_base(base)}, TOKEN_STATS, finish, labels.check()
@@ -135,14 +137,18 @@ def loss_and_gradient(
 
 
 def read_logits(logits: Argument, axis: Axis, transform: Transform) -> tuple[Axes, Inputs]:
-    axes = Axes.of(logits.real("logits"), "logits", axis)
-    return axes, {LOGITS: axes.last(axes.source), **read_transform(P, transform)}
+    """The logits' axes, and the operands of the logits and their transform."""
+    axes = Axes.of(logits.as_float("logits"), "logits", axis)
+    return axes, {LOGITS: axes.classes_last(axes.source), **read_transform(P, transform)}
 
 
-def one_value_a_row(
+def per_row_recipe(
     nats: Measure, inputs: Inputs, axes: Axes, keepdims: bool, base: float
 ) -> Recipe:
-    return Recipe({**inputs, **read_base(base)}, (in_unit(nats),), axes.keep if keepdims else None)
+    """The recipe of a measure that has one value for each row, converted from nats to `base`."""
+    return Recipe(
+        {**inputs, **read_base(base)}, (in_unit(nats),), axes.keep_dims if keepdims else None
+    )
 
 
 def check_out(out: Argument, logits: Argument) -> None:
@@ -152,7 +158,10 @@ def check_out(out: Argument, logits: Argument) -> None:
 
 
 def with_full_result(recipe: Recipe, axes: Axes, out: Argument | None) -> Recipe:
-    """For a recipe whose last result has the shape of the logits. Any other is a loss."""
+    """Add `out` and the class axis to a recipe whose last result has the shape of the logits.
+
+    Any result before that one is a loss, which the recipe's own `finish` still gets.
+    """
     if out is not None:
         check_out(out, axes.source)
     # Joining several axes may take a copy, which the kernel would then write to.
@@ -168,5 +177,5 @@ def with_full_result(recipe: Recipe, axes: Axes, out: Argument | None) -> Recipe
         return (*losses, full) if losses else full
 
     is_plain = axes.is_last and len(recipe.results) == 1
-    target = axes.last(out) if out is not None and is_direct else None
+    target = axes.classes_last(out) if out is not None and is_direct else None
     return recipe._replace(finish=None if is_plain else finish, out=target)

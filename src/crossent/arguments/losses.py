@@ -23,6 +23,8 @@ from crossent.formulas.rows import LABEL_WEIGHT
 
 
 class LossOptions(NamedTuple):
+    """The options of the softmax cross-entropy that are not arrays."""
+
     base: float = math.e
     ignore_index: int | None = None
     label_smoothing: float = 0.0
@@ -35,7 +37,10 @@ class LossOptions(NamedTuple):
 
 
 def checked_normalizer(normalizer: Any) -> Any:
-    """It changes with each batch, so it is passed among a call's arrays, and not as an option."""
+    """The normalizer as one of a call's arrays.
+
+    It changes with each batch, so even a number is not passed as an option.
+    """
     if normalizer is None or (
         not isinstance(normalizer, int | float) and hasattr(normalizer, "shape")
     ):
@@ -54,7 +59,7 @@ def read_loss(
     *,
     may_be_soft: bool,
 ) -> Recipe:
-    """All but the logits."""
+    """The recipe of a loss, except for the logits or the layer, which the caller adds."""
     read = read_targets(
         axes,
         classes,
@@ -93,14 +98,15 @@ def check_reduction(reduction: str, normalizer: Argument | None) -> None:
         raise ValueError(f"normalizer is the mean's denominator, but reduction={reduction!r}")
 
 
-def with_gradients(recipe: Recipe, *by: Operand) -> Recipe:
-    """Also the gradients of the sum of a recipe's one result."""
+def with_gradients(recipe: Recipe, *wrt: Operand) -> Recipe:
+    """Extend a recipe with one result to give the gradients of that result's sum, too."""
     (loss,) = recipe.results
-    results = (loss, *(operand.gradient for operand in by))
+    results = (loss, *(operand.gradient for operand in wrt))
     return recipe._replace(inputs={**recipe.inputs, loss.gradient: 1.0}, results=results)
 
 
 def _row_loss(targets: Targets, options: LossOptions) -> tuple[Measure, dict[Operand, float]]:
+    """The measure of one row's loss, and the operands of the options that are on."""
     numbers = {
         SMOOTHING: number("label_smoothing", options.label_smoothing or 0.0, 0.0, 1.0),
         Z_LOSS: number("z_loss", options.z_loss or 0.0, 0.0),
@@ -117,7 +123,7 @@ def _row_loss(targets: Targets, options: LossOptions) -> tuple[Measure, dict[Ope
 
 
 def _read_class_weights(axes: Axes, classes: int | None, class_weights: Argument) -> Argument:
-    class_weights = class_weights.real("class_weights")
+    class_weights = class_weights.as_float("class_weights")
     if not same_shape(class_weights.shape, (classes,)):
         raise ValueError(
             f"shape mismatch: class_weights has shape {class_weights.shape}, "
@@ -125,12 +131,14 @@ def _read_class_weights(axes: Axes, classes: int | None, class_weights: Argument
         )
     if classes is not None and class_weights.shape[0] is not None:
         return class_weights
-    return class_weights.sized("class_weights", axes.last(axes.source), axes.name, [-1])
+    return class_weights.with_sizes_of(
+        "class_weights", axes.classes_last(axes.source), axes.name, [-1]
+    )
 
 
 def read_normalizer(normalizer: Argument) -> Argument:
     if any(size != 1 for size in normalizer.shape):
         raise ValueError(f"normalizer must be one number; got shape {normalizer.shape}")
     xp = normalizer.arrays.xp
-    normalizer = normalizer.real("normalizer") if normalizer.kind == "other" else normalizer
-    return normalizer.then(lambda array: xp.reshape(array, ())) if normalizer.shape else normalizer
+    normalizer = normalizer.as_float("normalizer") if normalizer.kind == "other" else normalizer
+    return normalizer.map(lambda array: xp.reshape(array, ())) if normalizer.shape else normalizer

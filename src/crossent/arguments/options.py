@@ -25,7 +25,10 @@ class Symbolic(ABC):  # noqa: B024
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    """A finite option between two bounds. Arrays are refused: no gradient would reach them."""
+    """Check that an option is a finite number between two bounds, and return it as a float.
+
+    Arrays are refused, as no gradient would reach them.
+    """
     if not isinstance(value, float | int) and not isinstance(value, Real | Symbolic):
         raise ValueError(f"{name} must be a Python number; got {type(value).__name__}")
     found: float = value if isinstance(value, Symbolic) else float(value)  # type: ignore[assignment]
@@ -42,23 +45,25 @@ def unit_of(base: float) -> float:
 
 
 def read_base(base: float) -> dict[Operand, float]:
+    """The operand of the results' unit; nothing for nats."""
     return {} if (unit := unit_of(base)) == 1.0 else {UNIT: unit}
 
 
 def read_transform(side: Side, transform: Transform, prefix: str = "") -> dict[Operand, float]:
-    """`prefix` is that of the options' names."""
+    """The operands of a side's transform. `prefix` starts the options' names, as in "p_softcap"."""
     scale = read_factor(prefix + "logit_scale", transform.logit_scale)
     if transform.softcap is None:
         return {} if isinstance(scale, float) and scale == 1.0 else {side.scale: scale}
     cap = read_factor(prefix + "softcap", transform.softcap)
-    return {side.scale: cap, side.squeeze: scale / cap}
+    return {side.scale: cap, side.inverse_cap: scale / cap}
 
 
 def read_factor(name: str, value: float | None) -> float:
+    """Check a positive factor, such as a temperature. None stands for 1."""
     return 1.0 if value is None else number(name, value, 1 / FACTOR_LIMIT, FACTOR_LIMIT)
 
 
 def split_option(value: Any) -> tuple[Any, Any]:
-    """What may be an array or a number, as the one and as the other. One of the two is None."""
+    """Return `(value, None)` for an array, and `(None, value)` for a number or None."""
     is_number = value is None or isinstance(value, int | float | str | Real)
     return (None, value) if is_number else (value, None)

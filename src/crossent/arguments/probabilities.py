@@ -6,21 +6,21 @@ from crossent.arguments.argument import Argument, same_shape
 from crossent.arguments.axes import Axes, Axis
 from crossent.arguments.divergences import read_beta
 from crossent.arguments.faults import FOR_LOGITS, check_distributions, check_probabilities
-from crossent.arguments.logits import one_value_a_row
+from crossent.arguments.logits import per_row_recipe
 from crossent.arguments.options import read_base
 from crossent.arguments.recipe import Check, Recipe
 from crossent.arrays import Host
 from crossent.formulas.distributions import (
-    CROSS_ENTROPY_OF_SHARES,
-    DIVERGENCE_OF_SHARES,
-    ENTROPY_OF_SHARES,
-    JENSEN_SHANNON_OF_SHARES,
-    NO_DISTRIBUTION,
-    P_SHARES,
-    Q_SHARES,
+    CROSS_ENTROPY_OF_PROBABILITIES,
+    DIVERGENCE_OF_PROBABILITIES,
+    ENTROPY_OF_PROBABILITIES,
+    JENSEN_SHANNON_OF_PROBABILITIES,
+    NOT_A_DISTRIBUTION,
+    P_DISTRIBUTION,
+    Q_DISTRIBUTION,
     Distribution,
 )
-from crossent.formulas.information import BITS, CHANCES, INFORMATION, NO_PROBABILITY
+from crossent.formulas.information import BITS, INFORMATION, NOT_A_PROBABILITY, PROBABILITIES
 from crossent.formulas.losses import fault
 from crossent.formulas.operands import Array, Measure, Operand
 
@@ -29,35 +29,41 @@ Options = tuple[Axis, bool, float, bool]
 
 
 def information(p: Argument, base: float) -> Recipe:
-    p, unit = p.real("p"), read_base(base)
+    p, unit = p.as_float("p"), read_base(base)
     rows, finish = p, None
     if not p.shape or p.shape[-1] == 0:  # Kernels need a class.
-        rows = p.then(lambda array: array[..., None])
+        rows = p.map(lambda array: array[..., None])
         finish = lambda values, found: found[..., 0]  # noqa: E731
     check = Check(
-        fault(NO_PROBABILITY),
+        fault(NOT_A_PROBABILITY),
         lambda values, _: check_probabilities(p.on_host(values)),
         waits=True,
     )
     if isinstance(base, int | float) and base == 2:
-        return Recipe({CHANCES: rows}, (BITS,), finish, check)
-    return Recipe({CHANCES: rows, **unit}, (INFORMATION,), finish, check)
+        return Recipe({PROBABILITIES: rows}, (BITS,), finish, check)
+    return Recipe({PROBABILITIES: rows, **unit}, (INFORMATION,), finish, check)
 
 
 def entropy(p: Argument, *options: *Options) -> Recipe:
-    return _read(ENTROPY_OF_SHARES, {P_SHARES: p}, *options)
+    return _read(ENTROPY_OF_PROBABILITIES, {P_DISTRIBUTION: p}, *options)
 
 
 def cross_entropy(p: Argument, q: Argument, *options: *Options) -> Recipe:
-    return _read(CROSS_ENTROPY_OF_SHARES, _paired(p, q, options[0], options[3]), *options)
+    return _read(
+        CROSS_ENTROPY_OF_PROBABILITIES, _broadcast_pair(p, q, options[0], options[3]), *options
+    )
 
 
 def divergence(p: Argument, q: Argument, *options: *Options) -> Recipe:
-    return _read(DIVERGENCE_OF_SHARES, _paired(p, q, options[0], options[3]), *options)
+    return _read(
+        DIVERGENCE_OF_PROBABILITIES, _broadcast_pair(p, q, options[0], options[3]), *options
+    )
 
 
 def jensen_shannon(p: Argument, q: Argument, beta: float, *options: *Options) -> Recipe:
-    recipe = _read(JENSEN_SHANNON_OF_SHARES, _paired(p, q, options[0], options[3]), *options)
+    recipe = _read(
+        JENSEN_SHANNON_OF_PROBABILITIES, _broadcast_pair(p, q, options[0], options[3]), *options
+    )
     return recipe._replace(inputs={**recipe.inputs, **read_beta(beta, "kl_divergence")})
 
 
@@ -69,29 +75,35 @@ def _read(
     base: float,
     normalize: bool,
 ) -> Recipe:
-    axes = Axes.of(sides[P_SHARES], "p", axis)
-    rows = {side: axes.last(array.real(side.values.name)) for side, array in sides.items()}
+    """The recipe of a measure of one or two distributions, with the check that they are such."""
+    axes = Axes.of(sides[P_DISTRIBUTION], "p", axis)
+    rows = {
+        side: axes.classes_last(array.as_float(side.values.name)) for side, array in sides.items()
+    }
     tolerances = {} if normalize else {side: _tolerance(array) for side, array in rows.items()}
 
-    def explain(values: Sequence[Array], suspects: Host) -> None:
+    def raise_error(values: Sequence[Array], suspects: Host) -> None:
         for side, array in rows.items():
             name, tolerance = side.values.name, tolerances.get(side)
             check_distributions(name, array.on_host(values), suspects, tolerance)
 
     inputs: dict[Operand, Argument | float] = {side.values: array for side, array in rows.items()}
     inputs |= {side.tolerance: tolerance for side, tolerance in tolerances.items()}
-    recipe = one_value_a_row(measure, inputs, axes, keepdims, base)
-    return recipe._replace(check=Check(fault(NO_DISTRIBUTION), explain, waits=True))
+    recipe = per_row_recipe(measure, inputs, axes, keepdims, base)
+    return recipe._replace(check=Check(fault(NOT_A_DISTRIBUTION), raise_error, waits=True))
 
 
-def _paired(p: Argument, q: Argument, axis: Axis, normalize: bool) -> dict[Distribution, Argument]:
+def _broadcast_pair(
+    p: Argument, q: Argument, axis: Axis, normalize: bool
+) -> dict[Distribution, Argument]:
+    """p and q in one shape. Either may be a single distribution, which is then broadcast."""
     if same_shape(p.shape, q.shape):
-        return {P_SHARES: p, Q_SHARES: q.shaped_like("q", p, "p")}
+        return {P_DISTRIBUTION: p, Q_DISTRIBUTION: q.with_shape_of("q", p, "p")}
     p_rank, q_rank = len(p.shape), len(q.shape)
-    if p_rank <= q_rank and (spread := _spread(p, Axes.of(q, "q", axis), normalize)):
-        return {P_SHARES: spread, Q_SHARES: q}
-    if q_rank <= p_rank and (spread := _spread(q, Axes.of(p, "p", axis), normalize)):
-        return {P_SHARES: p, Q_SHARES: spread}
+    if p_rank <= q_rank and (repeated := _broadcast_single(p, Axes.of(q, "q", axis), normalize)):
+        return {P_DISTRIBUTION: repeated, Q_DISTRIBUTION: q}
+    if q_rank <= p_rank and (repeated := _broadcast_single(q, Axes.of(p, "p", axis), normalize)):
+        return {P_DISTRIBUTION: p, Q_DISTRIBUTION: repeated}
     like_labels = abs(p_rank - q_rank) == 1
     raise ValueError(
         f"shape mismatch: p has shape {p.shape} and q has shape {q.shape}."
@@ -99,8 +111,8 @@ def _paired(p: Argument, q: Argument, axis: Axis, normalize: bool) -> dict[Distr
     )
 
 
-def _spread(one: Argument, axes: Axes, normalize: bool) -> Argument | None:
-    """A single distribution, repeated for each row of an array. None if `one` is not such."""
+def _broadcast_single(one: Argument, axes: Axes, normalize: bool) -> Argument | None:
+    """Broadcast a single distribution to each row of an array; or None if `one` is not such."""
     many, arrays = axes.source, one.arrays
     kept = tuple(size if axis in axes.classes else 1 for axis, size in enumerate(many.shape))
     alone = tuple(many.shape[axis] for axis in axes.classes)
@@ -114,7 +126,7 @@ def _spread(one: Argument, axes: Axes, normalize: bool) -> Argument | None:
         placed = tuple(size if axis in axes.classes else 1 for axis, size in enumerate(sizes))
         return arrays.xp.broadcast_to(arrays.xp.reshape(single, placed), sizes)
 
-    return one.real("the single distribution").then(repeat, many, shape=many.shape)
+    return one.as_float("the single distribution").map(repeat, many, shape=many.shape)
 
 
 def _tolerance(rows: Argument) -> float:

@@ -13,14 +13,14 @@ from crossent.arguments.losses import with_gradients
 from crossent.arguments.options import Transform, read_base, read_transform, unit_of
 from crossent.arguments.recipe import Recipe
 from crossent.arguments.targets import read_targets, read_weights
-from crossent.arguments.temperature import tempered
+from crossent.arguments.temperature import apply_temperature
 from crossent.arguments.variables import fixed
 from crossent.arrays import Arrays
 from crossent.formulas.arithmetic import weighted
 from crossent.formulas.losses import HAS_WEIGHT, reduced, row_loss, row_weight
 from crossent.formulas.measures import SOFT_SURPRISAL, SURPRISAL, in_unit
 from crossent.formulas.operands import LOGITS, Array
-from crossent.formulas.sides import P, squashed
+from crossent.formulas.sides import P, soft_capped
 
 
 class Averaging(NamedTuple):
@@ -73,18 +73,20 @@ def loss(
     base: float,
     transform: Transform,
 ) -> Recipe:
-    (over, by_count), arrays = averaging, logits.arrays
-    axes, inputs = read_logits(_checked(logits), -1, transform)
-    if len(over) == 1:
-        weights = _weights(axes, weights).then(partial(_shares, arrays, averaging))
+    (axes_to_average, by_count), arrays = averaging, logits.arrays
+    axes, inputs = read_logits(_checked_logits(logits), -1, transform)
+    if len(axes_to_average) == 1:
+        weights = _weights(axes, weights).map(partial(_normalized_weights, arrays, averaging))
     read = read_targets(axes, axes.class_count, targets, weights, may_be_soft=True)
     inputs = {**inputs, **read.inputs, **read_base(base)}
     each = row_loss(SOFT_SURPRISAL if read.are_soft else SURPRISAL)
-    if len(over) == 2:
+    if len(axes_to_average) == 2:
         return Recipe(
             inputs, (reduced(each, HAS_WEIGHT if by_count else row_weight()),), None, read.check()
         )
-    return Recipe(inputs, (in_unit(each),), lambda _, rows: _sum(arrays, over, rows), read.check())
+    return Recipe(
+        inputs, (in_unit(each),), lambda _, rows: _sum(arrays, axes_to_average, rows), read.check()
+    )
 
 
 def loss_and_gradient(
@@ -95,7 +97,7 @@ def loss_and_gradient(
     *options: Any,
 ) -> Recipe:
     recipe = with_gradients(loss(logits, targets, weights, *options), LOGITS)
-    return with_full_result(recipe, Axes.of(logits.real("logits"), "logits", -1), out)
+    return with_full_result(recipe, Axes.of(logits.as_float("logits"), "logits", -1), out)
 
 
 def flat_rows(
@@ -107,12 +109,12 @@ def flat_rows(
     transform: Transform,
     temperature: float | None,
 ) -> Recipe:
-    """The labels and the logits for a `softmax_loss_function`. It runs no kernel."""
-    axes, arrays = Axes.of(_checked(logits).real("logits"), "logits", -1), logits.arrays
-    inputs = tempered({LOGITS: logits, **read_transform(P, transform)}, None, temperature)
+    """Gives the labels and the logits to pass to a `softmax_loss_function`. It runs no kernel."""
+    axes, arrays = Axes.of(_checked_logits(logits).as_float("logits"), "logits", -1), logits.arrays
+    inputs = apply_temperature({LOGITS: logits, **read_transform(P, transform)}, None, temperature)
     xp, numbers = arrays.xp, {operand: fixed(value) for operand, value in inputs.items()}
     is_soft = same_shape(targets.shape, logits.shape)
-    targets = targets.sized("targets", logits, "logits", range(3 if is_soft else 2))
+    targets = targets.with_sizes_of("targets", logits, "logits", range(3 if is_soft else 2))
 
     def flat(array: Array, weights: Array) -> Array:
         """Rows of weight 0 become zeros, so that padding cannot upset the function."""
@@ -121,9 +123,11 @@ def flat_rows(
         return xp.reshape(xp.where(counted, array, xp.zeros_like(array)), (batch * time, *rest))
 
     weights = _weights(axes, weights)
-    labels = targets.then(flat, weights)
-    rows = axes.source.then(flat, weights).then(lambda x: squashed(xp, x, numbers.get(P.squeeze)))
-    rows = rows.then(lambda x: x * numbers[P.scale]) if P.scale in numbers else rows
+    labels = targets.map(flat, weights)
+    rows = axes.source.map(flat, weights).map(
+        lambda x: soft_capped(xp, x, numbers.get(P.inverse_cap))
+    )
+    rows = rows.map(lambda x: x * numbers[P.scale]) if P.scale in numbers else rows
     return Recipe({}, (), lambda values: (labels.get(values), rows.get(values)))
 
 
@@ -136,7 +140,7 @@ def given_losses(
     transform: Transform,
 ) -> Recipe:
     """Reduces what a `softmax_loss_function` returned. It runs no kernel."""
-    axes, arrays = Axes.of(logits.real("logits"), "logits", -1), logits.arrays
+    axes, arrays = Axes.of(logits.as_float("logits"), "logits", -1), logits.arrays
     xp, unit, (batch, time) = arrays.xp, unit_of(base), logits.shape[:2]
     rows = None if batch is None or time is None else batch * time
     check_shape("softmax_loss_function's result", losses.shape, (rows,), "logits", logits.shape)
@@ -144,43 +148,49 @@ def given_losses(
     def reduce(flat: Array, weights: Array, like: Array) -> Array:
         dtype = arrays.working_type(like)
         each = xp.reshape(xp.astype(flat, dtype), arrays.shape(weights))
-        shares = xp.astype(_shares(arrays, averaging, weights) * unit, dtype)
-        return _sum(arrays, averaging.axes, weighted(xp, shares, each))
+        normalized = xp.astype(_normalized_weights(arrays, averaging, weights) * unit, dtype)
+        return _sum(arrays, averaging.axes, weighted(xp, normalized, each))
 
-    return Recipe({}, (), losses.then(reduce, _weights(axes, weights), axes.source).get)
+    return Recipe({}, (), losses.map(reduce, _weights(axes, weights), axes.source).get)
 
 
-def _checked(logits: Argument) -> Argument:
+def _checked_logits(logits: Argument) -> Argument:
     if len(logits.shape) != 3:
         raise ValueError(f"logits must be [batch, time, classes]; got shape {logits.shape}")
     return logits
 
 
 def _weights(axes: Axes, weights: Argument | None) -> Argument:
-    """In a float type."""
+    """The weights in a float type, or ones if there are none."""
     if weights is not None:
-        return read_weights(axes, weights).real("weights")
+        return read_weights(axes, weights).as_float("weights")
     ones_like = axes.source.arrays.xp.ones_like
-    return axes.source.then(lambda logits: ones_like(logits[..., 0]), shape=axes.row_shape)
+    return axes.source.map(lambda logits: ones_like(logits[..., 0]), shape=axes.row_shape)
 
 
-def _shares(arrays: Arrays, averaging: Averaging, weights: Array) -> Array:
-    """Each weight over its denominator; 0 where that is."""
-    xp, (over, by_count) = arrays.xp, averaging
+def _normalized_weights(arrays: Arrays, averaging: Averaging, weights: Array) -> Array:
+    """Each weight divided by the denominator of its mean, or 0 where that is 0."""
+    xp, (axes_to_average, by_count) = arrays.xp, averaging
     weights = xp.astype(weights, arrays.widest_type(weights))
-    if not over:
+    if not axes_to_average:
         return weights
-    denominator = arrays.total(_is_not_zero(arrays, weights) if by_count else weights, over)
-    if len(over) == 1:
-        denominator = xp.expand_dims(denominator, axis=over[0])
-    nothing = ~_is_not_zero(arrays, denominator)
-    return weights * xp.where(nothing, 0.0, 1.0 / xp.where(nothing, 1.0, denominator))
+    denominator = arrays.total(
+        _is_not_zero(arrays, weights) if by_count else weights, axes_to_average
+    )
+    if len(axes_to_average) == 1:
+        denominator = xp.expand_dims(denominator, axis=axes_to_average[0])
+    is_zero = ~_is_not_zero(arrays, denominator)
+    return weights * xp.where(is_zero, 0.0, 1.0 / xp.where(is_zero, 1.0, denominator))
 
 
-def _sum(arrays: Arrays, over: Sequence[int], rows: Array) -> Array:
-    return arrays.xp.astype(arrays.total(rows, tuple(over)), rows.dtype) if over else rows
+def _sum(arrays: Arrays, axes_to_average: Sequence[int], rows: Array) -> Array:
+    return (
+        arrays.xp.astype(arrays.total(rows, tuple(axes_to_average)), rows.dtype)
+        if axes_to_average
+        else rows
+    )
 
 
 def _is_not_zero(arrays: Arrays, values: Array) -> Array:
-    """In a graph of TensorFlow 1, `!=` would compare objects."""
+    """`values != 0`. In a graph of TensorFlow 1, `!=` would compare the objects."""
     return arrays.xp.not_equal(values, arrays.xp.zeros_like(values))

@@ -26,6 +26,8 @@ from crossent.formulas.rows import OUT_OF_RANGE
 
 
 class Targets(NamedTuple):
+    """The operands of a call's targets, and what an error's message needs to know of them."""
+
     inputs: Inputs
     given: Argument
     classes: int | None
@@ -37,12 +39,14 @@ class Targets(NamedTuple):
         return TARGETS in self.inputs
 
     def check(self, signed_weight: Measure | None = None) -> Check | None:
-        """That the labels are in range, and that the rows' `signed_weight` does not cancel."""
+        """The check that labels are in range, and that any `signed_weight` does not cancel."""
         if self.are_soft and signed_weight is None:
             return None
-        return Check(fault(None if self.are_soft else OUT_OF_RANGE, signed_weight), self._explain)
+        return Check(
+            fault(None if self.are_soft else OUT_OF_RANGE, signed_weight), self._raise_error
+        )
 
-    def _explain(self, values: Sequence[Array], bad: Host) -> None:
+    def _raise_error(self, values: Sequence[Array], bad: Host) -> None:
         if bad.any():
             labels = self.given.arrays.host(self.given.get(values))
             bad = np.roll(bad, 1, -1) if self.shift else bad
@@ -60,7 +64,10 @@ def read_targets(
     *,
     may_be_soft: bool = False,
 ) -> Targets:
-    """`axes` are those of the logits, or of the hidden states."""
+    """Check the targets and the row weights. `axes` are those of the logits or the hidden states.
+
+    With `may_be_soft`, targets that have the logits' shape are distributions.
+    """
     inputs: dict[Operand, Argument] = {}
     numbers: dict[Operand, float] = {}
     if weights is not None:
@@ -68,7 +75,9 @@ def read_targets(
     if may_be_soft and axes.classes and same_shape(targets.shape, axes.source.shape):
         if targets.kind == "other":
             raise ValueError(f"targets must hold real numbers; got {targets.dtype}")
-        inputs[TARGETS] = axes.last(targets.shaped_like("targets", axes.source, axes.name))
+        inputs[TARGETS] = axes.classes_last(
+            targets.with_shape_of("targets", axes.source, axes.name)
+        )
     else:
         inputs[LABELS] = _read_labels(axes, targets)
         if ignore_index is not None:
@@ -79,8 +88,10 @@ def read_targets(
 
 
 def read_weights(axes: Axes, weights: Argument) -> Argument:
-    """Kernels read integers and booleans as they are."""
-    return axes.per_row("weights", weights.real("weights") if weights.kind == "other" else weights)
+    """Check the row weights. Kernels read integers and booleans as they are."""
+    return axes.per_row(
+        "weights", weights.as_float("weights") if weights.kind == "other" else weights
+    )
 
 
 def _read_labels(axes: Axes, targets: Argument) -> Argument:
@@ -90,13 +101,14 @@ def _read_labels(axes: Axes, targets: Argument) -> Argument:
             f"targets of shape {labels.shape} are class indices, "
             f"so they must be integers; got {labels.dtype}"
         )
-    return (
-        labels if labels.dtype in labels.arrays.index_types else labels.then(labels.arrays.labels)
-    )
+    return labels if labels.dtype in labels.arrays.index_types else labels.map(labels.arrays.labels)
 
 
 def _shifted(axes: Axes, inputs: dict[Operand, Argument]) -> dict[Operand, Argument]:
-    """The first target goes round to the last position, which is masked."""
+    """Move each target and weight one position earlier, and mask the last position.
+
+    The first target wraps round to that position, so that no shape changes.
+    """
     if not axes.rows:
         raise ValueError(
             f"shift needs a sequence, but {axes.name} of shape {axes.source.shape} is one row"
@@ -112,5 +124,5 @@ def _shifted(axes: Axes, inputs: dict[Operand, Argument]) -> dict[Operand, Argum
         positions = arrays.class_indices(rows)[(None,) * time]
         return xp.broadcast_to(positions + 1 < arrays.shape(rows)[-1], arrays.shape(rows))
 
-    mask = inputs[TARGETS if TARGETS in inputs else LABELS].then(predicts)
-    return {operand: argument.then(roll) for operand, argument in inputs.items()} | {MASK: mask}
+    mask = inputs[TARGETS if TARGETS in inputs else LABELS].map(predicts)
+    return {operand: argument.map(roll) for operand, argument in inputs.items()} | {MASK: mask}

@@ -1,4 +1,4 @@
-"""The temperature: a number, or an array that may be learned. It joins each side's scale."""
+"""The temperature: a number, or an array that may be learned. It becomes part of the scale."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from crossent.arguments.recipe import Check, Inputs, Recipe, reader_named
 from crossent.arguments.variables import fixed
 from crossent.arrays import Host
 from crossent.formulas.layers import as_logits
-from crossent.formulas.losses import fault, or_no_scale
+from crossent.formulas.losses import fault, or_bad_temperature
 from crossent.formulas.operands import Array
 from crossent.formulas.sides import P, Q
 
@@ -35,60 +35,66 @@ def with_temperature(*arguments: Any) -> Recipe:
     *given, call = arguments
     array = given.pop(call.array_count)
     recipe = reader_named(call.reader_module, call.reader_name)(*given)
-    inputs = tempered(recipe.inputs, array, call.number)
-    return checking_temperatures(recipe._replace(inputs=inputs), array)
+    inputs = apply_temperature(recipe.inputs, array, call.number)
+    return with_temperature_check(recipe._replace(inputs=inputs), array)
 
 
-def checking_temperatures(recipe: Recipe, temperatures: Argument | None) -> Recipe:
-    """With a check that each counted row has one, beside any check that the recipe makes."""
+def with_temperature_check(recipe: Recipe, temperatures: Argument | None) -> Recipe:
+    """Add the check that each counted row's temperature is in range, beside the recipe's own."""
     if temperatures is None or P.row_scale not in recipe.inputs:
         return recipe
     earlier, arrays = recipe.check, temperatures.arrays
 
-    def explain(values: Sequence[Array], bad: Host) -> None:
+    def raise_error(values: Sequence[Array], bad: Host) -> None:
         given = temperatures.get(values)
         found = arrays.host(arrays.xp.astype(given, arrays.working_type(given)))
         found = np.broadcast_to(found if found.size > 1 else found.reshape(()), bad.shape)
         refuse_temperature(found, bad & ~_is_valid(found))
         if earlier is not None:
-            earlier.explain(values, bad)
+            earlier.raise_error(values, bad)
 
     rows, weight = (earlier.fault.rows, earlier.fault.weight) if earlier else (None, None)
-    return recipe._replace(check=Check(fault(or_no_scale(rows), weight), explain))
+    return recipe._replace(check=Check(fault(or_bad_temperature(rows), weight), raise_error))
 
 
 def _is_valid(temperatures: Array) -> Array:
     return (temperatures >= 1 / FACTOR_LIMIT) & (temperatures <= FACTOR_LIMIT)
 
 
-def tempered(inputs: Inputs, array: Argument | None, number: float | None) -> Inputs:
-    """At most one of `array` and `number` is given."""
+def apply_temperature(inputs: Inputs, array: Argument | None, number: float | None) -> Inputs:
+    """Divide each side's scale by the temperature, which is `array`, `number` or neither."""
     found = dict(inputs)
-    for side in (side for side in (P, Q) if side.logits in as_logits(inputs)):
+    sides = [side for side in (P, Q) if side.logits in as_logits(inputs)]
+    for side in sides:
         scale: Any = found.pop(side.scale, 1.0)
         if array is not None:
             found[side.row_scale] = _row_scale(inputs, array, fixed(scale))
             continue
         scale = scale * (1.0 / read_factor("temperature", number))
-        if side.squeeze in inputs or not isinstance(scale, float) or scale != 1.0:
+        if side.inverse_cap in inputs or not isinstance(scale, float) or scale != 1.0:
             found[side.scale] = scale
     return found
 
 
 def _row_scale(inputs: Inputs, temperature: Argument, scale: float) -> Argument:
-    lead: Any = next(value for operand, value in inputs.items() if operand.leads)
-    arrays, temperature, rows = lead.arrays, temperature.real("temperature"), len(lead.shape) - 1
+    """`scale / temperature` for each row."""
+    primary: Any = next(value for operand, value in inputs.items() if operand.is_primary)
+    arrays, temperature, rows = (
+        primary.arrays,
+        temperature.as_float("temperature"),
+        len(primary.shape) - 1,
+    )
     xp = arrays.xp
     if all(size == 1 for size in temperature.shape):
-        temperature = temperature.then(lambda one: xp.reshape(one, ()))
+        temperature = temperature.map(lambda one: xp.reshape(one, ()))
     else:
-        temperature = temperature.sized("temperature", lead, "an input", range(rows))
+        temperature = temperature.with_sizes_of("temperature", primary, "an input", range(rows))
 
     def invert(values: Array, like: Array) -> Array:
-        """NaN where it is no temperature."""
+        """A temperature out of range gives NaN, which the kernel's check looks for."""
         values = xp.astype(values, arrays.working_type(like))
         is_valid = _is_valid(values)
         found = xp.where(is_valid, scale / xp.where(is_valid, values, 1.0), math.nan)
         return xp.broadcast_to(found, arrays.shape(like)[:-1])
 
-    return temperature.then(invert, lead, shape=lead.shape[:-1])
+    return temperature.map(invert, primary, shape=primary.shape[:-1])

@@ -1,7 +1,8 @@
-"""Options that may change at every call, such as a temperature, and still share one plan.
+"""Lets float options that change at every call, such as a temperature, share one plan.
 
-A reader is given a `Variable` in place of such a float. Arithmetic on it gives a formula for a
-kernel's input. Each comparison narrows the range of values for which the recipe holds.
+A reader is given a `Variable` in place of such a float. Arithmetic on it records a formula for a
+kernel's input. Each comparison records the range of values for which it comes out the same. A later
+call can use the plan if its floats lie within all those ranges.
 """
 
 import math
@@ -56,7 +57,7 @@ def _comparison(compare: Callable[[float, float], bool]) -> Any:
     def method(self: "Variable", bound: float) -> bool:
         value, (low, high) = self.value, self.ranges.of.get(self, (-math.inf, math.inf))
         if value == bound:
-            float(self)
+            float(self)  # This narrows the range to the one value.
         else:
             narrowed = (low, min(high, bound)) if value < bound else (max(low, bound), high)
             self.ranges.of[self] = narrowed
@@ -70,13 +71,15 @@ class Ranges:
 
     def __init__(self, floats: Sequence[float]) -> None:
         self.floats = floats
-        """Those of the call that is being read."""
+        """The floats of the call that is being read."""
         self.of: dict[Variable, tuple[float, float]] = {}
 
     def variables(self) -> Iterator["Variable"]:
+        """One variable for each of those floats."""
         return (Variable(self, operator.itemgetter(place)) for place in range(len(self.floats)))
 
     def hold_for(self, floats: Sequence[float]) -> bool:
+        """Whether the recipe is right for a call with these floats."""
         for variable, (low, high) in self.of.items():  # noqa: SIM110 (A generator is slower.)
             if not low < variable.get(floats) < high:
                 return False
@@ -85,11 +88,13 @@ class Ranges:
 
 @Symbolic.register
 class Variable:
+    """A float that `get` computes from a call's floats. `value` is its value in the first call."""
+
     def __init__(self, ranges: Ranges, get: Callable[[Sequence[float]], float]) -> None:
         self.ranges, self.get, self.value = ranges, get, get(ranges.floats)
 
     def __float__(self) -> float:
-        """A recipe that uses the number itself holds for no other."""
+        """Give the value itself. The recipe then holds for that value alone."""
         value = self.value
         self.ranges.of[self] = math.nextafter(value, -math.inf), math.nextafter(value, math.inf)
         return value
@@ -109,5 +114,5 @@ class Variable:
 
 
 def fixed(number: Any) -> Any:
-    """For a number that a recipe uses outside its kernel."""
+    """A plain number, for a recipe that uses it outside its kernel."""
     return float(number) if isinstance(number, Variable) else number

@@ -1,1 +1,7 @@
-"""Every formula, declared once and traced by every back end."""
+"""Every formula, declared once and run by every back end.
+
+Read `operands.py`, `scopes.py` and `statistics.py` for how a formula is declared; `sides.py` for
+the softmax; and `measures.py` and `losses.py` for what is built from it. `program.py` and
+`schedule.py` work out the loops that some results need, and `tile.py` is what a back end must
+provide to run them.
+"""

@@ -1,4 +1,4 @@
-"""Measures of a row that trainers log. They have no slopes."""
+"""Measures of a row that trainers log. They have no derivatives."""
 
 import math
 
@@ -10,11 +10,11 @@ from crossent.formulas.statistics import Part, Sum
 # log(sum(p**2))
 
 
-def _moved_squares(part: Part) -> Array:
-    return part[_SQUARES] * P.shrink(part) * P.shrink(part)
+def _rescaled_squares(part: Part) -> Array:
+    return part[_SQUARES] * P.rescale_factor(part) * P.rescale_factor(part)
 
 
-_SQUARES = Sum("squares", term=lambda at: P.exp(at) * P.exp(at), move=_moved_squares)
+_SQUARES = Sum("squares", term=lambda at: P.exp(at) * P.exp(at), rescale=_rescaled_squares)
 
 LOG_COLLISION = Measure(
     "log_collision",

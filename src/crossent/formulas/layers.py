@@ -1,16 +1,18 @@
-"""Linear layers, which stand for the logits that they would make."""
+"""The operands of linear layers. Formulas never see them, but only the logits that they make."""
 
 import math
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from crossent.formulas.operands import Array, Holds, Kind, Measure, Operand, total
+from crossent.formulas.operands import Array, Kind, Measure, Operand, ValueType, total
 from crossent.formulas.rows import COUNTED
-from crossent.formulas.scopes import Row, users
+from crossent.formulas.scopes import Row, consumers
 from crossent.formulas.sides import P, Q, Side
 
 
 class Layer(NamedTuple):
+    """The operands of `hidden @ weight.T + bias`, and the side whose logits that is."""
+
     hidden: Operand
     weight: Operand
     bias: Operand
@@ -18,8 +20,12 @@ class Layer(NamedTuple):
 
     @classmethod
     def of(cls, prefix: str, side: Side) -> Self:
-        factors = (Operand(prefix + name, Kind.LAYER, leads=True) for name in ("hidden", "weight"))
-        return cls(next(factors), next(factors), Operand(prefix + "bias", Kind.LAYER), side)
+        return cls(
+            hidden=Operand(f"{prefix}hidden", Kind.LAYER, is_primary=True),
+            weight=Operand(f"{prefix}weight", Kind.LAYER, is_primary=True),
+            bias=Operand(f"{prefix}bias", Kind.LAYER),
+            side=side,
+        )
 
     @property
     def parts(self) -> tuple[Operand, Operand, Operand]:
@@ -28,34 +34,40 @@ class Layer(NamedTuple):
 
 LAYER, Q_LAYER = Layer.of("", P), Layer.of("q_", Q)
 
-# What the GPU kernels of a fused layer read and write, beside the operands of formulas.
+# The GPU kernels of a fused layer also read and write the following operands.
 
 BLOCK = 256
+"""The number of classes that one block of a fused kernel's matrix product has."""
 PACKED = Operand("packed", Kind.PACKED)
 """Logits in 16 bits: each one's float16 distance from the peak of its `BLOCK` of classes.
 
 So the likelier a class, the less it is rounded, and a common offset costs no digits.
 """
 BLOCK_PEAKS = Operand("block_peaks", Kind.PACKED)
-FEWEST_ROWS = Operand("fewest_rows", Kind.SCALAR, Holds.WIDE)
+MIN_ROWS = Operand("fewest_rows", Kind.SCALAR, ValueType.WIDE)
 ENOUGH_ROWS = Measure(
     "enough_rows",
     Kind.SCALAR,
-    Holds.FLAG,
-    value=lambda row: row[total(COUNTED)] >= row[FEWEST_ROWS],
+    ValueType.FLAG,
+    value=lambda row: row[total(COUNTED)] >= row[MIN_ROWS],
 )
-"""Given as False, a kernel that would multiply a layer does nothing."""
+"""Whether at least `MIN_ROWS` rows count.
+
+A fused kernel that is given False does nothing, so it can be queued before the host knows the
+answer.
+"""
 
 _AS_LOGITS = {part: layer.side.logits for layer in (LAYER, Q_LAYER) for part in layer.parts}
 _AS_LOGITS |= {part.gradient: logits.gradient for part, logits in _AS_LOGITS.items()}
 
 
 def layers_in(operands: Iterable[Operand]) -> list[Layer]:
+    """The one or two layers among some operands."""
     return [layer for layer in (LAYER, Q_LAYER) if layer.hidden in operands]
 
 
 def as_logits(operands: Iterable[Operand]) -> tuple[Operand, ...]:
-    """The same operands as formulas see them."""
+    """The same operands as formulas see them: each part of a layer is replaced by its logits."""
     return tuple(
         dict.fromkeys(
             _AS_LOGITS.get(operand, operand)
@@ -65,16 +77,16 @@ def as_logits(operands: Iterable[Operand]) -> tuple[Operand, ...]:
     )
 
 
-def _steepest(row: Row) -> Array:
+def _gradient_bound(row: Row) -> Array:
     bound = 0.0 * row.tile.ones()
     for side in (P, Q):
-        for measure in users(row.given).get(side.z, ()):
-            assert measure.steepest is not None, f"{measure} declares no bound on its slope"
-            by_z = row.xp.abs(row.tile.ones() * row[measure.gradient]) * measure.steepest(row)
-            bound = bound + row.times(side.squeeze, side.stretch(row, by_z))
+        for measure in consumers(row.given).get(side.z, ()):
+            assert measure.gradient_bound is not None, f"{measure} declares no bound on its slope"
+            by_z = row.xp.abs(row.tile.ones() * row[measure.gradient]) * measure.gradient_bound(row)
+            bound = bound + row.times(side.inverse_cap, side.times_scale(row, by_z))
     # A row that has inf or NaN must not spoil the others.
     return row.xp.where(bound < math.inf, bound, 0.0)
 
 
-STEEPEST = Measure("steepest", Kind.PER_ROW, value=_steepest)
-"""A bound on a row's gradient by any one logit, if no class weight exceeds 1."""
+GRADIENT_BOUND = Measure("steepest", Kind.PER_ROW, value=_gradient_bound)
+"""A bound on the size of a row's gradient at any one logit, if no class weight exceeds 1."""

@@ -1,34 +1,37 @@
-"""Measures of one row of logits: each with its statistics, its value and its slope."""
+"""Measures of one row of logits, each with its statistics, its value and its derivatives.
+
+`sides.py` defines the peak, the gap and the rest that they are written in.
+"""
 
 import math
 from functools import cache
 
-from crossent.formulas.arithmetic import expected, slope_by_weight, weighted
+from crossent.formulas.arithmetic import derivative_by_weight, times_probability, weighted
 from crossent.formulas.operands import (
     CLASS_WEIGHTS,
     LOGITS,
     TARGETS,
     UNIT,
     Array,
-    Holds,
     Kind,
     Measure,
     Operand,
+    ValueType,
 )
 from crossent.formulas.rows import is_label, label, unless_out_of_range
-from crossent.formulas.scopes import At, Row, once
+from crossent.formulas.scopes import Element, Row, cached
 from crossent.formulas.sides import P
-from crossent.formulas.statistics import Part, PeakIndex, Picked, Sum
+from crossent.formulas.statistics import Part, PeakIndex, PickedLogit, Sum
 
 
 @cache
 def in_unit(nats: Measure) -> Measure:
-    """An amount of information, in the unit that the caller chose."""
+    """The same amount of information in the unit that the caller chose, such as bits."""
     return Measure(
         f"{nats.name}_in_unit",
         Kind.PER_ROW,
         value=lambda row: row.times(UNIT, row[nats]),
-        slopes={nats: lambda row: row.times(UNIT, 1.0)},
+        derivatives={nats: lambda row: row.times(UNIT, 1.0)},
     )
 
 
@@ -37,86 +40,95 @@ def in_unit(nats: Measure) -> Measure:
 
 def _logsumexp(row: Row) -> Array:
     xp, peak, rest = row.xp, row[P.peak], row[P.rest]
-    top = P.stretch(row, P.squash(row, peak))
-    value = xp.where((peak == math.inf) & (rest == rest), top, top + P.log_sum(row))
+    capped_peak = P.times_scale(row, P.soft_cap(row, peak))
+    # An infinite peak is the answer, unless the row also holds NaN, which makes `rest != rest`.
+    value = xp.where((peak == math.inf) & (rest == rest), capped_peak, capped_peak + P.log_sum(row))
     value = xp.where((peak == -math.inf) & (rest == rest), -math.inf, value)
     return unless_out_of_range(row, value)
 
 
-def _logsumexp_slope(at: At) -> Array:
+def _logsumexp_derivative(at: Element) -> Array:
     # A masked class has no gradient, even in a row that has no other.
-    return at.xp.where((at[P.peak] == -math.inf) & P.at_peak(at), 0.0, P.probability(at))
+    return at.xp.where((at[P.peak] == -math.inf) & P.is_peak(at), 0.0, P.probability(at))
 
 
 LOGSUMEXP = Measure(
     "logsumexp",
     Kind.PER_ROW,
     value=_logsumexp,
-    slopes={P.z: _logsumexp_slope},
-    steepest=lambda row: 1.0,
-    drift=lambda row: 1.0,
+    derivatives={P.z: _logsumexp_derivative},
+    gradient_bound=lambda row: 1.0,
+    shift_derivative=lambda row: 1.0,
 )
 
 LOGSUMEXP_SQUARED = Measure(
     "logsumexp_squared",
     Kind.PER_ROW,
+    # The last term is NaN where the loss is, as in a row with an infinite peak.
     value=lambda row: row[LOGSUMEXP] * row[LOGSUMEXP] + 0.0 * P.checked_rest(row),
-    slopes={P.z: lambda at: P.probability(at) * (2.0 * at[LOGSUMEXP])},
-    steepest=lambda row: 2.0**17,  # Twice the largest logit that float16 could hold.
-    drift=lambda row: 2.0 * row[LOGSUMEXP],
+    derivatives={P.z: lambda at: P.probability(at) * (2.0 * at[LOGSUMEXP])},
+    gradient_bound=lambda row: 2.0**17,  # Twice the largest logit that float16 could hold.
+    shift_derivative=lambda row: 2.0 * row[LOGSUMEXP],
 )
+"""The z-loss, before its coefficient."""
 
 
-# -log p at the label
+# The surprisal, -log p at the label
 
-_AT_LABEL = Picked("label_logit", of=LOGITS, index=label, masked=-math.inf)
+_AT_LABEL = PickedLogit("label_logit", of=LOGITS, index=label, masked=-math.inf)
 
 
 def _surprisal(row: Row) -> Array:
-    top, at_label = P.squash(row, row[P.peak]), P.squash(row, row[_AT_LABEL])
-    return P.log_sum(row) + P.stretch(row, top - at_label)
+    capped_peak, at_label = P.soft_cap(row, row[P.peak]), P.soft_cap(row, row[_AT_LABEL])
+    return P.log_sum(row) + P.times_scale(row, capped_peak - at_label)
 
 
-@once
-def _slope_at_label(row: Row) -> Array:
+@cached
+def _derivative_at_label(row: Row) -> Array:
+    """`p - 1`. At every other class the derivative is just p."""
     logit = row[_AT_LABEL]
-    return P.excess_of(row, logit, P.probability_of(row, logit), 1.0, 1.0)
+    return P.p_minus_target_of(row, logit, P.probability_of(row, logit), 1.0, 1.0)
 
 
 SURPRISAL = Measure(
     "surprisal",
     Kind.PER_ROW,
     value=_surprisal,
-    slopes={P.z: lambda at: at.xp.where(is_label(at), _slope_at_label(at.row), P.probability(at))},
-    steepest=lambda row: 1.0,
+    derivatives={
+        P.z: lambda at: at.xp.where(is_label(at), _derivative_at_label(at.row), P.probability(at))
+    },
+    gradient_bound=lambda row: 1.0,
 )
 
 LOG_PROB = Measure(
     "log_prob",
     Kind.PER_ROW,
     value=lambda row: 0.0 - row[SURPRISAL],
-    slopes={SURPRISAL: lambda row: -1.0},
+    derivatives={SURPRISAL: lambda row: -1.0},
 )
 
 
-# -sum(p log p)
+# The entropy, -sum(p log p), which is log_sum less the mean gap
 
 
-def _moved_moment(part: Part) -> Array:
-    moved = part[_MOMENT] + (1.0 + part[P.rest]) * P.drop(part)
-    return expected(part.xp, P.shrink(part), moved)
+def _rescaled_moment(part: Part) -> Array:
+    """Each gap falls by `peak_gap`, and each exponential is multiplied by `rescale_factor`."""
+    moved = part[_MOMENT] + (1.0 + part[P.rest]) * P.peak_gap(part)
+    return times_probability(part.xp, P.rescale_factor(part), moved)
 
 
 _MOMENT = Sum(
     "moment",
-    term=lambda at: P.lifted(at) * P.finite_gap(at),
-    finish=P.unlifted,
-    move=_moved_moment,
+    term=lambda at: P.offset_exp(at) * P.finite_gap(at),
+    finish=P.without_offset,
+    rescale=_rescaled_moment,
 )
+"""`sum(exp(gap) * gap)`."""
 
 
-@once
+@cached
 def _mean_gap(row: Row) -> Array:
+    """`sum(p * gap)`."""
     return row[_MOMENT] / (1.0 + P.checked_rest(row))
 
 
@@ -124,45 +136,51 @@ ENTROPY = Measure(
     "entropy",
     Kind.PER_ROW,
     value=lambda row: P.log_sum(row) - _mean_gap(row),
-    slopes={P.z: lambda at: P.probability(at) * (_mean_gap(at.row) - P.finite_gap(at))},
-    steepest=lambda row: 32.0,  # The entropy is at most the logarithm of the class count.
+    derivatives={P.z: lambda at: P.probability(at) * (_mean_gap(at.row) - P.finite_gap(at))},
+    gradient_bound=lambda row: 32.0,  # The entropy is at most the logarithm of the class count.
 )
 
 
 # The first class with the largest logit, or 0 in a row with NaN
 
-_PEAK_INDEX = PeakIndex("peak_index", holds=Holds.INDEX, peak=P.peak)
+_PEAK_INDEX = PeakIndex("peak_index", value_type=ValueType.INDEX, peak=P.peak)
 
 ARGMAX = Measure(
     "argmax",
     Kind.PER_ROW,
-    Holds.INDEX,
+    ValueType.INDEX,
     value=lambda row: row.xp.where(row[P.rest] != row[P.rest], 0, row[_PEAK_INDEX]),
 )
 
 
-# -sum(w * t * log p), for class weights w and a target t that is spread over the classes
+# The cross-entropy -sum(w * t * log p) of a soft target t, with class weights w
 
 
 class _SoftTarget:
+    """The statistics of a soft target: `mass` is `sum(w * t)`, and `gap` is `sum(w * t * gap)`."""
+
     def __init__(self, name: str, target: Operand) -> None:
         self.target = target
         self.mass = Sum(f"{name}_mass", term=self.weight)
         self.gap = Sum(
             f"{name}_gap",
             term=lambda at: weighted(at.xp, self.weight(at), P.gap(at)),
-            move=lambda part: part[self.gap] + weighted(part.xp, part[self.mass], P.drop(part)),
+            rescale=lambda part: (
+                part[self.gap] + weighted(part.xp, part[self.mass], P.peak_gap(part))
+            ),
         )
 
-    @once
-    def weight(self, at: At) -> Array:
+    @cached
+    def weight(self, at: Element) -> Array:
         return at.times(CLASS_WEIGHTS, at[self.target])
 
     def cost(self, row: Row) -> Array:
+        """The cross-entropy, from `log p = gap - log_sum`."""
         return row[self.mass] * P.log_sum(row) - row[self.gap]
 
-    def slope_by_weight(self, at: At) -> Array:
-        return slope_by_weight(at.xp, self.weight(at), 0.0 - P.log_probability(at))
+    def derivative_by_weight(self, at: Element) -> Array:
+        """The derivative of the cross-entropy with respect to `w * t`."""
+        return derivative_by_weight(at.xp, self.weight(at), 0.0 - P.log_probability(at))
 
 
 _UNMASKED = Measure(
@@ -171,10 +189,10 @@ _UNMASKED = Measure(
     value=lambda at: at.xp.astype(at[LOGITS] != -math.inf, at.row.dtype),
 )
 UNMASKED_COUNT = Sum("unmasked_count", term=lambda at: at[LOGITS] != -math.inf)
-_GIVEN, _SPREAD = _SoftTarget("soft", TARGETS), _SoftTarget("spread", _UNMASKED)
+_GIVEN, _UNIFORM = _SoftTarget("soft", TARGETS), _SoftTarget("spread", _UNMASKED)
 
 
-def _soft_surprisal_by_targets(at: At) -> Array:
+def _soft_surprisal_by_targets(at: Element) -> Array:
     cost = at.xp.where(at[LOGITS] == -math.inf, 0.0, 0.0 - P.log_probability(at))
     return at.times(CLASS_WEIGHTS, cost)
 
@@ -183,10 +201,10 @@ SOFT_SURPRISAL = Measure(
     "soft_surprisal",
     Kind.PER_ROW,
     value=_GIVEN.cost,
-    slopes={
-        P.z: lambda at: P.excess(at, at[_GIVEN.mass], _GIVEN.weight(at)),
+    derivatives={
+        P.z: lambda at: P.p_minus_target(at, at[_GIVEN.mass], _GIVEN.weight(at)),
         TARGETS: _soft_surprisal_by_targets,
-        CLASS_WEIGHTS: lambda at: at[TARGETS] * _GIVEN.slope_by_weight(at),
+        CLASS_WEIGHTS: lambda at: at[TARGETS] * _GIVEN.derivative_by_weight(at),
     },
 )
 
@@ -194,26 +212,30 @@ TARGET_WEIGHT = Measure(
     "target_weight",
     Kind.PER_ROW,
     value=lambda row: row[_GIVEN.mass],
-    slopes={TARGETS: lambda at: at[CLASS_WEIGHTS], CLASS_WEIGHTS: lambda at: at[TARGETS]},
+    derivatives={TARGETS: lambda at: at[CLASS_WEIGHTS], CLASS_WEIGHTS: lambda at: at[TARGETS]},
 )
-"""The class weight of a soft target."""
-TARGET_SIZE = Sum("target_size", term=lambda at: at.xp.abs(_GIVEN.weight(at)))
+"""`sum(w * t)`, the class weight of a soft target."""
+TARGET_ABS_WEIGHT = Sum("target_size", term=lambda at: at.xp.abs(_GIVEN.weight(at)))
+"""`sum(|w * t|)`, which tells weights that cancel from weights that are all 0."""
 
 
-def _per_unmasked(at: At, value: Array) -> Array:
+def _per_unmasked(at: Element, value: Array) -> Array:
     return value * (1.0 / at[UNMASKED_COUNT])
 
 
-SPREAD_SURPRISAL = Measure(
+UNIFORM_SURPRISAL = Measure(
     "spread_surprisal",
     Kind.PER_ROW,
-    value=lambda row: _SPREAD.cost(row) / row[UNMASKED_COUNT],
-    slopes={
+    value=lambda row: _UNIFORM.cost(row) / row[UNMASKED_COUNT],
+    derivatives={
         P.z: lambda at: _per_unmasked(
-            at, at[_SPREAD.mass] * P.probability(at) - _SPREAD.weight(at)
+            at, at[_UNIFORM.mass] * P.probability(at) - _UNIFORM.weight(at)
         ),
-        CLASS_WEIGHTS: lambda at: _per_unmasked(at, _SPREAD.slope_by_weight(at)),
+        CLASS_WEIGHTS: lambda at: _per_unmasked(at, _UNIFORM.derivative_by_weight(at)),
     },
-    steepest=lambda row: 2.0,
+    gradient_bound=lambda row: 2.0,
 )
-"""For a target that is even over the unmasked classes: what label smoothing mixes in."""
+"""The cross-entropy of a target that is uniform over the unmasked classes.
+
+Label smoothing mixes this in.
+"""

@@ -5,55 +5,63 @@ difference of p and q, so close rows keep their digits.
 """
 
 from crossent.formulas.operands import Array, Kind, Measure, Operand
-from crossent.formulas.scopes import At, Row, once
+from crossent.formulas.scopes import Element, Row, cached
 from crossent.formulas.sides import P, Q, Side
 from crossent.formulas.statistics import Sum
 
-P_SHARE, Q_SHARE = Operand("beta", Kind.SCALAR), Operand("one_less_beta", Kind.SCALAR)
+BETA, ONE_MINUS_BETA = Operand("beta", Kind.SCALAR), Operand("one_less_beta", Kind.SCALAR)
 
 
-@once
-def _contrast(at: At) -> Array:
+@cached
+def _relative_difference(at: Element) -> Array:
     """(p - q) / m. It is 0 where m is too small to matter, and its square would underflow."""
     xp, p, q = at.xp, P.probability(at), Q.probability(at)
-    mixed = p * at[P_SHARE] + q * at[Q_SHARE]
+    mixed = p * at[BETA] + q * at[ONE_MINUS_BETA]
     matters = mixed > float(xp.finfo(at.row.dtype).smallest_normal) ** 0.5
     return xp.where(matters, (p - q) / xp.where(matters, mixed, 1.0), 0.0)
 
 
-@once
-def _log_ratio(side: Side, at: At) -> Array:
+@cached
+def _log_ratio(side: Side, at: Element) -> Array:
     """log(p / m) or log(q / m); 0 where that probability is lost in m's rounding."""
-    excess = _contrast(at) * at[Q_SHARE] if side is P else 0.0 - _contrast(at) * at[P_SHARE]
+    excess = (
+        _relative_difference(at) * at[ONE_MINUS_BETA]
+        if side is P
+        else 0.0 - _relative_difference(at) * at[BETA]
+    )
     return at.xp.log1p(at.xp.where(excess > -1.0, excess, 0.0))
 
 
-_P_PART = Sum("p_from_mixture", term=lambda at: P.probability(at) * _log_ratio(P, at))
-_Q_PART = Sum("q_from_mixture", term=lambda at: Q.probability(at) * _log_ratio(Q, at))
+_P_DIVERGENCE = Sum("p_from_mixture", term=lambda at: P.probability(at) * _log_ratio(P, at))
+_Q_DIVERGENCE = Sum("q_from_mixture", term=lambda at: Q.probability(at) * _log_ratio(Q, at))
 
 
 def _divergence(row: Row) -> Array:
-    found = row[_P_PART] * row[P_SHARE] + row[_Q_PART] * row[Q_SHARE]
+    found = row[_P_DIVERGENCE] * row[BETA] + row[_Q_DIVERGENCE] * row[ONE_MINUS_BETA]
     return row.xp.where(found < 0.0, 0.0, found)
 
 
-@once
-def _spoiled(row: Row) -> Array:
-    """0, or NaN if either side is."""
-    return 0.0 * (row[_P_PART] + row[_Q_PART])
+@cached
+def _nan_if_either_is(row: Row) -> Array:
+    """NaN if either row has no answer, and otherwise 0."""
+    return 0.0 * (row[_P_DIVERGENCE] + row[_Q_DIVERGENCE])
 
 
-def _slope(side: Side, share: Operand, part: Sum, at: At) -> Array:
-    return side.probability(at) * (_log_ratio(side, at) - (at[part] + _spoiled(at.row))) * at[share]
+def _derivative(side: Side, weight: Operand, divergence: Sum, at: Element) -> Array:
+    return (
+        side.probability(at)
+        * (_log_ratio(side, at) - (at[divergence] + _nan_if_either_is(at.row)))
+        * at[weight]
+    )
 
 
 JENSEN_SHANNON = Measure(
     "jensen_shannon",
     Kind.PER_ROW,
     value=_divergence,
-    slopes={
-        P.z: lambda at: _slope(P, P_SHARE, _P_PART, at),
-        Q.z: lambda at: _slope(Q, Q_SHARE, _Q_PART, at),
+    derivatives={
+        P.z: lambda at: _derivative(P, BETA, _P_DIVERGENCE, at),
+        Q.z: lambda at: _derivative(Q, ONE_MINUS_BETA, _Q_DIVERGENCE, at),
     },
-    steepest=lambda row: 2.0,
+    gradient_bound=lambda row: 2.0,
 )

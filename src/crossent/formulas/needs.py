@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from crossent.formulas.operands import Array, Operand, Total
-from crossent.formulas.scopes import BY_CLASS, At, Row
-from crossent.formulas.statistics import Picked, Statistic, pair, summarise
+from crossent.formulas.scopes import BY_CLASS, Element, Row
+from crossent.formulas.statistics import PickedLogit, Statistic, pair, summarise
 
 
 class _Placeholder:
-    """Any value, and any function of the array API."""
+    """Stands for any value and any array function. Whatever is done with it gives itself."""
 
     dtype = np.dtype(np.float32)
     finfo = np.finfo
@@ -24,16 +24,15 @@ class _Placeholder:
         return self
 
 
-for (
-    _name
-) in "add sub mul truediv and or radd rsub rmul rtruediv neg invert lt le gt ge eq ne".split():  # noqa: SIM905
+_OPERATORS = "add sub mul truediv and or radd rsub rmul rtruediv neg invert lt le gt ge eq ne"
+for _name in _OPERATORS.split():
     setattr(_Placeholder, f"__{_name}__", _Placeholder.__call__)
 
 _ANY: Any = _Placeholder()
 
 
 class _Recorder:
-    """A tile, a block, a point and a summary that notes what is read from it."""
+    """Plays a tile, a block, a point and a summary at once, and notes what is read."""
 
     xp, dtype, wide, classes = _ANY, _Placeholder.dtype, _Placeholder.dtype, _ANY
     merges_with_own_exp = False
@@ -66,6 +65,8 @@ class _Recorder:
 
 
 class _RecordingRow(Row):
+    """A row that notes a statistic or a total as read, where a real one would have gathered it."""
+
     def __getitem__(self, operand: Operand) -> Array:
         if operand in self or isinstance(operand, Statistic | Total):
             return self.tile[operand]  # type: ignore[index]
@@ -80,24 +81,27 @@ def read_by(formula: Callable[[Row], Any], given: frozenset[Operand]) -> set[Ope
 
 
 @cache
-def takes_exponentials(result: Operand, given: frozenset[Operand]) -> bool:
-    """Whether a per-class result does, once its row's statistics are known."""
+def uses_exponentials(result: Operand, given: frozenset[Operand]) -> bool:
+    """Whether a per-class result takes an exponential, once its row's statistics are known."""
     recorder: Any = _Recorder()
-    At(_RecordingRow(recorder, given), recorder)[result]
+    Element(_RecordingRow(recorder, given), recorder)[result]
     return bool(recorder.has_exponential)
 
 
 def needs(operand: Operand, given: frozenset[Operand]) -> set[Operand]:
-    """What it takes to compute an operand, or to gather and merge a statistic."""
+    """The inputs, statistics and totals that it takes to compute an operand.
+
+    For a statistic, these are what it takes to gather and merge it.
+    """
 
     def compute(row: Row) -> None:
         recorder: Any = row.tile
-        if isinstance(operand, Picked):
+        if isinstance(operand, PickedLogit):
             recorder.pick(operand.of, operand.index(row))
         elif isinstance(operand, Statistic):
             summarise(row, [operand], recorder)
             operand.merge(*pair(row, recorder, recorder))
         else:
-            (At(row, recorder) if operand.kind in BY_CLASS else row)[operand]
+            (Element(row, recorder) if operand.kind in BY_CLASS else row)[operand]
 
     return read_by(compute, given) - {operand}

@@ -1,6 +1,7 @@
-"""The passes over the rows that some results take, where totals are involved.
+"""The passes over the rows that some results take.
 
-The gradient of a mean needs its denominator, so a first pass over the labels adds that up.
+One pass is enough unless a row's result needs a total over all rows. The gradient of a mean needs
+its denominator, for example, so a first pass over the labels adds that up.
 """
 
 from collections.abc import Iterable
@@ -13,12 +14,16 @@ from crossent.formulas.program import Program, program_for
 
 
 class Pass(NamedTuple):
+    """One run of a program over all the rows."""
+
     program: Program
     totals: tuple[Total, ...]
     """What it adds up. The program's per-row results include their terms."""
 
 
 class Schedule(NamedTuple):
+    """At most two passes, and then the scalar results."""
+
     passes: tuple[Pass, ...]
     scalars: tuple[Operand, ...]
     """The results that follow from the totals."""
@@ -32,6 +37,7 @@ class Schedule(NamedTuple):
 
 
 def schedule_for(wanted: Iterable[Operand], given: Iterable[Operand]) -> Schedule:
+    """The schedule that computes the `wanted` operands from those that are `given`."""
     return _schedule_for(tuple(wanted), frozenset(given))
 
 
@@ -45,7 +51,8 @@ def _schedule_for(wanted: tuple[Operand, ...], given: frozenset[Operand]) -> Sch
         ordered = tuple(sorted(totals))
         return Pass(program_for([*results, *(t.of for t in ordered)], known), ordered)
 
-    first = set(program_for(by_row, given).lacks)
+    # The first pass adds up the totals that rows need, and the last those that only scalars need.
+    first = set(program_for(by_row, given).missing_totals)
     last = {t for used in uses.values() for t in used - given - first if isinstance(t, Total)}
     passes = [adding(first, [], given)] if first else []
     passes += [adding(last, by_row, given | first)] if by_row or last else []

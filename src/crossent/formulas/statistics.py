@@ -1,6 +1,7 @@
 """Statistics: what a sweep over a row's classes gathers, and how two parts of a row merge.
 
-One rule serves blocks in a kernel, tiles of a matrix product and shards of a vocabulary.
+A sweep takes a row in blocks, summarises each block, and merges the summaries. The same merge
+serves the tiles of a layer's logits and the shards of a vocabulary.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from crossent.formulas.operands import FIRST_CLASS, Array, Formula, Holds, Kind, Operand, Values
-from crossent.formulas.scopes import At, Row
+from crossent.formulas.operands import FIRST_CLASS, Array, Formula, Kind, Operand, Values, ValueType
+from crossent.formulas.scopes import Element, Row
 from crossent.formulas.tile import Block, Point, Summary
 
 
@@ -18,9 +19,14 @@ class Part:
 
     other: "Part"
 
-    def __init__(self, row: Row, statistics: Values, *, late: bool) -> None:
-        self.row, self.xp, self.statistics, self.late = row, row.xp, statistics, late
+    def __init__(self, row: Row, statistics: Values, *, is_late: bool) -> None:
+        self.row, self.xp, self.statistics, self.is_late = row, row.xp, statistics, is_late
         self.known: dict[Any, Array] = {}
+
+    @property
+    def later(self) -> "Part":
+        """Whichever of the two parts has the later classes."""
+        return self if self.is_late else self.other
 
     def __getitem__(self, statistic: Operand) -> Array:
         return self.statistics[statistic]
@@ -28,19 +34,25 @@ class Part:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Statistic(Operand):
+    """A per-row operand that is gathered from the row's classes, and whose parts can be merged."""
+
     kind: Kind = Kind.PER_ROW
 
     @property
-    def is_centred(self) -> bool:
-        """Whether it belongs to the first sweep, in which each block has a peak of its own."""
+    def is_online(self) -> bool:
+        """Whether the first sweep can gather it, while the row's peak is still unknown."""
         return True
 
     @cached_property
     def so_far(self) -> Operand:
-        """Its value for the classes before those that a kernel is given."""
-        return Operand(f"{self.name}_so_far", Kind.PER_ROW, self.holds)
+        """The operand for its value over earlier classes.
+
+        A kernel that is given it carries on from there.
+        """
+        return Operand(f"{self.name}_so_far", Kind.PER_ROW, self.value_type)
 
     def merge(self, early: Part, late: Part) -> Array:
+        """Its value for two parts of a row together."""
         raise NotImplementedError
 
 
@@ -70,40 +82,49 @@ class PeakIndex(Statistic):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Picked(Statistic):
-    """The logit at one class of each row, which takes no sweep."""
+class PickedLogit(Statistic):
+    """The logit at one class of each row. It is read directly, and takes no sweep."""
 
     of: Operand
     index: Formula
 
     def merge(self, early: Part, late: Part) -> Array:
+        # The part that lacks the class has -inf.
         return late.xp.maximum(early[self], late[self])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Sum(Statistic):
-    """The sum of a term over the classes. If the term uses other sums, it gets a later sweep."""
+    """The sum of a term over the classes.
 
-    term: Callable[[At], Array | tuple[Array, ...]]
+    A sum with an online rescaling rule, `rescale`, joins the first sweep. Any other gets a sweep
+    after those of the statistics that its term uses.
+    """
+
+    term: Callable[[Element], Array | tuple[Array, ...]]
+    """The term at one class. It may be several, each of which is summed, for `finish` to combine.
+    """
     finish: Callable[..., Array] | None = None
     """Makes the statistic from the row and a block's sum of each term."""
-    move: Callable[[Part], Array] | None = None
-    """For a term that is measured from its block's peak: a part's sum, measured from the row's."""
+    rescale: Callable[[Part], Array] | None = None
+    """For a term that is measured from its block's peak: converts a part's sum to the peak of the
+    merged row.
+    """
 
     @property
-    def is_centred(self) -> bool:
-        return self.move is not None
+    def is_online(self) -> bool:
+        return self.rescale is not None
 
     def merge(self, early: Part, late: Part) -> Array:
-        if self.move is None:
+        if self.rescale is None:
             return early[self] + late[self]
-        return self.move(early) + self.move(late)
+        return self.rescale(early) + self.rescale(late)
 
 
 def sweep(row: Row, statistics: Sequence[Statistic]) -> Summary:
-    """Some statistics of whole rows, from one pass over their classes."""
+    """Gather some statistics of whole rows, in one pass over their classes."""
     tile, xp = row.tile, row.xp
-    found = {s: tile.pick(s.of, s.index(row)) for s in statistics if isinstance(s, Picked)}
+    found = {s: tile.pick(s.of, s.index(row)) for s in statistics if isinstance(s, PickedLogit)}
     summary: Summary = {**found}  # type: ignore[dict-item]
     if folded := [statistic for statistic in statistics if statistic not in found]:
         summary |= tile.fold(partial(summarise, row, folded), partial(merge, row))
@@ -114,25 +135,26 @@ def sweep(row: Row, statistics: Sequence[Statistic]) -> Summary:
     return summary
 
 
-def learn(row: Row, summary: Summary) -> None:
-    """Give a row the statistics of a sweep, merged with those of any earlier classes."""
+def store_statistics(row: Row, summary: Summary) -> None:
+    """Make a sweep's statistics known to a row, merged with those of any earlier classes."""
     xp, earlier = row.xp, {s: s.so_far for s in summary if isinstance(s, Statistic)}
     if all(operand in row for operand in earlier.values()):
         found = {s: xp.astype(row[earlier[s]], summary[s].dtype) for s in earlier}
         summary = merge(row, found, summary)  # type: ignore[arg-type]
     for statistic, value in summary.items():
-        is_real = statistic.holds is Holds.REAL
+        is_real = statistic.value_type is ValueType.REAL
         row.known[statistic] = xp.astype(value, row.dtype, copy=False) if is_real else value
 
 
 def summarise(row: Row, statistics: Sequence[Statistic], block: Block) -> Summary:
+    """Gather the statistics of one block: first its peaks, and then the sums measured from them."""
     found: Summary = {s: block.max(s.of) for s in statistics if isinstance(s, Peak)}
-    row = row.knowing(found) if found else row
+    row = row.with_statistics(found) if found else row
     sums = [statistic for statistic in statistics if isinstance(statistic, Sum)]
     counts: dict[Sum, int] = {}
 
     def terms(point: Point) -> list[Array]:
-        at, flat = At(row, point), list[Array]()
+        at, flat = Element(row, point), list[Array]()
         for statistic in sums:
             own = statistic.term(at)
             own = own if isinstance(own, tuple) else (own,)
@@ -154,6 +176,7 @@ def merge(row: Row, early: Values, late: Values) -> Summary:
 
 
 def pair(row: Row, early: Values, late: Values) -> tuple[Part, Part]:
-    first, second = Part(row, early, late=False), Part(row, late, late=True)
+    """Two parts that know each other."""
+    first, second = Part(row, early, is_late=False), Part(row, late, is_late=True)
     first.other, second.other = second, first
     return first, second

@@ -1,8 +1,10 @@
 """What the formulas ask of a back end.
 
-They see a kernel's inputs as a `Tile`: some rows, with all their classes. The portable back end's
-tile is the whole array, and its operations run at once. The CPU and GPU back ends hand the same
-formulas symbolic values, and compile what they record.
+They see a kernel's inputs as a `Tile`: some rows, with all their classes. A tile cuts its classes
+into `Block`s, and a block visits them as `Point`s.
+
+The portable back end's tile is the whole array, and its operations run at once. The CPU and GPU
+back ends hand the same formulas symbolic values, and compile what those record.
 """
 
 from abc import ABC, abstractmethod
@@ -24,10 +26,10 @@ class Point(Protocol):
         """A full or per-class input here, in the tile's type."""
 
     def is_class(self, index: Array) -> Array:
-        """Whether this is each row's class `index`, which may be out of range."""
+        """Whether this is the class `index` of each row. The index may be out of range."""
 
     def if_in_row(self, term: Array) -> Array:
-        """A term of a sum, made 0 past the end of the row.
+        """Make a term of a sum 0 past the end of the row.
 
         A back end may read masked classes there. Only a term that is not 0 for them needs this.
         """
@@ -62,7 +64,8 @@ class Tile(Protocol):
         """The scalar and per-row inputs."""
 
     @property
-    def classes(self) -> Array: ...
+    def classes(self) -> Array:
+        """The number of classes in a row."""
 
     def ones(self) -> Array:
         """1 for each row."""
@@ -75,34 +78,39 @@ class Tile(Protocol):
     def pick(self, operand: Operand, index: Array) -> Array:
         """Each row's value of a full or per-class input; its `masked` for an index out of range."""
 
-    def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
-        """`exp((values - top) * scale)` times any positive factor that is the same along a row.
+    def exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
+        """`exp((values - peak) * scale + offset)`, for any offset that is the same along a row.
 
-        `top` is finite, and no value exceeds it. The factor lets a back end stay clear of
-        subnormal numbers, and of rounding the difference, which costs up to 64 ulp in float32.
+        `peak` is finite, and no value exceeds it. The back end chooses the offset. It lets the
+        result stay clear of subnormal numbers, and spares rounding `values - peak`, which would
+        cost up to 64 ulp in float32. Divide by `exp(peak, peak, scale)` to remove it.
         """
 
     def split_ratio(self, p: Array, q: Array, unused: Array) -> tuple[Array, Array]:
-        """`far` and v with `log(p / q) = far + 2 atanh(v)` and `|v| <= 1/5`, for 0 < p, q < 2.
+        """Return `far` and v, with `log(p / q) = far + 2 atanh(v)` and `|v| <= 1/5`.
 
-        `far` is exactly 0 where p and q are within a quarter of each other. Where `unused` holds,
-        p or q may be 0, and the results do not matter.
+        p and q lie between 0 and 2. `far` is exactly 0 where they are within a quarter of each
+        other, so their logarithm keeps its digits. Where `unused` is true, p or q may be 0, and the
+        results do not matter.
         """
 
     def log1p_to_one(self, values: Array) -> Array:
         """`log1p` of values from 0 to 1, where a back end may need no range reduction."""
 
     def count_term(self, chosen: Array, ones: Array) -> Array:
-        """A term whose sum counts `chosen`.
+        """A term whose sum counts the classes that are `chosen`. Most back ends return `chosen`.
 
-        `ones` is `exp`, so with a factor of 1 it is 1 where `chosen` holds. But it has a slope,
-        which a back end that is differentiated must keep. Others return `chosen`.
+        A back end that a framework differentiates uses `ones` instead. That is the `exp` above,
+        which is 1 at a chosen class, but has the derivative that a boolean lacks.
         """
 
 
-class Selectless(ABC):
-    """A tile whose sums are much quicker if their terms neither compare nor select."""
+class ArithmeticOnlyTile(ABC):
+    """A tile, such as XLA's, whose sums are much quicker if they neither compare nor select."""
 
     @abstractmethod
-    def rest_terms(self, values: Array, top: Array) -> tuple[Array, Array]:
-        """`exp` with no scale, but 0 where a value is `top`; and a term that counts those."""
+    def rest_terms(self, values: Array, peak: Array) -> tuple[Array, Array]:
+        """The two terms of `Side.rest` by arithmetic alone, for logits without a scale.
+
+        The first is `exp`, but 0 where a value is `peak`; the second counts those values.
+        """

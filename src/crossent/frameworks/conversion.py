@@ -1,4 +1,4 @@
-"""Lists, data frames and the like as arrays, with none of their meaning lost."""
+"""Converts lists, data frames and the like to arrays, and refuses what would lose its meaning."""
 
 import sys
 from typing import Any
@@ -24,6 +24,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def to_numpy(value: Any) -> Host:
+    """`np.asarray`, except that it refuses masked and sparse arrays, and reads nullable columns."""
     if "numpy.ma" in sys.modules and any(
         issubclass(kind, np.ma.MaskedArray) for kind in leaf_types(value)
     ):
@@ -32,7 +33,7 @@ def to_numpy(value: Any) -> Host:
         raise not_dense("sparse")
     array = np.asarray(value)
     if array.dtype == object and hasattr(value, "dtypes") and hasattr(value, "columns"):
-        # A data frame of nullable numbers.
+        # NumPy sees a data frame of nullable numbers as objects.
         dtypes = [getattr(dtype, "numpy_dtype", dtype) for dtype in value.dtypes]
         if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
             return np.asarray(value.to_numpy(np.result_type(np.float32, *dtypes), na_value=np.nan))

@@ -1,4 +1,4 @@
-"""Hands a call to the framework of its arrays. One is looked up only if it is imported."""
+"""Hands a call to the framework of its arrays. No framework is imported to find that out."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ def without_autograph(function: Function) -> Function:
 
 
 def is_compiling() -> bool:
-    """Whether `torch.compile` is reading this code."""
+    """Whether `torch.compile` is tracing this code."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
@@ -36,7 +36,11 @@ def is_compiling() -> bool:
 def evaluate(
     read: Reader, values: Sequence[Any], options: tuple[Any, ...], temperature: Any = None
 ) -> Any:
-    """The result of the recipe that `read` makes of a call. `values` are its arrays, or None."""
+    """Run a call of a public function, and return its result.
+
+    `values` are the call's arrays, with None for one that is left out, and `options` are hashable.
+    The reader `read` is given both, in that order, the first time that such a call is made.
+    """
     if temperature is not None:
         array, number = split_option(temperature)
         options = *options, TemperedCall(read.__module__, read.__name__, len(values), number)
@@ -55,7 +59,10 @@ def _evaluate_eagerly(read: Reader, values: Sequence[Any], options: tuple[Any, .
 def evaluate_into(
     out: Any, read: Reader, values: Sequence[Any], options: tuple[Any, ...], temperature: Any
 ) -> Any:
-    """As `evaluate`, with `out` as a last value, which takes the last result unless it is None."""
+    """As `evaluate`, for a reader whose last array is `out`.
+
+    That takes the last result, if given.
+    """
     if out is None:
         return evaluate(read, (*values, None), options, temperature)
     if not is_compiling():
@@ -66,7 +73,7 @@ def evaluate_into(
 
 @without_autograph
 def engine_for(values: Sequence[Any]) -> Engine:
-    """Lists and NumPy arrays follow any tensor beside them."""
+    """The engine of the first tensor among the values, or else NumPy's."""
     for value in values:
         try:
             engine = _BY_TYPE[type(value)]

@@ -16,8 +16,9 @@ from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Layout, Memory
 from crossent.kernels.cpu.products import CpuDevice
 from crossent.kernels.linear import routes
-from crossent.kernels.linear.plan import plan_layer
+from crossent.kernels.linear.planning import plan_layer
 from crossent.kernels.linear.saved import NOTHING
+from crossent.kernels.sizes import slices
 from crossent.kernels.stages import Kernel, Results
 
 _KINDS = {"?": "b"} | dict.fromkeys("bBhHiIlLqQ", "i") | dict.fromkeys("efd", "f")
@@ -29,7 +30,7 @@ class NumPyArrays(Memory):
     xp = np
     index_types = (np.int64, np.int32)
 
-    def adopt(self, values: Sequence[Any]) -> list[Array]:
+    def as_arrays(self, values: Sequence[Any]) -> list[Array]:
         return [v if v is None or type(v) is np.ndarray else to_numpy(v) for v in values]
 
     def kind(self, dtype: Any) -> str:
@@ -63,11 +64,10 @@ class NumPyArrays(Memory):
         if picks.has_many_groups(array, count):
             return picks.largest_by_groups(self, array, count)
         rows = array.reshape(-1, array.shape[-1])
-        found, step = np.empty((len(rows), count), np.int64), 1 + 2**18 // rows.shape[1]
-        for start in range(0, len(rows), step):  # A partition has an index for every element.
-            found[start : start + step] = np.argpartition(rows[start : start + step], -count)[
-                :, -count:
-            ]
+        found = np.empty((len(rows), count), np.int64)
+        # A partition has an index for every element, so it takes a few rows at a time.
+        for some in slices(len(rows), 1 + 2**18 // rows.shape[1]):
+            found[some] = np.argpartition(rows[some], -count)[:, -count:]
         order = np.argsort(self.pick(rows, found))[:, ::-1]
         return self.pick(found, order).reshape(*array.shape[:-1], count)
 
@@ -101,10 +101,10 @@ class NumPyArrays(Memory):
         return _pointer_at(id(array) + _DATA_OFFSET).value
 
     def allocator(
-        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+        self, shape: Sequence[int], strides: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
-        strides = tuple(step * dtype.itemsize for step in steps)
-        return partial(np.ndarray, shape, dtype, None, 0, strides)  # type: ignore[arg-type]
+        in_bytes = tuple(stride * dtype.itemsize for stride in strides)
+        return partial(np.ndarray, shape, dtype, None, 0, in_bytes)  # type: ignore[arg-type]
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Array:
         return np.empty(shape, dtype)
@@ -114,7 +114,7 @@ class NumPyArrays(Memory):
 
 
 def _flat_places(array: Array, indices: Array) -> Array:
-    """Of indices along the last axis."""
+    """Convert indices along the last axis into indices of the flattened array."""
     return indices + np.arange(0, array.size, array.shape[-1]).reshape(*array.shape[:-1], 1)
 
 
@@ -164,7 +164,7 @@ class _NumPy(Engine):
 
 
 def _with_scalars(found: Any) -> Any:
-    """A result without axes is a NumPy scalar, as from NumPy's own reductions."""
+    """Make each result that has no axes a NumPy scalar, as NumPy's own reductions do."""
     if type(found) is np.ndarray:
         return found if found.ndim else found[()]
     if not isinstance(found, tuple):

@@ -8,24 +8,21 @@ from crossent.formulas.operands import Array
 from crossent.kernels.linear.settings import Shard
 
 _DTENSORS = "torch.distributed.tensor"
-"""Without this module there are none, and it is slow to import."""
-
-
-def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get(_DTENSORS)
-    return module is not None and isinstance(value, module.DTensor)
+"""The module of `DTensor`. It is slow to import, and until a program has done so there are none."""
 
 
 def local_parts(
     layers: Sequence[Any], group: Any, replicated: Sequence[Any]
 ) -> tuple[Sequence[Any], Shard | None]:
-    """This process's parts of some layers; and its `Shard`, unless it has them whole.
+    """This process's parts of some layers; and its `Shard`, or None if it has all the classes.
 
-    `layers` are the hidden states, weight and bias of each. `replicated` are further arguments,
-    which must be the same in every process.
+    `layers` are the hidden states, weight and bias of each layer. `replicated` are further
+    arguments, which must be the same in every process.
     """
-    module, values = sys.modules.get(_DTENSORS), (*layers, *replicated)
-    is_split = [isinstance(value, module.DTensor) for value in values] if module else []
+    is_split = []
+    if _DTENSORS in sys.modules:  # A small call is spared a function call for each value.
+        dtensor = sys.modules[_DTENSORS].DTensor
+        is_split = [isinstance(value, dtensor) for value in (*layers, *replicated)]
     if any(is_split[len(layers) :]):
         raise ValueError("all but the layers must be plain tensors, the same on every rank")
     if group is None and not any(is_split):
@@ -41,8 +38,9 @@ def local_parts(
 
 
 def placed_like(gradient: Array, given: Any) -> Array:
-    """Undo for a gradient what `local_parts` did to the argument `given`."""
-    if gradient is None or not is_dtensor(given):
+    """Make a local gradient a DTensor again, if the argument `given` was one."""
+    module = sys.modules.get(_DTENSORS)
+    if gradient is None or module is None or not isinstance(given, module.DTensor):
         return gradient
     from crossent.frameworks.torch.group import wrap_like
 

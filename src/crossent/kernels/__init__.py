@@ -1,1 +1,5 @@
-"""Back ends. Each has a `run` that evaluates a `core.tile.Task` on named inputs."""
+"""The back ends, which run the formulas: `cpu/`, `gpu/` and `portable.py`.
+
+Each gives a `Kernel` (see `stages.py`) for some wanted operands and some inputs. `linear/` builds
+the `linear_*` functions on any of them.
+"""

@@ -1,4 +1,4 @@
-"""How frameworks differentiate kernels, in terms of further kernels."""
+"""The backward pass of a kernel, as further kernels. Every framework's autograd uses it."""
 
 from collections.abc import Collection
 from functools import cache
@@ -6,14 +6,14 @@ from functools import cache
 from crossent.arrays import Arrays
 from crossent.formulas.arithmetic import is_finite
 from crossent.formulas.layers import as_logits
-from crossent.formulas.losses import Cost
+from crossent.formulas.losses import UnweightedLoss
 from crossent.formulas.operands import CLASS_WEIGHTS, WEIGHTS, Gradient, Kind, Operand, Values
 from crossent.formulas.rows import COUNTED
 from crossent.formulas.schedule import schedule_for
-from crossent.formulas.scopes import differentiated, reached
+from crossent.formulas.scopes import dependencies, differentiated
 from crossent.kernels.stages import Results, Run
 
-WEIGHINGS = (WEIGHTS, CLASS_WEIGHTS)
+LOSS_WEIGHTS = (WEIGHTS, CLASS_WEIGHTS)
 
 
 def pull_back(
@@ -22,20 +22,21 @@ def pull_back(
     inputs: Values,
     saved: Values,
     upstream: Values,
-    by: Collection[Operand],
+    wrt: Collection[Operand],
 ) -> Results:
-    """Gradients by some inputs, from those by some measures. One that is zero is left out.
+    """The gradients with respect to the inputs `wrt`, from the `upstream` gradients of some
+    measures.
 
-    `saved` holds any of what `worth_saving` names.
+    A gradient that is zero is left out. `saved` holds any of what `worth_saving` names.
     """
     given: Results = {**inputs}
     given.update((measure.gradient, value) for measure, value in upstream.items())
-    plain, by_weights = _gradients(tuple(upstream), tuple(by))
+    plain, by_weights = _gradients(tuple(upstream), tuple(wrt))
     found = run(plain, {**given, **saved}) if plain else {}
     if by_weights:
-        found |= run(by_weights, with_idle_rows(arrays, run, tuple(upstream), given))
+        found |= run(by_weights, with_zero_weight_rows(arrays, run, tuple(upstream), given))
     gradients = {}
-    for operand in by:
+    for operand in wrt:
         if (gradient := found.get(operand.gradient)) is not None:
             if operand.kind is Kind.PER_CLASS:
                 gradient = arrays.total(gradient, tuple(range(len(gradient.shape) - 1)))
@@ -47,37 +48,41 @@ def pull_back(
 
 @cache
 def _gradients(
-    measures: tuple[Operand, ...], by: tuple[Operand, ...]
+    measures: tuple[Operand, ...], wrt: tuple[Operand, ...]
 ) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
-    """Those that are not zero: by anything but weights, and by weights."""
-    live = [operand for operand in by if as_logits([operand])[0] in reached(measures)]
+    """The gradients that are not zero: those of anything but the loss's weights, and of those."""
+    nonzero = [operand for operand in wrt if as_logits([operand])[0] in dependencies(measures)]
     return (
-        tuple(operand.gradient for operand in live if operand not in WEIGHINGS),
-        tuple(operand.gradient for operand in live if operand in WEIGHINGS),
+        tuple(operand.gradient for operand in nonzero if operand not in LOSS_WEIGHTS),
+        tuple(operand.gradient for operand in nonzero if operand in LOSS_WEIGHTS),
     )
 
 
-def with_idle_rows(arrays: Arrays, run: Run, wanted: Collection[Operand], inputs: Values) -> Values:
-    """The inputs, with those rows of weight 0 counted whose loss is finite.
+def with_zero_weight_rows(
+    arrays: Arrays, run: Run, wanted: Collection[Operand], inputs: Values
+) -> Values:
+    """The inputs, changed so that a row of weight 0 counts if its loss is finite.
 
-    They still add nothing to the loss, but they have a derivative by their weight.
+    Such a row still adds nothing to the loss, but the gradient of its weight is not 0.
     """
     measures = [*wanted, *differentiated(inputs)]
-    costs = [operand for operand in reached(measures) if isinstance(operand, Cost)]
-    if not costs or COUNTED in inputs or not any(operand in inputs for operand in WEIGHINGS):
+    losses = [operand for operand in dependencies(measures) if isinstance(operand, UnweightedLoss)]
+    if not losses or COUNTED in inputs or not any(operand in inputs for operand in LOSS_WEIGHTS):
         return inputs
     given = {o: value for o, value in inputs.items() if not isinstance(o, Gradient)}
-    idle = run((costs[0], COUNTED), {o: v for o, v in given.items() if o not in WEIGHINGS})
-    finite = idle[COUNTED] & is_finite(arrays.xp, idle[costs[0]])
+    without_weights = run(
+        (losses[0], COUNTED), {o: v for o, v in given.items() if o not in LOSS_WEIGHTS}
+    )
+    finite = without_weights[COUNTED] & is_finite(arrays.xp, without_weights[losses[0]])
     return {**inputs, COUNTED: run((COUNTED,), given)[COUNTED] | finite}
 
 
 @cache
 def worth_saving(
-    measures: tuple[Operand, ...], given: tuple[Operand, ...], by: tuple[Operand, ...]
+    measures: tuple[Operand, ...], given: tuple[Operand, ...], wrt: tuple[Operand, ...]
 ) -> tuple[Operand, ...]:
-    """What the forward pass has anyway, and the backward pass would have to find again."""
-    given, wanted = as_logits(given), as_logits(_gradients(measures, by)[0])
+    """The statistics that the forward pass has anyway, and the backward pass would have to find."""
+    given, wanted = as_logits(given), as_logits(_gradients(measures, wrt)[0])
     full = [measure for measure in measures if measure.kind is Kind.FULL]
     backward = schedule_for(wanted, (*given, *full, *(one.gradient for one in measures)))
     both = schedule_for(as_logits(measures), given).gathered & backward.gathered

@@ -11,65 +11,74 @@ from crossent.kernels.stages import Results
 
 _TABLE_ENTRIES = 1 << 22
 _GROUP = 16
-_MOST_COMPARED = 32
-"""Ids a row. Comparing each with each takes no more memory than sorting, which is slow on a GPU."""
+_MAX_COMPARED = 32
+"""Up to this many ids a row are compared each with each.
+
+That takes no more memory than sorting, which is slow on a GPU.
+"""
 
 
 class Ids(NamedTuple):
-    """The last two are None where all the ids are known to be classes."""
+    """The ids of `log_probs_at`, made safe to index with.
+
+    The last two fields are None where all the ids are known to be classes.
+    """
 
     classes: Array
-    """All in range: padding has become a repeat of its row's label."""
-    once: Array
+    """The ids, all in range: padding has become a repeat of its row's `label`."""
+    one_copy: Array
     """True for one of the copies of each id."""
     padding: Array | None = None
     label: Array | None = None
-    """For kernels to check: a row's highest id, or one too high if any is out of range."""
+    """An id for the kernel's range check: a row's highest, or too high if any is out of range."""
 
 
 def read_ids(arrays: Arrays, ids: Array, classes: Any) -> Ids:
+    """Find the padding and the repeats among some ids."""
     xp, extremes = arrays.xp, arrays.extremes(ids)
     if extremes and extremes[0] >= 0 and extremes[1] < classes:
-        return Ids(ids, _once_by_table(arrays, ids, classes))
+        return Ids(ids, _one_copy_by_table(arrays, ids, classes))
     padding, label = ids == -1, xp.max(xp.where(ids < -1, classes, ids), axis=-1, keepdims=True)
     ids = xp.where(padding, label, ids) % classes
     if extremes:
-        return Ids(ids, _once_by_table(arrays, ids, classes), padding, label[..., 0])
+        return Ids(ids, _one_copy_by_table(arrays, ids, classes), padding, label[..., 0])
     # On an accelerator, the copy whose write to a table lasts would differ from run to run.
     count = arrays.static_shape(ids)[-1]
-    is_short = isinstance(count, int) and count <= _MOST_COMPARED
-    once = (_once_by_comparing if is_short else _once_by_sorting)(arrays, ids)
-    return Ids(ids, once, padding, label[..., 0])
+    is_short = isinstance(count, int) and count <= _MAX_COMPARED
+    one_copy = (_one_copy_by_comparing if is_short else _one_copy_by_sorting)(arrays, ids)
+    return Ids(ids, one_copy, padding, label[..., 0])
 
 
-def _once_by_table(arrays: Arrays, ids: Array, classes: int) -> Array:
-    """Each copy writes its place to the same entry, and one of them reads its own back."""
+def _one_copy_by_table(arrays: Arrays, ids: Array, classes: int) -> Array:
+    """Each copy writes its place to the same entry of a table, and one reads its own back."""
     xp, (*rows, count), step = arrays.xp, ids.shape, max(_TABLE_ENTRIES // classes, 1)
     if math.prod(rows) > step:
         flat = ids.reshape(-1, count)
         pieces = (flat[start : start + step] for start in range(0, len(flat), step))
-        return xp.concat([_once_by_table(arrays, p, classes) for p in pieces]).reshape(ids.shape)
+        return xp.concat([_one_copy_by_table(arrays, p, classes) for p in pieces]).reshape(
+            ids.shape
+        )
     places = xp.arange(count, dtype=xp.uint8 if count <= 256 else xp.int32, device="cpu")
     table = xp.empty((*rows, classes), dtype=places.dtype, device="cpu")
     arrays.put_at(table, ids, places)
     return arrays.pick(table, ids) == places
 
 
-def _once_by_comparing(arrays: Arrays, ids: Array) -> Array:
+def _one_copy_by_comparing(arrays: Arrays, ids: Array) -> Array:
     places = arrays.class_indices(ids)[(None,) * (len(ids.shape) - 1)]
     differ = ids[..., None] != ids[..., None, :]
     return arrays.xp.all(differ | (places[..., None] <= places[..., None, :]), axis=-1)
 
 
-def _once_by_sorting(arrays: Arrays, ids: Array) -> Array:
+def _one_copy_by_sorting(arrays: Arrays, ids: Array) -> Array:
     xp, order = arrays.xp, arrays.xp.argsort(ids, axis=-1)
     ordered = arrays.pick(ids, order)
     before = xp.concat([~ordered[..., :1], ordered[..., :-1]], axis=-1)
     return arrays.pick(ordered > before, xp.argsort(order, axis=-1))
 
 
-def among(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
-    """Whether each id is one of the logits' classes; and the ids, with any class for the others."""
+def within_tile(arrays: Arrays, logits: Array, ids: Array) -> tuple[Array, Array]:
+    """Whether each id is one of the logits' classes; and the ids, with any class for those not."""
     index = ids % logits.shape[-1]
     return index == ids, index
 
@@ -86,11 +95,13 @@ def split(
 
 
 def largest(arrays: Arrays, logits: Array, count: int) -> Results:
+    """The `count` largest logits of each row, and their ids."""
     index = arrays.largest(logits, min(count, logits.shape[-1]))
     return {PICKED: arrays.pick(logits, index), TOP_IDS: index}
 
 
 def has_many_groups(array: Array, count: int) -> bool:
+    """Whether rows are long enough for `largest_by_groups` to pay."""
     return bool(array.shape[-1] >= _GROUP * _GROUP * count)
 
 

@@ -4,20 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from crossent.arrays import Arrays, is_number, leaders
+from crossent.arrays import Arrays, is_number, primary_inputs
 from crossent.formulas.arithmetic import split_ratio
-from crossent.formulas.operands import LABELS, Array, Holds, Kind, Operand, Total, Values
+from crossent.formulas.operands import LABELS, Array, Kind, Operand, Total, Values, ValueType
 from crossent.formulas.program import Program
 from crossent.formulas.rows import COUNTED, counted
 from crossent.formulas.scopes import BY_CLASS, Row
 from crossent.formulas.statistics import merge
-from crossent.formulas.tile import Block, Point, Selectless, Summary
-from crossent.kernels.derivatives import with_idle_rows
+from crossent.formulas.tile import ArithmeticOnlyTile, Block, Point, Summary
+from crossent.kernels.derivatives import with_zero_weight_rows
 from crossent.kernels.stages import Results, run_in_stages
 
-_FAR = 1e30
-"""A logit so far below the peak is a mask, whatever the scale."""
-_REACH = 87.0
+_MASK_GAP = 1e30
+"""A logit this far below the peak is a mask, whatever the scale."""
+_EXP_RANGE = 87.0
 """Within this of 0, an exponential is a normal float32 number."""
 
 
@@ -25,10 +25,10 @@ def run(
     arrays: Arrays,
     wanted: tuple[Operand, ...],
     inputs: Values,
-    kind: "type[WholeArray] | None" = None,
+    tile_type: "type[ArrayTile] | None" = None,
 ) -> Results:
-    """For values alone: differentiating this would carry NaN out of rows that are not counted."""
-    run_rows = partial(_run_rows, kind or ForValues, arrays)
+    """Compute values alone. Differentiating this would carry NaN out of rows that do not count."""
+    run_rows = partial(_run_rows, tile_type or ValueOnlyTile, arrays)
     return run_in_stages(run_rows, partial(reduce, arrays), wanted, inputs)
 
 
@@ -39,15 +39,15 @@ def run_smooth(arrays: Arrays, wanted: tuple[Operand, ...], inputs: Values) -> R
         stopped = {o: v if is_number(v) else arrays.stop_gradient(v) for o, v in given.items()}
         return run(arrays, wanted, stopped)
 
-    inputs = with_idle_rows(arrays, run_on_constants, wanted, inputs)
-    counts = counted(Row(WholeArray(arrays, inputs), frozenset(inputs)))
+    inputs = with_zero_weight_rows(arrays, run_on_constants, wanted, inputs)
+    counts = counted(Row(ArrayTile(arrays, inputs), frozenset(inputs)))
     if counts is not None:
-        cleared = {o: _cleared(arrays, o, value, counts) for o, value in inputs.items()}
+        cleared = {o: _zero_uncounted_rows(arrays, o, value, counts) for o, value in inputs.items()}
         inputs = cleared | {COUNTED: counts[..., 0]}
-    return run(arrays, wanted, inputs, WholeArray)
+    return run(arrays, wanted, inputs, ArrayTile)
 
 
-def _cleared(arrays: Arrays, operand: Operand, value: Array, counts: Array) -> Array:
+def _zero_uncounted_rows(arrays: Arrays, operand: Operand, value: Array, counts: Array) -> Array:
     """With zeros in the rows that are not counted."""
     if operand.kind is Kind.FULL:
         return arrays.xp.where(counts, value, arrays.xp.zeros_like(value))
@@ -57,13 +57,13 @@ def _cleared(arrays: Arrays, operand: Operand, value: Array, counts: Array) -> A
 
 
 def _run_rows(
-    kind: "type[WholeArray]", arrays: Arrays, program: Program, inputs: Values
+    tile_type: "type[ArrayTile]", arrays: Arrays, program: Program, inputs: Values
 ) -> Results:
-    is_wide = any(statistic.holds is Holds.WIDE for statistic in program.statistics)
-    tile = kind(arrays, inputs, is_wide=is_wide)
+    is_wide = any(statistic.value_type is ValueType.WIDE for statistic in program.statistics)
+    tile = tile_type(arrays, inputs, is_wide=is_wide)
     row = Row(tile, program.given)
-    found = {result: value[..., 0] for result, value in program.measure(row).items()}
-    for result, value in program.fill(row, tile).items():
+    found = {result: value[..., 0] for result, value in program.per_row_results(row).items()}
+    for result, value in program.per_class_results(row, tile).items():
         found[result] = arrays.xp.astype(value, arrays.result_type(result, inputs), copy=False)
     return found
 
@@ -71,16 +71,17 @@ def _run_rows(
 def reduce(
     arrays: Arrays, terms: Mapping[Total, Array], scalars: tuple[Operand, ...], inputs: Values
 ) -> Results:
+    """A `Reduce`, once it is given its `arrays`."""
     totals: Results = {total: arrays.total(values) for total, values in terms.items()}
     known = {**inputs, **totals}
-    row = Row(WholeArray(arrays, known), frozenset(known))
+    row = Row(ArrayTile(arrays, known), frozenset(known))
     return totals | {scalar: row[scalar] for scalar in scalars}
 
 
 def merge_parts(arrays: Arrays, inputs: Values, parts: Sequence[Values]) -> Results:
     """The statistics of whole rows, from those of their parts in order."""
     # Statistics have no class axis here, and so the scales must not get one.
-    tile = WholeArray(arrays, inputs)
+    tile = ArrayTile(arrays, inputs)
     tile.given.update({o: value for o, value in inputs.items() if o.kind is Kind.PER_ROW})
     row, merged = Row(tile, frozenset(inputs)), dict(parts[0])
     for part in parts[1:]:
@@ -94,7 +95,7 @@ def rounding_error(left: Array, right: Array, difference: Array) -> Array:
     return (left - kept) - (right + (difference - kept))
 
 
-class _Given(dict[Operand, Array]):
+class _ConvertedInputs(dict[Operand, Array]):
     """Converts an input when a formula first asks for it."""
 
     def __init__(self, convert: Callable[[Operand], Array]) -> None:
@@ -104,26 +105,37 @@ class _Given(dict[Operand, Array]):
         return self.setdefault(operand, self.convert(operand))
 
 
-class WholeArray:
-    """A tile that is its own one block and point. Per-row values keep the class axis."""
+class ArrayTile:
+    """The whole array as a `Tile`, which is also its own one `Block` and `Point`.
+
+    Per-row values keep the class axis, with size 1, so that they broadcast.
+    """
 
     merges_with_own_exp = False
 
     def __init__(self, arrays: Arrays, inputs: Values, *, is_wide: bool = False) -> None:
         self.arrays, self.xp, self.inputs = arrays, arrays.xp, inputs
-        self.lead = leaders(inputs)[0]
-        self.dtype = arrays.working_type(*leaders(inputs))
-        self.wide = arrays.widest_type(self.lead) if is_wide else self.dtype
-        self.given = _Given(self._convert)
+        self.primary = primary_inputs(inputs)[0]
+        self.dtype = arrays.working_type(*primary_inputs(inputs))
+        self.wide = arrays.widest_type(self.primary) if is_wide else self.dtype
+        self.given = _ConvertedInputs(self._convert)
 
     def _convert(self, operand: Operand) -> Array:
         arrays, value = self.arrays, self.inputs[operand]
         if is_number(value):
-            return arrays.number(value, self.lead) if operand.holds is Holds.WIDE else value
+            return (
+                arrays.number(value, self.primary)
+                if operand.value_type is ValueType.WIDE
+                else value
+            )
         if operand is LABELS:
             value = arrays.labels(value)
-        elif operand.holds in (Holds.REAL, Holds.WIDE):
-            dtype = self.dtype if operand.holds is Holds.REAL else arrays.widest_type(self.lead)
+        elif operand.value_type in (ValueType.REAL, ValueType.WIDE):
+            dtype = (
+                self.dtype
+                if operand.value_type is ValueType.REAL
+                else arrays.widest_type(self.primary)
+            )
             value = self.xp.astype(value, dtype, copy=False)
         if operand.kind is Kind.PER_CLASS:
             return self._along_classes(value)
@@ -133,15 +145,15 @@ class WholeArray:
         return value[..., None] if has_rows else value
 
     def _along_classes(self, values: Array) -> Array:
-        return values[(None,) * (len(self.lead.shape) - 1)]
+        return values[(None,) * (len(self.primary.shape) - 1)]
 
     @property
     def classes(self) -> Array:
-        return self.arrays.shape(self.lead)[-1]
+        return self.arrays.shape(self.primary)[-1]
 
     @cached_property
     def _ones(self) -> Array:
-        return self.xp.ones_like(self.lead[..., :1], dtype=self.dtype)
+        return self.xp.ones_like(self.primary[..., :1], dtype=self.dtype)
 
     def ones(self) -> Array:
         return self._ones
@@ -151,7 +163,7 @@ class WholeArray:
         return self.given[operand]
 
     def is_class(self, index: Array) -> Array:
-        return self._along_classes(self.arrays.class_indices(self.lead)) == index
+        return self._along_classes(self.arrays.class_indices(self.primary)) == index
 
     def if_in_row(self, term: Array) -> Array:
         return term
@@ -179,12 +191,12 @@ class WholeArray:
             picked = self.arrays.pick(self[operand], index)
         return xp.where(inside, picked, operand.masked)
 
-    def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
+    def exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
         xp = self.xp
-        gap = values - top
-        finite = xp.abs(gap) < _FAR
-        # It is tiny, so exp(error) is 1 + error.
-        error = self.arrays.stop_gradient(xp.where(finite, rounding_error(values, top, gap), 0.0))
+        gap = values - peak
+        finite = xp.abs(gap) < _MASK_GAP
+        # The difference was rounded. Its error is tiny, so exp(error) is 1 + error.
+        error = self.arrays.stop_gradient(xp.where(finite, rounding_error(values, peak, gap), 0.0))
         if scale is not None:
             # -inf * scale would have a NaN derivative.
             gap, error = xp.where(finite, xp.where(finite, gap, 0.0) * scale, gap), error * scale
@@ -200,50 +212,57 @@ class WholeArray:
         return self.xp.where(chosen, ones, 0.0)
 
 
-class ForValues(WholeArray):
-    """With the short cuts that have no derivatives, or ones that overflow."""
+class ValueOnlyTile(ArrayTile):
+    """A tile that is never differentiated, and so may take short cuts that have no derivatives."""
 
-    def exp(self, values: Array, top: Array, scale: Array | None) -> Array:
-        if values is top:
+    def exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
+        if values is peak:
             return self._ones
         if scale is not None:
-            return super().exp(values, top, scale)
-        origin, lift = self._origin_and_lift(top)
-        # No factor: an optimiser might multiply it by later ones first, and underflow.
-        return self.xp.exp(values - origin) / lift
+            return super().exp(values, peak, scale)
+        origin, peak_exp = self._origin_and_peak_exp(peak)
+        # The offset is divided out here, as an optimiser might reorder later factors and underflow.
+        return self.xp.exp(values - origin) / peak_exp
 
-    def _origin_and_lift(self, top: Array) -> tuple[Array, Array]:
-        """What to subtract in place of `top`, and the exponential that `top` then has.
+    def _origin_and_peak_exp(self, peak: Array) -> tuple[Array, Array]:
+        """What to subtract in place of `peak`, and the exponential that `peak` then has.
 
-        A value within reach of `top` ends up no further from 0 than it was, or within 1 of it.
+        A value within reach of `peak` ends up no further from 0 than it was, or within 1 of it.
         So it loses no bits that matter.
         """
         xp = self.xp
-        origin = xp.where(top > _REACH, top - _REACH, xp.where(top < 0.0, xp.floor(top), 0.0))
-        origin = xp.where(top > 3.0 * _REACH, top, origin)
-        return origin, xp.exp(top - origin)
+        origin = xp.where(
+            peak > _EXP_RANGE, peak - _EXP_RANGE, xp.where(peak < 0.0, xp.floor(peak), 0.0)
+        )
+        origin = xp.where(peak > 3.0 * _EXP_RANGE, peak, origin)
+        return origin, xp.exp(peak - origin)
 
     def count_term(self, chosen: Array, ones: Array) -> Array:
         return chosen
 
 
-class UnderXla(ForValues, Selectless):
-    """On a CPU, XLA stores a sum's terms unless they are arithmetic that nothing else shares."""
+class XlaTile(ValueOnlyTile, ArithmeticOnlyTile):
+    """A tile for XLA on a CPU, which stores a sum's terms unless they are unshared arithmetic."""
 
-    def rest_terms(self, values: Array, top: Array) -> tuple[Array, Array]:
-        xp, (origin, lift) = self.xp, self._origin_and_lift(top)
+    def rest_terms(self, values: Array, peak: Array) -> tuple[Array, Array]:
+        xp, (origin, peak_exp) = self.xp, self._origin_and_peak_exp(peak)
 
         def off_peak(weight: Array, tag: float) -> Array:
             """`weight`, which is at most 1, but 0 at the peak."""
-            return xp.minimum(xp.ceil(xp.abs(values - self._apart(top, tag))), weight)
+            return xp.minimum(xp.ceil(xp.abs(values - self._fusion_barrier(peak, tag))), weight)
 
-        others = xp.exp(values - self._apart(origin)) * off_peak(self._apart(1.0 / lift), 2.0)
-        one = xp.where(top == top, self._ones, 0.0)
+        others = xp.exp(values - self._fusion_barrier(origin)) * off_peak(
+            self._fusion_barrier(1.0 / peak_exp), 2.0
+        )
+        one = xp.where(peak == peak, self._ones, 0.0)
         return others, one - off_peak(one, 3.0)
 
     def sum(self, terms: Callable[[Point], Sequence[Array]]) -> list[Array]:
-        return [self._apart(total) for total in super().sum(terms)]
+        return [self._fusion_barrier(total) for total in super().sum(terms)]
 
-    def _apart(self, value: Array, tag: float = float("nan")) -> Array:
-        """`value`, behind a selection. XLA neither fuses across it nor merges unlike tags."""
+    def _fusion_barrier(self, value: Array, tag: float = float("nan")) -> Array:
+        """`value`, behind a selection that XLA does not fuse across.
+
+        Different tags are not merged.
+        """
         return self.xp.where(value == value, value, tag)

@@ -26,11 +26,14 @@ class _Namespace:
 class JaxArrays(Arrays):
     xp = _Namespace()
 
-    def adopt(self, values: Sequence[Any]) -> list[Array]:
+    def as_arrays(self, values: Sequence[Any]) -> list[Array]:
         return [None if value is None else self._array(unwrapped(value)) for value in values]
 
     def _array(self, value: Any) -> Array:
-        """Integers that JAX would wrap stay in NumPy, until they become floats or labels."""
+        """Convert one value.
+
+        Integers that JAX would wrap stay in NumPy until they are converted.
+        """
         if isinstance(value, jax.Array):
             return value
         if any(
@@ -67,7 +70,7 @@ class JaxArrays(Arrays):
         return jax.lax.stop_gradient(array)
 
     def labels(self, array: Array) -> Array:
-        """A label too large for the index type becomes its largest value: still out of range."""
+        """A label too large for the index type becomes its largest value, still no class."""
         index = np.iinfo(jax.dtypes.canonicalize_dtype(int))
         if not np.can_cast(array.dtype, index.dtype):
             lowest = max(index.min, np.iinfo(array.dtype).min)

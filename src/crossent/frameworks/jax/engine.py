@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from crossent.arguments.recipe import Recipe
-from crossent.arrays import leaders
+from crossent.arrays import primary_inputs
 from crossent.formulas.losses import Fault
 from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values
 from crossent.frameworks.engine import Engine
@@ -22,7 +22,7 @@ class _Jax(Engine):
     arrays = ARRAYS
 
     def may_raise(self, like: Array, *, wait: bool) -> bool:
-        """Only its result shows whether a call is traced, or merely differentiated."""
+        """A tracer may be only for differentiation; `kernel` tells that from the result."""
         if isinstance(like, jax.core.Tracer):
             return wait or jax.default_backend() == "cpu"
         on_cpu = all(device.platform == "cpu" for device in like.devices())
@@ -42,8 +42,12 @@ class _Jax(Engine):
             # What is still in NumPy are weights that JAX would wrap as integers.
             wide = {o: v.astype(float) for o, v in inputs.items() if isinstance(v, np.ndarray)}
             results: Results = _call(wanted, workspace, {**inputs, **wide})
-            is_unseen = {r: isinstance(v, jax.core.Tracer) for r, v in results.items()}
-            return {r: v for r, v in results.items() if not (isinstance(r, Fault) and is_unseen[r])}
+            # A fault that is still being traced cannot be read, and so is left out.
+            return {
+                result: value
+                for result, value in results.items()
+                if not (isinstance(result, Fault) and isinstance(value, jax.core.Tracer))
+            }
 
         return run
 
@@ -53,10 +57,12 @@ class _Jax(Engine):
 def _call(wanted: tuple[Operand, ...], workspace: int | None, inputs: Values) -> Array:
     def sharding(result: Operand) -> object:
         if isinstance(result, Gradient) and result.kind is Kind.LAYER:
-            return sharding_of(inputs[result.by])
+            return sharding_of(inputs[result.wrt])
         if result.kind is Kind.SCALAR:
             return SCALAR
-        return sharding_of(leaders(inputs)[0], rows=result.kind in (Kind.PER_ROW, Kind.PICKS))
+        return sharding_of(
+            primary_inputs(inputs)[0], rows=result.kind in (Kind.PER_ROW, Kind.PICKS)
+        )
 
     def run(given: Values) -> Results:
         given = varying_alike(given)

@@ -1,6 +1,7 @@
 """A linear map whose transpose is given, and stays given under `vmap`.
 
-JAX differentiates forwards, and transposes that for `grad`. This is how it comes to a kernel.
+JAX differentiates in forward mode, and transposes the result for `grad`. With this map as the
+forward rule, `grad` ends up calling crossent's backward kernel.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ Shapes = Sequence[tuple[tuple[int, ...], Any]]
 
 
 def new_primitive(name: str, shapes_of: Callable[..., Shapes]) -> Primitive:
-    """One with several results, which vary over a mesh's devices as its first operand does."""
+    """A primitive with several results, which vary over a mesh as its first operand does."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
@@ -87,7 +88,7 @@ def _batch(arrays: Sequence[Array], axes: tuple[Any, ...], *, map: LinearMap) ->
 
 
 def in_front(array: Array, axis: int | None, size: int) -> Array:
-    """With the batch as its first axis."""
+    """Make the batch the first axis of an array, broadcasting one that has none."""
     return (
         jnp.broadcast_to(array, (size, *array.shape))
         if axis is None

@@ -12,7 +12,10 @@ from crossent.kernels.stages import Results
 
 
 def run(context: mlir.LoweringRuleContext, wanted: tuple[Operand, ...], inputs: Values) -> Results:
-    """An export must run without crossent, and XLA can split only its own operations."""
+    """Use the CPU kernels where possible, and otherwise JAX's own operations.
+
+    An export must run without crossent, and XLA can split only its own operations over devices.
+    """
     try:
         module = context.module_context
         is_portable = module.lowering_parameters.for_export or _may_be_split(module.axis_context)

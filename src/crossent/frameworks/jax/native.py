@@ -19,17 +19,18 @@ import numpy as np
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.jax.arrays import JaxArrays
 from crossent.kernels.cpu import pages, threads, vectors
-from crossent.kernels.cpu.launch import Fit
-from crossent.kernels.cpu.library import load_passing_function
-from crossent.kernels.cpu.memory import Storable, dense_steps
-from crossent.kernels.cpu.structures import Fields, structure
-from crossent.kernels.cpu.vectors import INT32, INT64, Value, call, load, only_if, store
+from crossent.kernels.cpu.launch import CompiledKernel
+from crossent.kernels.cpu.library import load_uncached_function
+from crossent.kernels.cpu.memory import Storable
+from crossent.kernels.cpu.structures import StructFields, structure
+from crossent.kernels.cpu.vectors import INT32, INT64, Value, call, if_then, load, store
+from crossent.kernels.sizes import dense_strides
 from crossent.kernels.stages import Results
 
-# As far as they are used here, the structures of xla/ffi/api/c_api.h.
+# These are the structures of xla/ffi/api/c_api.h, as far as they are used here.
 API_VERSION = (0, 3)
 _HEAD = {"struct_size": c_size_t, "extension": c_void_p}
-_Buffer = structure(**_HEAD, dtype=c_int, data=c_void_p)
+_XlaBuffer = structure(**_HEAD, dtype=c_int, data=c_void_p)
 _Buffers = structure(**_HEAD, size=ctypes.c_int64, types=c_void_p, items=c_void_p)
 _Frame = structure(
     **_HEAD, api=c_void_p, context=c_void_p, stage=c_int, args=_Buffers, rets=_Buffers
@@ -53,7 +54,7 @@ _FIELDS = {
 }
 """How each of those must start in jaxlib's own copy of the header. A star is any pointer."""
 
-_registered: dict[str, Fit] = {}
+_registered: dict[str, CompiledKernel] = {}
 
 
 class UnknownInterface(Exception):
@@ -62,6 +63,7 @@ class UnknownInterface(Exception):
 
 @cache
 def _change_in_header() -> str | None:
+    """What differs between jaxlib's header and the structures above, or None if nothing does."""
     try:
         header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
     except OSError:
@@ -86,10 +88,10 @@ class _Shapes(JaxArrays, Storable):
         return dtype.name, dtype.itemsize
 
     def byte_strides(self, array: Array) -> tuple[int, ...]:
-        return tuple(step * array.dtype.itemsize for step in dense_steps(array.shape))
+        return tuple(step * array.dtype.itemsize for step in dense_strides(array.shape))
 
     def allocator(
-        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+        self, shape: Sequence[int], strides: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
         return lambda: jax.ShapeDtypeStruct(shape, self.stored(dtype)[0])
 
@@ -98,68 +100,68 @@ def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """A `Run` for traced arrays on one CPU device."""
     if change := _change_in_header():
         raise UnknownInterface(change)
-    fit = Fit(_Shapes(), wanted, inputs)
-    shapes = {result: allocate() for result, allocate in fit.allocators}
-    if fit.fault is not None:
-        shapes[fit.fault] = jax.ShapeDtypeStruct((), bool)
-    name = "crossent_" + hashlib.sha256(repr(fit.variant).encode() + fit.fixed).hexdigest()
-    team = threads.standing_team()
+    kernel = CompiledKernel(_Shapes(), wanted, inputs)
+    shapes = {result: allocate() for result, allocate in kernel.allocators}
+    if kernel.fault is not None:
+        shapes[kernel.fault] = jax.ShapeDtypeStruct((), bool)
+    name = "crossent_" + hashlib.sha256(repr(kernel.variant).encode() + kernel.fixed).hexdigest()
+    team = threads.persistent_team()
     if name not in _registered:
         sizes = [shape.size * shape.dtype.itemsize for shape in shapes.values()]
-        address = load_passing_function(lambda frame: _handle(fit, team, sizes, frame))
+        address = load_uncached_function(lambda frame: _handle(kernel, team, sizes, frame))
         try:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
         except jax.errors.JaxRuntimeError as error:  # XLA drops old versions in time.
             raise UnknownInterface("XLA refuses this version of its interface") from error
-        _registered[name] = fit  # It owns the block of sizes and strides.
-    found = jax.ffi.ffi_call(name, [*shapes.values()])(*[inputs[o] for o in fit.arrays])
+        _registered[name] = kernel  # It owns the block of sizes and strides.
+    found = jax.ffi.ffi_call(name, [*shapes.values()])(*[inputs[o] for o in kernel.arrays])
     return dict(zip(shapes, found, strict=True))
 
 
-def _handle(fit: Fit, team: int, sizes: list[int], address: Value) -> None:
-    """XLA calls a target once to learn its version, and then to run it."""
-    frame = Fields(_Frame, address)
-    extension = Fields(_Extension, first := load(frame.extension, INT64))
-    asks = (
-        vectors.branch(
-            first != 0,
-            lambda: {"type": load(extension.type, INT32)},
-            lambda: {"type": first.constant(0, INT32)},
-        )["type"]
-        == _ASKS_FOR_METADATA
+def _handle(kernel: CompiledKernel, team: int, sizes: list[int], address: Value) -> None:
+    """Record a target. XLA calls it once to learn its version, and after that to run it."""
+    frame = StructFields(_Frame, address)
+    extension = StructFields(_Extension, first := load(frame.extension, INT64))
+    found = vectors.branch(
+        first != 0,
+        lambda: {"type": load(extension.type, INT32)},
+        lambda: {"type": first.constant(0, INT32)},
     )
-    only_if(asks, lambda: _describe(Fields(_Metadata, load(extension.metadata, INT64))))
-    only_if(~asks, lambda: _execute(fit, team, sizes, frame))
+    asks = found["type"] == _ASKS_FOR_METADATA
+    if_then(asks, lambda: _describe(StructFields(_Metadata, load(extension.metadata, INT64))))
+    if_then(~asks, lambda: _execute(kernel, team, sizes, frame))
 
 
-def _describe(metadata: Fields) -> None:
-    version, word = Fields(_Version, metadata.version), metadata.version.constant
-    store(version.struct_size, word(ctypes.sizeof(_Version)))
-    store(version.extension, word(0))
+def _describe(metadata: StructFields) -> None:
+    version, constant = StructFields(_Version, metadata.version), metadata.version.constant
+    store(version.struct_size, constant(ctypes.sizeof(_Version)))
+    store(version.extension, constant(0))
     for field, number in zip((version.major, version.minor), API_VERSION, strict=True):
-        store(field, word(number, INT32))
-    store(metadata.traits, word(0, INT32))
-    store(metadata.state, word(0))
+        store(field, constant(number, INT32))
+    store(metadata.traits, constant(0, INT32))
+    store(metadata.state, constant(0))
 
 
-def _execute(fit: Fit, team: int, sizes: list[int], frame: Fields) -> None:
+def _execute(kernel: CompiledKernel, team: int, sizes: list[int], frame: StructFields) -> None:
+    """Record the call of a kernel, with `varying` built from XLA's call frame."""
+
     def addresses(buffers: Value, count: int) -> list[Value]:
-        items = load(Fields(_Buffers, buffers).items, INT64)
-        each = (Fields(_Buffer, load(items + 8 * k, INT64)) for k in range(count))
+        items = load(StructFields(_Buffers, buffers).items, INT64)
+        each = (StructFields(_XlaBuffer, load(items + 8 * k, INT64)) for k in range(count))
         return [load(buffer.data, INT64) for buffer in each]
 
-    word, results = frame.args.constant, addresses(frame.rets, len(sizes))
+    constant, results = frame.args.constant, addresses(frame.rets, len(sizes))
     for result, size in zip(results, sizes, strict=True):
         pages.record_request(result, size)
-    start, pool, count = (load(word(team + 8 * k), INT64) for k in range(3))
-    most = threads.most_for(fit.elements)
-    words = [start, pool, vectors.where(count < most, count, most)]
-    words += addresses(frame.args, len(fit.arrays)) + results
-    varying = vectors.stack_space(start.builder, 8 * len(words))
-    for k, value in enumerate(words):
+    start, pool, count = (load(constant(team + 8 * k), INT64) for k in range(3))
+    most = threads.max_threads_for(kernel.elements)
+    arguments = [start, pool, vectors.where(count < most, count, most)]
+    arguments += addresses(frame.args, len(kernel.arrays)) + results
+    varying = vectors.stack_space(start.builder, 8 * len(arguments))
+    for k, value in enumerate(arguments):
         store(varying + 8 * k, value)
-    pointed: tuple[Any, Any] = fit.function, fit.fixed
-    kernel, fixed = (ctypes.cast(one, c_void_p).value for one in pointed)
-    fault = call(word(kernel), word(fixed), varying)
-    if fit.fault is not None:
+    objects: tuple[Any, Any] = kernel.function, kernel.fixed
+    function, fixed = (ctypes.cast(one, c_void_p).value for one in objects)
+    fault = call(constant(function), constant(fixed), varying)
+    if kernel.fault is not None:
         store(results[-1], fault.astype(np.dtype(np.uint8)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from crossent.arrays import leaders
+from crossent.arrays import primary_inputs
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.formulas.tile import Point
 from crossent.frameworks.jax.arrays import ARRAYS
@@ -17,34 +17,36 @@ _FEW_CLASSES = 16
 _FEW_VALUES = 4096
 """Below this, XLA's own sum adds 32 terms in order, which can cost as many ulp."""
 _LONGEST_ROW = 1 << 17
-"""In bytes. Beyond it, XLA's fused sums on a CPU can be four times as slow as stored terms."""
+"""Beyond this many bytes a row, XLA's fused sums can be four times as slow as stored terms."""
 _Sums = list[tuple[Array, Array]]
-"""Each with what rounding has taken from it."""
+"""Some sums, each with the error that rounding has left in it."""
 
 
 def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """A `Run` for values alone."""
-    return portable.run(ARRAYS, wanted, inputs, _kind_for(leaders(inputs)[0]))
+    return portable.run(ARRAYS, wanted, inputs, _tile_type_for(primary_inputs(inputs)[0]))
 
 
-def _kind_for(lead: Array) -> type[portable.WholeArray]:
-    classes = lead.shape[-1]
+def _tile_type_for(primary: Array) -> type[portable.ArrayTile]:
+    classes = primary.shape[-1]
     if not isinstance(classes, int):  # An export's sizes may be symbols.
-        return portable.ForValues
-    if classes <= _FEW_CLASSES or (isinstance(lead.size, int) and lead.size < _FEW_VALUES):
+        return portable.ValueOnlyTile
+    if classes <= _FEW_CLASSES or (isinstance(primary.size, int) and primary.size < _FEW_VALUES):
         return _Compensated
-    is_long = classes * ARRAYS.working_type(lead).dtype.itemsize > _LONGEST_ROW
-    return portable.ForValues if is_long else portable.UnderXla
+    is_long = classes * ARRAYS.working_type(primary).dtype.itemsize > _LONGEST_ROW
+    return portable.ValueOnlyTile if is_long else portable.XlaTile
 
 
-class _Compensated(portable.ForValues):
+class _Compensated(portable.ValueOnlyTile):
     """One reduction makes all of a sweep's sums, and gathers their rounding errors."""
 
     def sum(self, terms: Callable[[Point], Sequence[Array]]) -> list[Array]:
-        wide = [jnp.broadcast_to(term.astype(self.wide), self.lead.shape) for term in terms(self)]
+        wide = [
+            jnp.broadcast_to(term.astype(self.wide), self.primary.shape) for term in terms(self)
+        ]
         zero = jnp.zeros((), self.wide)
         pairs, starts = [(term, jnp.zeros_like(term)) for term in wide], [(zero, zero)] * len(wide)
-        sums: _Sums = jax.lax.reduce(pairs, starts, _add, [self.lead.ndim - 1])
+        sums: _Sums = jax.lax.reduce(pairs, starts, _add, [self.primary.ndim - 1])
         # The error of an infinite sum is NaN.
         return [jnp.where(lost == lost, total + lost, total)[..., None] for total, lost in sums]
 

@@ -13,11 +13,11 @@ from crossent.frameworks.tensorflow import namespace
 _FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 
 
-class _Arrays(Arrays):
+class TensorFlowArrays(Arrays):
     xp = namespace
     index_types = (tf.int64, tf.int32)
 
-    def adopt(self, values: Sequence[Any]) -> list[Array]:
+    def as_arrays(self, values: Sequence[Any]) -> list[Array]:
         return [None if value is None else _tensor(unwrapped(value)) for value in values]
 
     def kind(self, dtype: Any) -> str:
@@ -81,4 +81,4 @@ def _tensor(value: Any) -> Array:
     return tf.convert_to_tensor(value if is_tensor else to_numpy(value))
 
 
-ARRAYS = _Arrays()
+ARRAYS = TensorFlowArrays()

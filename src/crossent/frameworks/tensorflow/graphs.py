@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from crossent.arrays import is_number, leaders
+from crossent.arrays import is_number, primary_inputs
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.tensorflow import modes, native, standard
 from crossent.kernels.stages import Results
@@ -25,7 +25,7 @@ _FEW_VALUES = 1 << 14
 
 def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     """A `Run` for values alone."""
-    if not _has_use_for_kernel(leaders(inputs)[0]):
+    if not _has_use_for_kernel(primary_inputs(inputs)[0]):
         return standard.run(wanted, inputs)
     given = tuple(
         (operand, value if is_number(value) else tf.TensorSpec(value.shape, value.dtype))
@@ -37,11 +37,11 @@ def run(wanted: tuple[Operand, ...], inputs: Values) -> Results:
     return dict(zip(wanted, found, strict=True))
 
 
-def _has_use_for_kernel(lead: tf.Tensor) -> bool:
+def _has_use_for_kernel(primary: tf.Tensor) -> bool:
     # The second function would be saved with a graph of TensorFlow 1, and XLA cannot call it.
     if not tf.compat.v1.executing_eagerly_outside_functions() or modes.is_under_xla():
         return False
-    size = lead.shape.num_elements()
+    size = primary.shape.num_elements()
     # The portable formulas hold infinite constants, at which a check of numerics would stop.
     return size is None or size >= _FEW_VALUES or modes.is_inspecting()
 

@@ -38,7 +38,7 @@ def log2(array: Array) -> Array:
 
 
 def sum(array: Array, axis: Any = None, keepdims: object = False) -> Array:
-    """In float64: TensorFlow's float32 sum of 50,000 terms is off by over 10 ulp."""
+    """Sum in float64, as TensorFlow's float32 sum of 50,000 terms is off by over 10 ulp."""
     parts, length = [array], array.shape[-1] if axis == -1 else None
     if length and _LONGEST_SUM < length <= 4 * _LONGEST_SUM and modes.is_under_xla():
         parts = [array[..., k : k + _LONGEST_SUM] for k in range(0, length, _LONGEST_SUM)]
@@ -47,7 +47,7 @@ def sum(array: Array, axis: Any = None, keepdims: object = False) -> Array:
 
 
 def tanh(array: Array) -> Array:
-    """Equal values give equal results, which the formulas need of a row's peak.
+    """A tanh that gives equal results for equal values, which the formulas need of a row's peak.
 
     In float64 TensorFlow rounds an array's last few elements differently, so those are padding.
     """

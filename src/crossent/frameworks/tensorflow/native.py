@@ -20,7 +20,7 @@ class _Aligned(NumPyArrays):
     """Allocates as TensorFlow needs, if it is to take an array over."""
 
     def allocator(
-        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+        self, shape: Sequence[int], strides: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
         size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
 
@@ -35,7 +35,10 @@ _MEMORY = _Aligned()
 
 
 def on_arrays(wanted: tuple[Operand, ...], inputs: Values) -> Results:
-    """Anything that NumPy can view goes in, and arrays come out. A fault is a number."""
+    """Run a kernel on anything that NumPy can view.
+
+    It gives NumPy arrays, and a number for a fault.
+    """
     arrays = {o: value if is_number(value) else np.asarray(value) for o, value in inputs.items()}
     return calls.run(_MEMORY, wanted, arrays)
 

@@ -1,7 +1,7 @@
 """The portable back end, in TensorFlow's own operations.
 
 In a graph of TensorFlow 1, `==` on tensors asks whether they are one object. So the formulas get
-stand-ins, whose `==` always compares elements.
+each tensor in a wrapper, whose `==` always compares elements.
 """
 
 import operator
@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from crossent.arrays import Arrays, leaders
+from crossent.arrays import Arrays, primary_inputs
 from crossent.formulas.operands import Operand, Values
 from crossent.frameworks.tensorflow import modes
 from crossent.frameworks.tensorflow.arrays import ARRAYS
@@ -21,20 +21,20 @@ _FEW_CLASSES = 8
 """Up to this, XLA's fused sums pay more for each row than it costs to store their terms."""
 
 
-class _Elements:
+class _Wrapped:
     def __init__(self, tensor: tf.Tensor) -> None:
         self.tensor, self.dtype, self.shape = tensor, tensor.dtype, tensor.shape
 
 
 def _wrapped(value: Any) -> Any:
-    return _Elements(value) if isinstance(value, tf.Tensor) else value
+    return _Wrapped(value) if isinstance(value, tf.Tensor) else value
 
 
 def _plain(value: Any) -> Any:
-    return value.tensor if isinstance(value, _Elements) else value
+    return value.tensor if isinstance(value, _Wrapped) else value
 
 
-def _on_elements(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any, **options: Any) -> Any:
         found = function(*map(_plain, arguments), **options)
         return tuple(map(_wrapped, found)) if isinstance(found, tuple) else _wrapped(found)
@@ -55,27 +55,23 @@ for _name in ("add", "sub", "mul", "truediv"):
         f"r{_name}": _reflected(getattr(operator, _name)),
     }
 for _name, _function in _OPERATORS.items():
-    setattr(_Elements, f"__{_name}__", _on_elements(_function))
+    setattr(_Wrapped, f"__{_name}__", _on_wrapped(_function))
 
 
-class _OnElements:
-    """`ARRAYS`, or its namespace."""
+class _WrappedNamespace:
+    """`ARRAYS` or its `xp`, with functions that take and give wrapped tensors."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._inner, name)
-        return (
-            _OnElements(found)
-            if name == "xp"
-            else _on_elements(found)
-            if callable(found)
-            else found
-        )
+        if name == "xp":
+            return _WrappedNamespace(found)
+        return _on_wrapped(found) if callable(found) else found
 
 
-class _UnderXla(portable.UnderXla):
+class _Float64XlaTile(portable.XlaTile):
     """Sums are float64 anyway. Rounding them at once can make XLA's fusion six times as slow."""
 
     def __init__(self, arrays: Arrays, inputs: Values, *, is_wide: bool = False) -> None:
@@ -83,14 +79,16 @@ class _UnderXla(portable.UnderXla):
 
 
 def run(wanted: tuple[Operand, ...], inputs: Values, *, smooth: bool = False) -> Results:
-    """With `smooth`, TensorFlow may differentiate it."""
-    arrays: Any = _OnElements(ARRAYS)
+    """A `Run`. With `smooth`, TensorFlow may differentiate it."""
+    arrays: Any = _WrappedNamespace(ARRAYS)
     given = {operand: _wrapped(value) for operand, value in inputs.items()}
     if smooth:
         found = portable.run_smooth(arrays, wanted, given)
     else:
-        classes = leaders(inputs)[0].shape.as_list()[-1]
+        classes = primary_inputs(inputs)[0].shape.as_list()[-1]
         is_short = classes is not None and classes <= _FEW_CLASSES
-        kind = _UnderXla if modes.is_under_xla() and not is_short else portable.ForValues
-        found = portable.run(arrays, wanted, given, kind)
+        tile_type = (
+            _Float64XlaTile if modes.is_under_xla() and not is_short else portable.ValueOnlyTile
+        )
+        found = portable.run(arrays, wanted, given, tile_type)
     return {result: _plain(found[result]) for result in wanted}

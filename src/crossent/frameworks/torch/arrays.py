@@ -23,11 +23,11 @@ _CPU = torch.device("cpu")
 _PARALLEL_SUM = 32_768  # From this size on, PyTorch's threads share a sum of all elements.
 
 
-class _Arrays(Memory):
+class TorchArrays(Memory):
     xp = xp
     index_types = (torch.int64, torch.int32)
 
-    def adopt(self, values: Sequence[Any]) -> list[Array]:
+    def as_arrays(self, values: Sequence[Any]) -> list[Array]:
         values = [_stacked(unwrapped(value)) for value in values]
         like = next(value for value in values if isinstance(value, Tensor))
         return [None if value is None else self._tensor(value, like) for value in values]
@@ -70,9 +70,9 @@ class _Arrays(Memory):
         return array.gather(-1, indices)
 
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
-        if not in_place and _is_at_hand(array) and array.nbytes >= pages.FEWEST_BYTES:
+        if not in_place and _is_on_host(array) and array.nbytes >= pages.MIN_BYTES:
             array, in_place = _on_huge_pages(array.new_empty(array.shape)).copy_(array), True
-        if in_place and array.itemsize == 2 and _is_at_hand(array):
+        if in_place and array.itemsize == 2 and _is_on_host(array):
             # For 16 bits on a CPU, `scatter_add_` makes a float32 copy of the whole array.
             rows = (
                 torch.arange(size).view(-1, *[1] * (array.ndim - 1 - axis))
@@ -82,7 +82,7 @@ class _Arrays(Memory):
         return (array.scatter_add_ if in_place else array.scatter_add)(-1, indices, values)
 
     def extremes(self, indices: Array) -> tuple[int, int] | None:
-        if not _is_at_hand(indices) or not indices.numel():
+        if not _is_on_host(indices) or not indices.numel():
             return None
         lowest, highest = indices.aminmax()
         return lowest.item(), highest.item()
@@ -91,7 +91,7 @@ class _Arrays(Memory):
         array.scatter_(-1, indices, values.expand_as(indices))
 
     def largest(self, array: Array, count: int) -> Array:
-        if _is_at_hand(array) and picks.has_many_groups(array, count):
+        if _is_on_host(array) and picks.has_many_groups(array, count):
             return picks.largest_by_groups(self, array, count)
         return array.topk(count).indices
 
@@ -126,31 +126,32 @@ class _Arrays(Memory):
     address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
 
     def allocator(
-        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+        self, shape: Sequence[int], strides: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
-        allocate = partial(torch.empty_strided, shape, steps, dtype=dtype, device=_CPU)
-        if prod(shape) * dtype.itemsize < pages.FEWEST_BYTES:
+        allocate = partial(torch.empty_strided, shape, strides, dtype=dtype, device=_CPU)
+        if prod(shape) * dtype.itemsize < pages.MIN_BYTES:
             return allocate
         return lambda: _on_huge_pages(allocate())
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Array:
         tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)  # The keyword halves the time.
-        return _on_huge_pages(tensor) if tensor.nbytes >= pages.FEWEST_BYTES else tensor
+        return _on_huge_pages(tensor) if tensor.nbytes >= pages.MIN_BYTES else tensor
 
     def copy(self, array: Array) -> Array:
         return array.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _stacked(value: Any) -> Any:
-    """A list that holds tensors as one, with their gradients."""
+    """Stack a list that holds tensors into one tensor, which keeps their gradients."""
     if not isinstance(value, list | tuple):
         return value
     if not any(issubclass(kind, Tensor) for kind in leaf_types(value)):
         return value
-    return torch.stack(ARRAYS.adopt(value))
+    return torch.stack(ARRAYS.as_arrays(value))
 
 
-def _is_at_hand(tensor: Tensor) -> bool:
+def _is_on_host(tensor: Tensor) -> bool:
+    """Whether it is a real tensor on the CPU, and nothing is being traced or transformed."""
     return tensor.is_cpu and modes.is_ordinary() and modes.has_memory(tensor)
 
 
@@ -160,9 +161,9 @@ def _on_huge_pages(tensor: Tensor) -> Tensor:
 
 
 def allocate_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`torch.empty_like`, except that a broadcast tensor's twin is contiguous."""
+    """`torch.empty_like`, except that the result for a broadcast tensor is contiguous."""
     order = torch.contiguous_format if 0 in tensor.stride() else torch.preserve_format
     return torch.empty_like(tensor, dtype=dtype, memory_format=order)
 
 
-ARRAYS = _Arrays()
+ARRAYS = TorchArrays()

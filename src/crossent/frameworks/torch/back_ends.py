@@ -12,7 +12,10 @@ from crossent.kernels.stages import Kernel
 
 
 def choose(inputs: Values) -> Any:
-    """A module with `kernel_for` and `linear_kernel_for`."""
+    """The module to get kernels from: `devices` to call them directly, or `ops` while tracing.
+
+    Like `standard`, both have a `kernel_for` and a `linear_kernel_for`.
+    """
     if not modes.is_traced() and all(
         modes.has_memory(value) for value in inputs.values() if isinstance(value, Tensor)
     ):
@@ -29,7 +32,7 @@ def kernel_for(
     settings: LinearSettings | None,
     out: Array = None,
 ) -> Kernel:
-    """For a call that saves nothing."""
+    """The kernel of a call that saves nothing for a backward pass."""
     if settings is None:
         kernel: Kernel = back_end.kernel_for(wanted, inputs, out)
         return kernel
@@ -40,7 +43,7 @@ def kernel_for(
 def pass_for(
     back_end: Any, wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings | None
 ) -> LinearKernel:
-    """For a forward or a backward pass. Only a layer has anything to save."""
+    """The kernel of a forward or a backward pass. Only that of a layer has anything to save."""
     if settings is not None:
         layer: LinearKernel = back_end.linear_kernel_for(wanted, inputs, settings)
         return layer

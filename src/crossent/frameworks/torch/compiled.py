@@ -1,7 +1,7 @@
 """Calls under `torch.compile`.
 
-Its front end sees a whole call as one node. The back end then traces through it, with no rule of
-Python out of bounds, down to crossent's operators.
+Its front end, Dynamo, sees a whole call as one node, so that crossent's Python need not follow
+Dynamo's rules. Its back end then traces through that node, down to the operators of `ops.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossent.arguments.argument import Argument, arguments_of
+from crossent.arguments.argument import Argument, describe_arguments
 from crossent.arguments.options import Symbolic
 from crossent.arguments.recipe import Reader, reader_named
-from crossent.formulas.operands import Holds
+from crossent.formulas.operands import ValueType
 from crossent.frameworks.engine import Plan
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.engine import ENGINE
@@ -35,6 +35,7 @@ def evaluate(
 
 
 def _tensor(value: Any, like: Tensor) -> Tensor:
+    """Convert an argument to a tensor, by operations that Dynamo can trace."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, float):
@@ -51,15 +52,15 @@ def _outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _one_node(module: str, name: str, values: list[Any], options: tuple[Any, ...]) -> Any:
-    values = ARRAYS.adopt(values)
-    recipe = reader_named(module, name)(*arguments_of(ARRAYS, values), *options)
+    values = ARRAYS.as_arrays(values)
+    recipe = reader_named(module, name)(*describe_arguments(ARRAYS, values), *options)
 
-    def as_tensor(value: Any, holds: Holds) -> Argument:
-        """An operator's numbers are constants, so each new value would compile anew."""
-        dtype = torch.int64 if holds is Holds.INDEX else ARRAYS.widest_type(values[0])
+    def as_tensor(value: Any, value_type: ValueType) -> Argument:
+        """Pass a symbolic number as a tensor. As a constant, each new value would compile anew."""
+        dtype = torch.int64 if value_type is ValueType.INDEX else ARRAYS.widest_type(values[0])
         return Argument(ARRAYS, (), dtype, lambda given: given[0].new_ones((), dtype=dtype) * value)
 
     varying = {
-        o: as_tensor(v, o.holds) for o, v in recipe.inputs.items() if isinstance(v, Symbolic)
+        o: as_tensor(v, o.value_type) for o, v in recipe.inputs.items() if isinstance(v, Symbolic)
     }
     return Plan(ENGINE, recipe._replace(inputs={**recipe.inputs, **varying})).run(values, {})

@@ -2,7 +2,7 @@
 
 import torch
 
-from crossent.arrays import leaders
+from crossent.arrays import primary_inputs
 from crossent.formulas.operands import Array, Kind, Operand, Values
 from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
@@ -12,7 +12,8 @@ from crossent.kernels import portable
 from crossent.kernels.cpu import calls
 from crossent.kernels.linear import routes
 from crossent.kernels.linear.device import Device
-from crossent.kernels.linear.plan import LinearPlan, plan_layer
+from crossent.kernels.linear.plan import LinearPlan
+from crossent.kernels.linear.planning import plan_layer
 from crossent.kernels.linear.saved import LinearKernel, Saved
 from crossent.kernels.linear.settings import LinearSettings
 from crossent.kernels.stages import Kernel, Results
@@ -22,18 +23,19 @@ def has_cpu_kernels(tensor: Array) -> bool:
     return bool(tensor.is_cpu)
 
 
-def is_at_hand(tensor: Array) -> bool:
+def is_on_host(tensor: Array) -> bool:
     """Whether its values can be read without waiting for a device."""
     return bool(tensor.is_cpu)
 
 
 def _suits_gpu_kernels(inputs: Values) -> bool:
-    tensors = leaders(inputs)
+    tensors = primary_inputs(inputs)
     return has_gpu_kernels(tensors[0].device) and ARRAYS.working_type(*tensors) == torch.float32
 
 
 def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Kernel:
-    if has_cpu_kernels(leaders(inputs)[0]):
+    """The CPU kernels, the Triton kernels, or else the portable formulas."""
+    if has_cpu_kernels(primary_inputs(inputs)[0]):
         return calls.kernel_for(ARRAYS, wanted, inputs, out)
     if _suits_gpu_kernels(inputs):
         from crossent.kernels.gpu import calls as gpu
@@ -52,7 +54,7 @@ def _run_portable(wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Re
 
 
 def written_to(out: Array, results: Results) -> Results:
-    """With `out` in place of the one full-size result, unless it is None."""
+    """Copy the one full-size result to `out`, unless that is None."""
     if out is None:
         return results
     full = next(result for result in results if result.kind is Kind.FULL)
@@ -60,6 +62,7 @@ def written_to(out: Array, results: Results) -> Results:
 
 
 def plan_for(wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings) -> LinearPlan:
+    """The plan of a pass over a layer, on the device of its tensors."""
     peers = None
     if settings.shard.group:
         from crossent.frameworks.torch.group import GroupPeers
@@ -84,9 +87,10 @@ def linear_kernel_for(
 
 
 def _device_for(inputs: Values) -> Device:
-    lead = leaders(inputs)[0]
-    if has_cpu_kernels(lead):
-        return CpuTensorDevice(lead.device, kernel_for)
+    """The matrix products and the limits of the inputs' device."""
+    primary = primary_inputs(inputs)[0]
+    if has_cpu_kernels(primary):
+        return CpuTensorDevice(primary.device, kernel_for)
     if _suits_gpu_kernels(inputs):
-        return CudaDevice(lead.device, kernel_for, has_fused_kernels)
-    return TensorDevice(lead.device, kernel_for)
+        return CudaDevice(primary.device, kernel_for, has_fused_kernels)
+    return TensorDevice(primary.device, kernel_for)

@@ -1,7 +1,7 @@
-"""Tuned kernels behind autograd.
+"""Calls on PyTorch tensors: crossent's kernels behind autograd.
 
-Forward mode, `torch.func`, second derivatives and exports take the portable path, which PyTorch
-can differentiate by itself.
+Forward mode, `torch.func`, second derivatives and exports take the portable path instead, which
+PyTorch can differentiate by itself.
 """
 
 import warnings
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from crossent.arguments.argument import Argument
 from crossent.arguments.recipe import Reader, Recipe
-from crossent.arrays import leaders
+from crossent.arrays import primary_inputs
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.formulas.sides import P
 from crossent.frameworks.engine import Engine
@@ -21,7 +21,7 @@ from crossent.frameworks.torch import back_ends, devices, modes, standard, trito
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.autograd import differentiable
 from crossent.frameworks.torch.layouts import describe
-from crossent.kernels.linear.plan import can_pack
+from crossent.kernels.linear.planning import can_pack
 from crossent.kernels.stages import Kernel, Results
 
 
@@ -36,7 +36,7 @@ class _Torch(Engine):
         return found
 
     def may_remember(self, values: Sequence[Array]) -> bool:
-        return not triton_trial.may_be_waiting(values[0].device)
+        return not triton_trial.may_be_postponed(values[0].device)
 
     def evaluate_once(self, read: Reader, values: Sequence[Any], options: tuple[Any, ...]) -> Any:
         if not modes.is_jit_tracing():
@@ -47,7 +47,7 @@ class _Torch(Engine):
 
     def may_raise(self, like: Array, *, wait: bool) -> bool:
         is_real = modes.has_memory(like) and not modes.is_traced() and not modes.in_torch_func()
-        return is_real and (wait or devices.is_at_hand(like))
+        return is_real and (wait or devices.is_on_host(like))
 
     def kernel(
         self, recipe: Recipe, wanted: tuple[Operand, ...], inputs: Values, out: Array
@@ -56,7 +56,7 @@ class _Torch(Engine):
             scale = recipe.inputs.get(P.scale, 1.0)
             settings = recipe.linear._replace(
                 # Autocast's type is noted now, as it may be off by the backward pass.
-                product_type=_autocast_type(leaders(inputs)[0]),
+                product_type=_autocast_type(primary_inputs(inputs)[0]),
                 may_pack=not isinstance(scale, Argument) and can_pack(scale),
             )
             recipe = recipe._replace(linear=settings)
@@ -85,8 +85,10 @@ class _Torch(Engine):
 
 
 def _autocast_type(like: Tensor) -> torch.dtype | None:
-    device = "cpu" if like.is_cpu else "cuda" if like.is_cuda else ""  # These are quicker.
-    if not device and not torch.amp.is_autocast_available(device := like.device.type):
+    """The type that autocast would multiply in on this tensor's device, or None if it is off."""
+    if like.is_cpu or like.is_cuda:  # These flags are quicker to read than the device.
+        device = "cpu" if like.is_cpu else "cuda"
+    elif not torch.amp.is_autocast_available(device := like.device.type):
         return None
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
@@ -101,6 +103,8 @@ def _detached(kernel: Kernel) -> Kernel:
 
 
 def _noting_the_write(kernel: Kernel) -> Kernel:
+    """Tell autograd that `out` has changed, so that it refuses a backward pass that saved it."""
+
     def run(inputs: Values, out: Array) -> Results:
         torch.autograd.graph.increment_version(out)
         return kernel(inputs, out)

@@ -8,17 +8,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from crossent.formulas.operands import Array, Values
-from crossent.frameworks.shards import is_dtensor
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels.linear.settings import Shard
 from crossent.kernels.stages import Results
 
 
 def unwrap_dtensors(layers: Sequence[Any], group: Any) -> tuple[list[Any], Any]:
-    """The local parts of each layer's hidden states, weight and bias, and the group of the rest."""
+    """The local parts of each layer's hidden states, weight and bias; and their process group."""
     from torch.distributed import tensor as dtensor
 
-    mesh, local = layers[1].device_mesh if is_dtensor(layers[1]) else None, list(layers)
+    def is_dtensor(value: Any) -> bool:
+        return isinstance(value, dtensor.DTensor)
+
+    first_weight, local = layers[1], list(layers)
+    mesh = first_weight.device_mesh if is_dtensor(first_weight) else None
     for index, value in enumerate(layers):
         name = ("hidden", "weight", "bias")[index % 3]
         if value is None or (name == "hidden" and not is_dtensor(value)):
@@ -37,6 +40,7 @@ def unwrap_dtensors(layers: Sequence[Any], group: Any) -> tuple[list[Any], Any]:
 
 
 def wrap_like(local: Tensor, original: Any) -> Tensor:
+    """A DTensor of local values, placed as `original` is."""
     return type(original).from_local(  # type: ignore[no-any-return]
         local,
         original.device_mesh,
@@ -50,10 +54,12 @@ def wrap_like(local: Tensor, original: Any) -> Tensor:
 def find_shard(group: Any, layers: Sequence[Any], replicated: Sequence[Any]) -> Shard:
     """Exchange class counts with the other ranks, and make sure that all have the same batch.
 
-    Ranks that kept different rows would wait for each other for ever. After this they all
-    take the same steps, or all raise.
+    Ranks that kept different rows would wait for each other for ever. After this they all take the
+    same steps, or all raise.
     """
-    hidden, weight, *batch = ARRAYS.adopt([*layers[:2], *(v for v in replicated if v is not None)])
+    hidden, weight, *batch = ARRAYS.as_arrays(
+        [*layers[:2], *(v for v in replicated if v is not None)]
+    )
     own = torch.tensor([len(weight), hidden.numel(), 0], device=hidden.device)
     for values in batch:
         own[2] += _checksum(values)
@@ -70,7 +76,7 @@ def find_shard(group: Any, layers: Sequence[Any], replicated: Sequence[Any]) -> 
 
 
 def _checksum(values: Tensor) -> Tensor:
-    """Of values and their order. Integer arithmetic wraps alike on every device."""
+    """A checksum of values and their order. Integer arithmetic wraps alike on every device."""
     flat = values.detach().flatten()
     bits = flat.float().view(torch.int32).long() if flat.is_floating_point() else flat.long()
     return (bits * torch.arange(1, 2 * len(bits) + 1, 2, device=bits.device)).sum()
@@ -83,18 +89,20 @@ def _gather(own: Tensor, group: Any) -> list[Tensor]:
 
 
 class GroupPeers:
-    """The `Peers` of `kernels.linear`."""
+    """The other ranks of a process group, as the `Peers` of `kernels/linear/`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     @property
     def _group(self) -> Any:
-        """A plan may outlive its group, whose name a new one can take."""
+        """It is looked up each time, as a plan may outlive its group, whose name a new one can
+        take.
+        """
         return dist.distributed_c10d._resolve_process_group(self._name)  # type: ignore[attr-defined,arg-type,unused-ignore]
 
     def gather(self, statistics: Values) -> list[Results]:
-        # One exchange for all: float64 holds each of them exactly, class indices too.
+        # They go in one exchange, as float64 holds each of them exactly, class indices too.
         parts = _gather(torch.stack([one.double() for one in statistics.values()]), self._group)
         return [
             {s: row.to(like.dtype) for (s, like), row in zip(statistics.items(), part, strict=True)}

@@ -1,4 +1,4 @@
-"""What a plan depends on, of some tensors. Every kernel's tensors pass through here first."""
+"""The layouts of tensors, as keys of cached plans. Every kernel's tensors pass through here."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,7 @@ from crossent.frameworks.torch import modes
 
 
 def describe(tensors: Iterable[Any], first: Tensor) -> list[Any] | None:
-    """As an engine's signature. None unless each is None, or plain and on the device of `first`.
+    """The signature of some tensors; or None unless each is plain and on the device of `first`.
 
     It refuses a tensor that reaches past its storage, as a weight does that FSDP has freed.
     """
@@ -39,7 +39,8 @@ def describe(tensors: Iterable[Any], first: Tensor) -> list[Any] | None:
                 "module that owns the weight"
             )
         # The upstream gradient of a sum is one number, expanded over any number of rows.
-        if shape[:axes] == rows and (strides is None or (tensor is not first and not any(strides))):
+        takes_any_rows = strides is None or (tensor is not first and not any(strides))
+        if takes_any_rows and shape[:axes] == rows:
             found += tensor.dtype, tensor.requires_grad, True, shape[axes:], strides
         else:
             found += tensor.dtype, tensor.requires_grad, False, shape, strides
@@ -47,7 +48,7 @@ def describe(tensors: Iterable[Any], first: Tensor) -> list[Any] | None:
 
 
 def check_storage(values: Iterable[Any]) -> None:
-    """For the calls that are not planned."""
+    """Make only the check of `describe`, for a call whose plan is not cached."""
     for value in values:
         if isinstance(value, Tensor):
             describe([value], value)

@@ -32,7 +32,7 @@ except AttributeError as error:
 
 
 def is_ordinary() -> bool:
-    """Whether operations just run, with at most autograd's record."""
+    """Whether operations just run, with no tracer or transform other than autograd."""
     return not (
         _count_dispatch_modes() or is_jit_tracing() or _dual._current_level >= 0 or in_torch_func()
     )
@@ -54,12 +54,12 @@ def is_exported() -> bool:
 
 
 def direct_apply(function: Any) -> Any:
-    """`function.apply` without its 5 us of care for `torch.func`, which never gets that far."""
+    """`function.apply` without its 5 us of checks for `torch.func`, whose calls never come here."""
     return super(torch.autograd.Function, function).apply
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its memory does not hold its values."""
+    """Whether its memory does not hold its values, as for a lazily negated or all-zero tensor."""
     return bool(tensor.is_neg() or _is_zero(tensor))
 
 

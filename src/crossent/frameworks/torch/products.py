@@ -12,17 +12,18 @@ from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels.cpu import products as cpu
 from crossent.kernels.linear.device import as_type
-from crossent.kernels.linear.tiling import blocks_of, round_up, spans
+from crossent.kernels.linear.tiling import matrix_blocks
+from crossent.kernels.sizes import ceil_div, round_up, slices
 from crossent.kernels.stages import Kernel, Results
 
 _PARTS = 8
-_TALLEST = 4096
+_MAX_BLOCK_ROWS = 4096
 _NARROW_ELEMENTS = 1 << 25
 """The most of a 16-bit product that is held before it is widened."""
 
 
 class TensorDevice:
-    """Any device, with the portable path between its products.
+    """The `Device` of any accelerator, with the portable formulas between its products.
 
     A product of 16-bit factors is rounded to their type, as a plain layer's is.
     """
@@ -30,9 +31,9 @@ class TensorDevice:
     arrays: Arrays = ARRAYS
     is_host = False
     default_workspace = 2 << 30
-    fewest_rows = 512
-    small_work, small_depth = 0, 1
-    rounds = True
+    min_rows = 512
+    max_uncounted_work, min_effective_hidden = 0, 1
+    rounds_products = True
     alignment = 1
     temporaries = 2
 
@@ -49,11 +50,11 @@ class TensorDevice:
         return self._kernel_for(wanted, inputs, out)(inputs, out)
 
     def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
-        """The portable formulas hold some 16 arrays of their input's size: so, in parts."""
+        """The portable formulas hold some 16 arrays of a tile's size, so they run in parts."""
         if not self.temporaries or FIRST_CLASS not in inputs:
             return self._run(wanted, inputs, out)
         rows, parts = len(inputs[LOGITS]), list[Results]()
-        for some in spans(rows, -(-rows // _PARTS)):
+        for some in slices(rows, ceil_div(rows, _PARTS)):
             given = {
                 o: v if is_number(v) or o.kind not in (Kind.FULL, Kind.PER_ROW) else v[some]
                 for o, v in inputs.items()
@@ -67,7 +68,7 @@ class TensorDevice:
             for r in wanted
         }
 
-    def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
+    def placeholder(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=self._device)
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
@@ -101,7 +102,7 @@ class TensorDevice:
 
         return read
 
-    def is_operand(self, array: Array, dtype: Any) -> bool:
+    def can_multiply(self, array: Array, dtype: Any) -> bool:
         return bool(array.dtype == dtype and 1 in array.stride())
 
     def convert(self, source: Array, out: Array) -> Array:
@@ -124,7 +125,7 @@ class TensorDevice:
             self._multiply_narrow(left, right, out, add=add)
 
     def _multiply_narrow(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
-        for rows, columns in blocks_of(out, _NARROW_ELEMENTS):
+        for rows, columns in matrix_blocks(out, _NARROW_ELEMENTS):
             block = out[rows, columns]
             (block.add_ if add else block.copy_)(left[rows] @ right[:, columns])
 
@@ -133,8 +134,8 @@ class CpuTensorDevice(TensorDevice):
     """The CPU kernels between products, all on PyTorch's team of threads."""
 
     is_host = True
-    default_workspace, fewest_rows = cpu.DEFAULT_WORKSPACE, cpu.FEWEST_ROWS
-    small_work = cpu.SMALL_WORK
+    default_workspace, min_rows = cpu.DEFAULT_WORKSPACE, cpu.MIN_ROWS
+    max_uncounted_work = cpu.MAX_UNCOUNTED_WORK
     temporaries = 0
 
     def multiplies(self, dtype: torch.dtype) -> bool:
@@ -164,8 +165,8 @@ class CpuTensorDevice(TensorDevice):
     def multiply(self, left: Array, right: Array, out: Array, *, add: bool) -> None:
         if left.itemsize == 2:
             # A tall product, as for a weight's gradient, is up to a quarter faster in blocks.
-            for start in range(0, out.shape[0], _TALLEST):
-                rows = slice(start, start + _TALLEST)
+            for start in range(0, out.shape[0], _MAX_BLOCK_ROWS):
+                rows = slice(start, start + _MAX_BLOCK_ROWS)
                 self._multiply_bfloat16(left[rows], right, out[rows], add=add)
             return
         is_large = out.numel() * left.shape[1] > cpu.SMALL_PRODUCT
@@ -184,13 +185,13 @@ class CpuTensorDevice(TensorDevice):
 
 @cache
 def has_bfloat16() -> bool:
-    """Without such instructions, a bfloat16 product takes ten times as long as a float32 one."""
+    """Whether the CPU has bfloat16 instructions. Without them, float32 is ten times as fast."""
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 @cache
 def prefers_open_blas() -> bool:
-    """PyTorch's BLAS is MKL, which is the faster on Intel's processors, and not on AMD's."""
+    """Whether NumPy's OpenBLAS beats PyTorch's MKL here, as it does on AMD and not on Intel."""
     return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
@@ -199,9 +200,9 @@ class CudaDevice(TensorDevice):
 
     alignment = 64
     """cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines."""
-    rounds = False
+    rounds_products = False
     temporaries = 0
-    small_work, small_depth = 1 << 36, 1024
+    max_uncounted_work, min_effective_hidden = 1 << 36, 1024
 
     def __init__(
         self,
@@ -229,7 +230,7 @@ class CudaDevice(TensorDevice):
         return logits if bias is None else logits.add_(bias)
 
     def product(self, left: Array, right: Array, dtype: Any) -> Array:
-        """A gradient whose rows are padded need not slow it by its odd class count."""
+        """cuBLAS is slow on odd sizes, so padded rows are multiplied as if they were aligned."""
         if left.itemsize > 2:
             return super().product(left, right, dtype)
         (height, depth), (row_step, step) = left.shape, left.stride()
@@ -237,6 +238,7 @@ class CudaDevice(TensorDevice):
             # The rows of the result that the padding makes are cut off.
             padded = left.as_strided((round_up(height, 8), depth), (1, step))
             return self.product(padded, right, dtype)[:height]
+        # Where the classes are summed over, the last few get a small product of their own.
         odd = depth % self.alignment
         if step == 1 and depth % 8 and odd < depth and not row_step % self.alignment:
             found = torch.mm(left[:, :-odd], right[:-odd], out_dtype=torch.float32)
@@ -252,5 +254,5 @@ class CudaDevice(TensorDevice):
 
 @cache
 def is_hopper(device: torch.device) -> bool:
-    """The one kind of GPU on which Triton's product has been found to keep up with cuBLAS's."""
+    """Hopper is the one GPU on which Triton's product has been found to keep up with cuBLAS's."""
     return torch.cuda.get_device_capability(device)[0] == 9

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from crossent.arrays import leaders
+from crossent.arrays import primary_inputs
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.torch import devices, modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.products import TensorDevice
 from crossent.kernels import portable
-from crossent.kernels.linear.plan import plan_layer
-from crossent.kernels.linear.rows import without_stray_rows
+from crossent.kernels.linear.planning import plan_layer
+from crossent.kernels.linear.rows import mask_non_finite_rows
 from crossent.kernels.linear.saved import LinearKernel
 from crossent.kernels.linear.settings import LinearSettings
-from crossent.kernels.linear.whole import Whole
+from crossent.kernels.linear.whole import WholeRoute
 from crossent.kernels.stages import Kernel
 
 
@@ -21,6 +21,8 @@ def kernel_for(wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kerne
 
 
 class _Exported(TensorDevice):
+    """Multiplies in float32 and writes to no existing tensor, which suits any exported program."""
+
     def multiplies(self, dtype: Any) -> bool:
         return False
 
@@ -31,12 +33,15 @@ class _Exported(TensorDevice):
 def linear_kernel_for(
     wanted: tuple[Operand, ...], inputs: Values, settings: LinearSettings
 ) -> LinearKernel:
-    """It holds all the logits, which is right only where no operator of ours may be recorded."""
+    """A layer that holds all its logits.
+
+    It is only for exports, which cannot hold our operators.
+    """
     if not modes.is_exported() or settings.shard.group:
         raise NotImplementedError(
             "crossent's linear_* functions have first derivatives by backward() alone: "
             "no second derivatives, forward mode or torch.func, and no export of a split layer"
         )
-    device = _Exported(leaders(inputs)[0].device, kernel_for)
-    whole = Whole(plan_layer(device, wanted, inputs, settings._replace(may_overwrite=False)))
-    return lambda inputs, saved: whole.all_rows(without_stray_rows(ARRAYS, inputs), saved)
+    device = _Exported(primary_inputs(inputs)[0].device, kernel_for)
+    whole = WholeRoute(plan_layer(device, wanted, inputs, settings._replace(may_overwrite=False)))
+    return lambda inputs, saved: whole.all_rows(mask_non_finite_rows(ARRAYS, inputs), saved)

@@ -29,7 +29,7 @@ def has_fused_kernels(device: torch.device) -> bool:
     return _verdict(_try_layer, device)
 
 
-def may_be_waiting(device: torch.device) -> bool:
+def may_be_postponed(device: torch.device) -> bool:
     """Whether a trial may have been put off just now, so that a plan made now must not last."""
     return _is_capturing() and any(
         (trial, device) not in _verdicts for trial in (_try_logits, _try_layer)
@@ -37,6 +37,7 @@ def may_be_waiting(device: torch.device) -> bool:
 
 
 def _verdict(trial: Callable[[torch.device], bool], device: torch.device) -> bool:
+    """The result of a trial on a device, which is run at the first chance and then cached."""
     if (trial, device) not in _verdicts:
         if not _is_supported(device):
             _verdicts[trial, device] = False
@@ -64,17 +65,17 @@ def _is_capturing() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
-def _waves(rows: int, columns: int, device: torch.device) -> torch.Tensor:
+def _sample_matrix(rows: int, columns: int, device: torch.device) -> torch.Tensor:
     return torch.arange(rows * columns, device=device, dtype=torch.float32).view(rows, -1).sin()
 
 
 def _try_logits(device: torch.device) -> bool:
-    logits = _waves(3, 77, device) * 9
+    logits = _sample_matrix(3, 77, device) * 9
     return _passes("Triton kernels", logits, {LOGITS: logits}, 1e-4)
 
 
 def _try_layer(device: torch.device) -> bool:
-    hidden, weight = (_waves(rows, 64, device).mul(0.25).bfloat16() for rows in (3, 77))
+    hidden, weight = (_sample_matrix(rows, 64, device).mul(0.25).bfloat16() for rows in (3, 77))
     logits = (hidden[:, None].float() * weight).sum(-1)  # Neither autocast nor TF32 rounds these.
     # The gradient comes in bfloat16.
     return _passes("fused kernels", logits, {LAYER.hidden: hidden, LAYER.weight: weight}, 1e-2)

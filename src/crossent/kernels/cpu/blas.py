@@ -20,24 +20,27 @@ from threadpoolctl import ThreadpoolController
 
 from crossent.formulas.operands import Array
 from crossent.kernels.cpu import threads, vectors
-from crossent.kernels.cpu.library import load_words_function
+from crossent.kernels.cpu.library import load_integer_function
 from crossent.kernels.cpu.memory import Memory
-from crossent.kernels.cpu.vectors import INT64, State, Value, atomic, call, load, only_if
-from crossent.kernels.linear.tiling import round_up, spans
+from crossent.kernels.cpu.vectors import INT64, State, Value, atomic, call, if_then, load
+from crossent.kernels.sizes import ceil_div, round_up, slices
 
-_TALLEST = 2048  # Each thread's buffer in OpenBLAS grows with a block's rows.
-_PRODUCTS_AN_ELEMENT = 32  # So many multiplications take as long as a kernel does for one logit.
+_MAX_BLOCK_ROWS = 2048  # Each thread's buffer in OpenBLAS grows with a block's rows.
+_PRODUCTS_PER_ELEMENT = 32  # This many multiplications take as long as a kernel does for one logit.
 _START = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
 _JOB = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
-# A job is a list of words: a header, and then each block's.
+# A job is an array of 64-bit integers: a header, and then the arguments of each block.
 _HEADER = "claimed", "count", "gemm", "alpha", "beta", "a", "b", "c"
 _BLOCK = "trans_a", "trans_b", "m", "n", "k", "lda", "ldb", "ldc", "a", "b", "c"
 _pack_header = struct.Struct(f"{len(_HEADER)}q").pack
 
 
 def _multiply_blocks(job: Value) -> None:
-    """Fortran takes the address of every argument. A block has offsets into the three matrices."""
+    """Record a thread's loop, which claims blocks of a job and calls `gemm` on each.
+
+    Fortran takes the address of every argument. A block has offsets into the three matrices.
+    """
     header = {name: load(job + 8 * k, INT64) for k, name in enumerate(_HEADER) if k}
 
     def multiply(block: Value) -> None:
@@ -48,17 +51,17 @@ def _multiply_blocks(job: Value) -> None:
         factors = header["alpha"], a, at["lda"], b, at["ldb"]
         call(header["gemm"], *sizes, *factors, header["beta"], c, at["ldc"])
 
-    def turn(state: State) -> tuple[State, Value]:
+    def iteration(state: State) -> tuple[State, Value]:
         block = atomic("add", job, 1)
-        only_if(block < header["count"], lambda: multiply(block))
+        if_then(block < header["count"], lambda: multiply(block))
         return state, block < header["count"]
 
-    vectors.repeat(job.builder, {}, turn)
+    vectors.do_while(job.builder, {}, iteration)
 
 
 class OpenBlas:
     def __init__(self, library: Any, prefix: str, suffix: str) -> None:
-        self._job = load_words_function(_multiply_blocks, 1)
+        self._job = load_integer_function(_multiply_blocks, 1)
         # threadpoolctl's own setter does nothing in all but one of the program's threads.
         self._get_threads, self._set_threads = (
             library.dynlib[f"{prefix}openblas_{verb}_num_threads{suffix}"]
@@ -78,8 +81,11 @@ class OpenBlas:
             os.register_at_fork(before=self._drain, after_in_parent=release, after_in_child=release)
 
     def multiply(self, memory: Memory, left: Array, right: Array, out: Array, *, add: bool) -> bool:
-        """False, with nothing done, if their strides do not suit it."""
-        work = out.shape[0] * out.shape[1] * left.shape[1] // _PRODUCTS_AN_ELEMENT
+        """Store `left @ right` in `out`, or add it.
+
+        Return False if their strides do not suit BLAS.
+        """
+        work = out.shape[0] * out.shape[1] * left.shape[1] // _PRODUCTS_PER_ELEMENT
         start, team, count = threads.team_for(work)
         # The thread count is the whole process's, so the last caller restores it.
         with self._gate, self._lock:
@@ -96,8 +102,15 @@ class OpenBlas:
             gemm, zero, one = self._by_item_size[out.itemsize]
             # Fortran sees each matrix transposed, so `right` comes first.
             matrices = map(memory.address, (right, left, out))
-            words = 0, len(blocks) // (8 * len(_BLOCK)), gemm, one, one if add else zero, *matrices
-            job = bytearray(_pack_header(*words) + blocks)
+            arguments = (
+                0,
+                len(blocks) // (8 * len(_BLOCK)),
+                gemm,
+                one,
+                one if add else zero,
+                *matrices,
+            )
+            job = bytearray(_pack_header(*arguments) + blocks)
             address = ctypes.addressof(ctypes.c_char.from_buffer(job))
             if parts == 1:
                 _JOB(self._job)(address)
@@ -111,7 +124,7 @@ class OpenBlas:
                     self._set_threads(self._allowed)
 
     def _drain(self) -> None:
-        """Before a fork, as a child would wait for ever on a lock held inside OpenBLAS."""
+        """Wait for all products before a fork, or the child would hang on a lock in OpenBLAS."""
         self._gate.acquire()
         while self._callers or self._lock.locked():
             time.sleep(0.001)
@@ -121,7 +134,7 @@ class OpenBlas:
 def _describe(
     rows: int, depth: int, columns: int, item: int, parts: int, *strides: tuple[int, int]
 ) -> bytes | None:
-    """The words of each block, for two factors and a result with these strides in bytes."""
+    """The packed arguments of each block, for two factors and a result with these byte strides."""
     left, right, out = strides
     shapes = (depth, columns), (rows, depth), (rows, columns)
     orders = [_order(*pair, item) for pair in zip(shapes, (right, left, out), strict=True)]
@@ -130,24 +143,25 @@ def _describe(
     (trans_a, lda), (trans_b, ldb), (trans_c, ldc) = orders  # type: ignore[misc]
     if trans_c != ord("N"):
         return None
-    words: list[int] = []
-    parts = min(parts, threads.most_for(rows * depth * columns // _PRODUCTS_AN_ELEMENT))
+    arguments: list[int] = []
+    parts = min(parts, threads.max_threads_for(rows * depth * columns // _PRODUCTS_PER_ELEMENT))
     for down, across in _blocks(rows, columns, parts):
         sizes = across.stop - across.start, down.stop - down.start, depth
         corner = down.start * out[0] + across.start * out[1]
         offsets = across.start * right[1], down.start * left[0], corner
-        words += trans_a, trans_b, *sizes, lda, ldb, ldc, *offsets
-    return struct.pack(f"{len(words)}q", *words)
+        arguments += trans_a, trans_b, *sizes, lda, ldb, ldc, *offsets
+    return struct.pack(f"{len(arguments)}q", *arguments)
 
 
 def _order(shape: tuple[int, int], strides: tuple[int, int], item: int) -> tuple[int, int] | None:
-    """BLAS's letter for a row-major or a column-major matrix, and its leading dimension."""
-    for letter, (lines, length), (by_line, along) in zip(
-        b"NT", (shape, shape[::-1]), (strides, strides[::-1]), strict=True
+    """BLAS's letter, N for row-major or T for column-major; and the leading dimension."""
+    for letter, (outer, inner), (outer_stride, inner_stride) in (
+        ("N", shape, strides),
+        ("T", shape[::-1], strides[::-1]),
     ):
-        step = by_line // item if lines > 1 else length
-        if (along == item or length == 1) and 0 < length <= step < 2**31:
-            return letter, step
+        leading = outer_stride // item if outer > 1 else inner
+        if (inner_stride == item or inner == 1) and 0 < inner <= leading < 2**31:
+            return ord(letter), leading
     return None
 
 
@@ -155,14 +169,14 @@ def _blocks(rows: int, columns: int, parts: int) -> list[tuple[slice, slice]]:
     """A multiple of `parts` blocks, about as square as can be, since each repacks its factors."""
     divisors = [down for down in range(1, parts + 1) if parts % down == 0]
     down = min(divisors, key=lambda down: rows / down + columns * down / parts)
-    across, down = parts // down, down * -(-rows // (down * _TALLEST))
-    height, width = round_up(-(-rows // down), 8), round_up(-(-columns // across), 8)
-    return [*product(spans(rows, height), spans(columns, width))]
+    across, down = parts // down, down * ceil_div(rows, down * _MAX_BLOCK_ROWS)
+    height, width = round_up(ceil_div(rows, down), 8), round_up(ceil_div(columns, across), 8)
+    return [*product(slices(rows, height), slices(columns, width))]
 
 
 @cache
 def find() -> OpenBlas | None:
-    """The one that NumPy has loaded, if it has threads of its own. Builds differ in their names."""
+    """The OpenBLAS that NumPy has loaded, if it has threads of its own. Builds differ in names."""
     libraries = ThreadpoolController().select(internal_api="openblas").lib_controllers
     for library in sorted(libraries, key=lambda library: "numpy" not in library.filepath):
         for prefix, suffix in product(("scipy_", ""), ("64_", "")):

@@ -1,21 +1,22 @@
-"""Runs kernels on arrays of any strides. What fits no kernel is copied, a piece at a time."""
+"""Runs kernels on arrays of any strides. What no kernel takes is copied, a piece at a time."""
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from crossent.arrays import is_number, leaders
+from crossent.arrays import is_number, primary_inputs
 from crossent.formulas.operands import Array, Kind, Operand, Values
 from crossent.formulas.program import Program
 from crossent.formulas.scopes import BY_CLASS
-from crossent.kernels.cpu.launch import Launch, Misfit
-from crossent.kernels.cpu.memory import Memory, dense_steps
-from crossent.kernels.stages import Kernel, Results, reduce_with, remember, run_in_stages
+from crossent.kernels.cache import cached_kernel
+from crossent.kernels.cpu.launch import BoundKernel, UnsupportedLayout
+from crossent.kernels.cpu.memory import Memory
+from crossent.kernels.overlap import OverlapCheck
+from crossent.kernels.sizes import dense_strides
+from crossent.kernels.stages import Kernel, Results, reduce_with, run_in_stages
 
 _PIECE_ELEMENTS = 1 << 20
-
-_kernels: dict[Any, Kernel] = {}
 
 
 def run(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
@@ -24,35 +25,50 @@ def run(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array 
 
 
 def kernel_for(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
-    """For any arrays that have the layouts of these, or the same with other rows."""
-    layout = memory.layout
-    layouts = [None if is_number(value) else layout(value) for value in inputs.values()]
-    key = (memory, wanted, None if out is None else layout(out), *inputs, *layouts)
-    kernel = _kernels.get(key)
-    if kernel is None:
-        kernel = _fit(memory, wanted, inputs, out)
-        if out is not None:
-            kernel = _Overlaps(memory, kernel, wanted, inputs, out)
-        remember(_kernels, key, kernel)
-    return kernel
+    """The kernel for any arrays that have the layouts of these, or the same with other rows."""
+    return cached_kernel(_new_kernel, memory, memory.layout, wanted, inputs, out)
 
 
-def _fit(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
+def _new_kernel(memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
+    kernel = _kernel_or_copies(memory, wanted, inputs, out)
+    if out is None:
+        return kernel
+
+    def byte_strides(array: Array) -> Sequence[int]:
+        return memory.byte_strides(array) or getattr(array, "strides", ())
+
+    overlap = OverlapCheck(inputs, out, memory.address, byte_strides)
+
+    def run_checked(inputs: Values, out: Array) -> Results:
+        if overlapping := overlap.inputs_to_copy(inputs, out):
+            return _run_on_copies(memory, wanted, overlapping, inputs, out)
+        return kernel(inputs, out)
+
+    return run_checked
+
+
+def _kernel_or_copies(
+    memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array
+) -> Kernel:
+    """A compiled kernel; or, if none takes these layouts, one that copies the arrays first."""
     try:
-        return Launch(memory, wanted, inputs, out, refit=partial(run, memory, wanted))
-    except Misfit as misfit:
-        shape = leaders(inputs)[0].shape
-        is_full = any(operand is None or operand.kind is Kind.FULL for operand in misfit.operands)
+        return BoundKernel(memory, wanted, inputs, out, fallback=partial(run, memory, wanted))
+    except UnsupportedLayout as unsupported:
+        shape = primary_inputs(inputs)[0].shape
+        is_full = any(
+            operand is None or operand.kind is Kind.FULL for operand in unsupported.operands
+        )
         if is_full and math.prod(shape) > max(_PIECE_ELEMENTS, shape[-1]):
             return partial(_run_in_pieces, memory, wanted)
         # Results are laid out like the first input, so that one must be copied with the rest.
-        lead = [next(operand for operand in inputs if operand.leads)] if is_full else []
-        return partial(_run_on_copies, memory, wanted, {*misfit.operands, *lead})
+        primary = [next(operand for operand in inputs if operand.is_primary)] if is_full else []
+        return partial(_run_on_copies, memory, wanted, {*unsupported.operands, *primary})
 
 
 def _run_on_copies(
     memory: Memory, wanted: tuple[Operand, ...], copied: Any, inputs: Values, out: Array
 ) -> Results:
+    """Run on copies of the inputs `copied`. None among those stands for `out`."""
     inputs = {o: memory.copy(value) if o in copied else value for o, value in inputs.items()}
     if None not in copied:
         return run(memory, wanted, inputs, out)
@@ -65,13 +81,14 @@ def _run_on_copies(
 def _run_in_pieces(
     memory: Memory, wanted: tuple[Operand, ...], inputs: Values, out: Array
 ) -> Results:
-    shape = tuple(leaders(inputs)[0].shape)
+    """Run on a few rows at a time, so that the copies of a large array stay small."""
+    shape = tuple(primary_inputs(inputs)[0].shape)
 
     def allocate(result: Operand) -> Array:
         if result.kind in BY_CLASS and out is not None:
             return out
         sizes = shape if result.kind in BY_CLASS else shape[:-1]
-        return memory.allocator(sizes, dense_steps(sizes), memory.result_type(result, inputs))()
+        return memory.allocator(sizes, dense_strides(sizes), memory.result_type(result, inputs))()
 
     def run_rows(program: Program, known: Values) -> Results:
         results = {result: allocate(result) for result in (*program.per_row, *program.per_class)}
@@ -96,43 +113,3 @@ def _pieces(shape: Sequence[int]) -> Iterator[tuple[Any, ...]]:
         yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
     else:
         yield from ((first, *rest) for first in range(shape[0]) for rest in _pieces(shape[1:]))
-
-
-class _Overlaps:
-    """Kernels read an element before they write it, so only a shifted overlap needs a copy."""
-
-    def __init__(
-        self,
-        memory: Memory,
-        kernel: Kernel,
-        wanted: tuple[Operand, ...],
-        inputs: Values,
-        out: Array,
-    ) -> None:
-        self.memory, self.kernel, self.wanted = memory, kernel, wanted
-        self.out, self.inputs = self._extent(out), []
-        for operand, value in inputs.items():
-            if not is_number(value):
-                alike = operand.kind is Kind.FULL and memory.layout(value) == memory.layout(out)
-                self.inputs.append((operand, *self._extent(value), alike))
-
-    def _extent(self, array: Array) -> tuple[int, int]:
-        """Where its bytes start from its address, and their length; 0 if that is its `nbytes`."""
-        strides = self.memory.byte_strides(array) or getattr(array, "strides", ())
-        spans = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
-        length = sum(map(abs, spans)) + array.itemsize
-        return sum(span for span in spans if span < 0), 0 if length == array.nbytes else length
-
-    def __call__(self, inputs: Values, out: Array) -> Results:
-        address, (offset, length) = self.memory.address, self.out
-        start = address(out) + offset
-        end = start + (length or out.nbytes)
-        for operand, offset, length, alike in self.inputs:
-            if alike and inputs[operand] is out:
-                continue
-            first = address(value := inputs[operand]) + offset
-            overlaps = first < end and start < first + (length or value.nbytes)
-            if overlaps and not (alike and first == start) and 0 not in out.shape:
-                safe = {**inputs, operand: self.memory.copy(value)}
-                return run(self.memory, self.wanted, safe, out)
-        return self.kernel(inputs, out)

@@ -12,6 +12,8 @@ from crossent.kernels.cpu.processor import Processor
 
 
 class Target(NamedTuple):
+    """The processor to compile for. It is part of a cached kernel's key."""
+
     triple: str
     cpu: str
     features: str
@@ -34,15 +36,15 @@ def host() -> Target:
     """This processor, or the one that the environment names."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES")
+    cpu = os.environ.get("CROSSENT_CPU_NAME") or llvm.get_host_cpu_name()
+    features = os.environ.get("CROSSENT_CPU_FEATURES")
     if features is None:
         features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
     return Target(llvm.get_process_triple(), cpu, features)
 
 
 def optimise(module: Any, machine: Any) -> Any:
-    """The loops are already vectorised and unrolled, so LLVM is spared the time of trying."""
+    """Run LLVM's passes, but not those that vectorise or unroll: the loops already are."""
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     parsed = llvm.parse_assembly(str(module))
     parsed.verify()

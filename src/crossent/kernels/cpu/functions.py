@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from crossent.kernels.cpu.vectors import FLOAT64, INT64, DType, Operand, Value, intrinsic
+from crossent.kernels.cpu.vectors import FLOAT64, INT64, DType, Value, ValueLike, intrinsic
 from crossent.kernels.cpu.vectors import where as where
 
 finfo, int64 = np.finfo, INT64
 
-_LIFT = 64
+_EXPONENT_OFFSET = 64
 _LN2 = math.log(2)
 _LN2_ERROR = 2.3190468138462996e-17  # ln 2 less its float64 value.
 # Polynomials by item size. expm1(r) / r for |r| <= ln(2) / 2: the interpolant at six Chebyshev
@@ -35,12 +35,12 @@ def abs(value: Value) -> Value:
     return intrinsic("fabs", value)
 
 
-def maximum(left: Value, right: Operand) -> Value:
+def maximum(left: Value, right: ValueLike) -> Value:
     """The larger operand; `right` if either is NaN. One instruction on x86."""
     return where(left > right, left, right)
 
 
-def minimum(left: Value, right: Operand) -> Value:
+def minimum(left: Value, right: ValueLike) -> Value:
     return where(left < right, left, right)
 
 
@@ -67,7 +67,7 @@ def transpose(vectors: Sequence[Value]) -> list[Value]:
     return square
 
 
-def _multiply_add(left: Operand, right: Operand, addend: Operand) -> Value:
+def _multiply_add(left: ValueLike, right: ValueLike, addend: ValueLike) -> Value:
     # Unlike llvm.fma, this is no slow library call on a processor without the instruction.
     return intrinsic("fmuladd", left, right, addend)
 
@@ -83,7 +83,7 @@ def _bits(value: Value) -> Value:
     return value.view(np.dtype(f"i{value.dtype.itemsize}"))
 
 
-def _to_integer(x: Value, factor: Operand, bias: Operand = 0.0) -> tuple[Value, Value]:
+def _to_integer(x: Value, factor: ValueLike, bias: ValueLike = 0.0) -> tuple[Value, Value]:
     """The integer n nearest to `x * factor`, and `2**(n + bias)` if that is a normal number."""
     info = finfo(x.dtype)
     # Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
@@ -92,23 +92,26 @@ def _to_integer(x: Value, factor: Operand, bias: Operand = 0.0) -> tuple[Value, 
     return rounded - rounder, (_bits(rounded) << info.nmant).view(x.dtype)
 
 
-def lifted_exp(x: Value, top: Value, scale: Value | None = None) -> Value:
-    """`exp(x * scale)` for x <= top, times a power of two that brings top's near `2**_LIFT`.
+def offset_exp(x: Value, peak: Value, scale: Value | None = None) -> Value:
+    """`Tile.exp`: `exp(x * scale)` for x <= peak, times a power of two.
 
-    x itself is written as `n ln 2 + r`, and top comes off the exponent n, where it costs no
-    rounding. The lift keeps every term that can matter clear of subnormal numbers.
+    That power brings the peak's result near `2**_EXPONENT_OFFSET`, which keeps every term that can
+    matter clear of subnormal numbers. x itself is written as `n ln 2 + r`, and the peak is
+    subtracted from the exponent n, where that costs no rounding.
     """
     step = x.constant(_LN2, FLOAT64) if scale is None else _LN2 / scale.astype(FLOAT64)
     # With its low bits cleared, the step times n is exact even without a fused multiply-add.
     coarse = (_bits(step.astype(x.dtype)) & -(1 << 12)).view(x.dtype)
     fine = (step - coarse.astype(FLOAT64) + step * (_LN2_ERROR / _LN2)).astype(x.dtype)
     per_step = (1.0 / step).astype(x.dtype)
-    reach = coarse * (_LIFT - 2.0 - finfo(x.dtype).minexp)
+    reach = coarse * (_EXPONENT_OFFSET - 2.0 - finfo(x.dtype).minexp)
 
-    # n must stay small. A large top is within twice of every x in reach, and subtracts exactly.
-    origin = where(abs(top) > 2.0 * reach, top, 0.0)
-    bias = _LIFT - _to_integer(top - origin, per_step)[0]
-    # Here the power's exponent field is 0, and so is the power. This order lets NaN through.
+    # n must stay small, so a large peak is subtracted first. That is exact, as every x that
+    # matters is then within a factor of 2 of it.
+    origin = where(abs(peak) > 2.0 * reach, peak, 0.0)
+    bias = _EXPONENT_OFFSET - _to_integer(peak - origin, per_step)[0]
+    # At this lower bound the power's exponent field is 0, and so is the power. This order of the
+    # operands lets NaN through.
     x = maximum((bias + (finfo(x.dtype).maxexp - 1)) * -coarse, x - origin)
     n, power = _to_integer(x, per_step, bias)
     r = _multiply_add(n, -fine, _multiply_add(n, -coarse, x))
@@ -118,8 +121,8 @@ def lifted_exp(x: Value, top: Value, scale: Value | None = None) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """For x <= 0."""
-    return lifted_exp(x, x.constant(0.0)) * 2.0**-_LIFT
+    """The exponential, for x <= 0."""
+    return offset_exp(x, x.constant(0.0)) * 2.0**-_EXPONENT_OFFSET
 
 
 def tanh(x: Value) -> Value:
@@ -137,14 +140,14 @@ def _exponent(x: Value) -> Value:
 
 
 def _log1p_near_zero(f: Value, atanh: Sequence[float] = ()) -> Value:
-    """From log1p(f) = 2 atanh(s), with s = f / (2 + f) and 2s = f - sf."""
+    """`log1p(f) = 2 atanh(s)`, with `s = f / (2 + f)` and `2s = f - sf`."""
     s = f / (2.0 + f)
     atanh = atanh or [2 / (2 * term + 3) for term in range(_LOG_TERMS[f.dtype.itemsize])]
     return _multiply_add(s, _multiply_add(s * s, _polynomial(s * s, atanh), -f), f)
 
 
 def log1p_to_one(x: Value) -> Value:
-    """For x from 0 to 1, or NaN."""
+    """`log1p` for x from 0 to 1, or NaN."""
     return _log1p_near_zero(x, _ATANH_TO_A_THIRD[x.dtype.itemsize])
 
 
@@ -153,7 +156,7 @@ def _as_float(k: Value, like: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """For x > -1 and far from overflow, or NaN."""
+    """`log(1 + x)`, for x > -1 and far from overflow, or NaN."""
     k = _exponent(1.0 + x)
     shrink = (_bits(x.constant(1.0)) - (k << finfo(x.dtype).nmant)).view(x.dtype)
     rest = _log1p_near_zero(_multiply_add(x, shrink, shrink - 1.0))
@@ -164,21 +167,24 @@ def _log_parts(x: Value) -> tuple[Value, Value]:
     """k and `log(x / 2**k)`, for finite x > 0, subnormal numbers included."""
     info = finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
-    normal = where(subnormal, x * 2.0**_LIFT, x)
+    normal = where(subnormal, x * 2.0**_EXPONENT_OFFSET, x)
     k = _exponent(normal)
     mantissa = (_bits(normal) - (k << info.nmant)).view(x.dtype)
-    return _as_float(where(subnormal, k - _LIFT, k), x), _log1p_near_zero(mantissa - 1.0)
+    return _as_float(where(subnormal, k - _EXPONENT_OFFSET, k), x), _log1p_near_zero(mantissa - 1.0)
 
 
 def log(x: Value) -> Value:
-    """Meaningless unless x is finite and above 0."""
+    """The logarithm. It is meaningless unless x is finite and above 0."""
     k, rest = _log_parts(x)
     return _multiply_add(k, _LN2, rest)
 
 
 def split_ratio(p: Value, q: Value) -> tuple[Value, Value]:
-    """q is brought near p by a power of two. A float's bits are its log2, to within 0.09."""
-    p, q, shift = p * 2.0**_LIFT, q * 2.0**_LIFT, finfo(p.dtype).nmant
+    """`Tile.split_ratio`. It brings q near p by a power of two, found from their bits.
+
+    A float's bits are its log2, to within 0.09.
+    """
+    p, q, shift = p * 2.0**_EXPONENT_OFFSET, q * 2.0**_EXPONENT_OFFSET, finfo(p.dtype).nmant
     k = (_bits(p) - _bits(q) + (1 << (shift - 1))) >> shift
     near = (_bits(q) + (k << shift)).view(q.dtype)
     return _as_float(k, p) * _LN2, (p - near) / (p + near)

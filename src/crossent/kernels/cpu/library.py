@@ -1,4 +1,4 @@
-"""Compiled code: in this process, and on disk between processes."""
+"""Loads compiled kernels, and caches them in this process and on disk."""
 
 import ctypes
 import hashlib
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crossent.kernels.cpu.processor import Processor
-from crossent.kernels.cpu.variant import Variant
+from crossent.kernels.cpu.variant import CpuVariant
 
 if TYPE_CHECKING:
     from crossent.kernels.cpu.compiler import Target
@@ -28,8 +28,11 @@ _addresses: dict[str, int] = {}
 
 
 @cache
-def load_kernel(variant: Variant) -> Callable[[bytes, bytes], int]:
-    """It takes the two blocks of words of `variant`, and returns whether it found a fault."""
+def load_kernel(variant: CpuVariant) -> Callable[[bytes, bytes], int]:
+    """The kernel of a variant.
+
+    It takes `fixed` and `varying`, and returns whether it found a fault.
+    """
 
     def record(name: str, target: "Target") -> Any:
         from crossent.kernels.cpu.kernel import record_kernel
@@ -41,7 +44,7 @@ def load_kernel(variant: Variant) -> Callable[[bytes, bytes], int]:
 
 @cache
 def processor() -> Processor:
-    """The one that kernels are compiled for."""
+    """The processor that kernels are compiled for."""
     from crossent.kernels.cpu import compiler
 
     return compiler.host().processor
@@ -66,8 +69,8 @@ def load_function(description: str, record: Callable[[str, "Target"], Any]) -> i
         return _addresses[name]
 
 
-def load_words_function(body: Callable[..., None], arity: int) -> int:
-    """The address of a function of `arity` words, which is the same in every process."""
+def load_integer_function(body: Callable[..., None], arity: int) -> int:
+    """The address of a function of `arity` 64-bit integers, whose code `body` records."""
 
     def record(name: str, target: "Target") -> Any:
         from crossent.kernels.cpu import vectors
@@ -78,8 +81,8 @@ def load_words_function(body: Callable[..., None], arity: int) -> int:
     return load_function(body.__name__, record)
 
 
-def load_passing_function(body: Callable[[Any], None]) -> int:
-    """The address of a function of one word. It holds this process's addresses: not stored."""
+def load_uncached_function(body: Callable[[Any], None]) -> int:
+    """The same for one argument, and for code that holds this process's addresses."""
     from crossent.kernels.cpu import compiler, vectors
 
     name, module = f"crossent_{uuid.uuid4().hex}", vectors.new_module()
@@ -95,15 +98,15 @@ def _source_digest() -> str:
 
 
 def _folders() -> list[Path]:
-    """In order of preference."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+    """The folders of the cache, in order of preference."""
+    if chosen := os.environ.get("CROSSENT_CACHE_DIR"):
         return [Path(chosen, "crossent")]
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return [Path(__file__).parent / "__pycache__", Path(caches, "crossent")]
 
 
 def _read(filename: str) -> bytes | None:
-    """None unless a file is there and whole."""
+    """A cached kernel, or None unless its file is there and its checksum is right."""
     for folder in _folders():
         with suppress(OSError):
             stored = (folder / filename).read_bytes()
@@ -114,7 +117,10 @@ def _read(filename: str) -> bytes | None:
 
 
 def _write(filename: str, code: bytes) -> None:
-    """With nowhere to write, each process compiles anew."""
+    """Cache a kernel in the first folder that takes it.
+
+    If none does, each process compiles anew.
+    """
     for folder in _folders():
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

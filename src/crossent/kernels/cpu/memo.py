@@ -10,7 +10,7 @@ from crossent.kernels.cpu.vectors import Value, load, stack_space, store
 class ExpMemo:
     """Keeps the exponentials of full inputs on the stack, for rows of up to `classes`.
 
-    With `heap`, it keeps those of one input there instead.
+    With `heap`, it keeps those of one input there instead. With neither, it keeps nothing.
     """
 
     def __init__(self, classes: int | None, class_bytes: int, heap: Value | None) -> None:
@@ -23,14 +23,18 @@ class ExpMemo:
 
     @contextmanager
     def over_all_classes(self) -> Iterator[None]:
-        """Around a loop. What it keeps, later ones recall."""
+        """Wrap the recording of a loop. Later loops load the exponentials that this one stores."""
         self._in_loop = self.classes is not None or self.heap is not None
         yield
         self._in_loop = False
         self._kept = set(self._room)
 
     def exp(self, values: Value, compute: Callable[[], Value], *, keep: bool) -> Value:
-        """Values that are not an input as it was read, such as capped ones, are not kept."""
+        """Load the exponential of `values` if it was stored. Otherwise compute it, and store it if
+        `keep`.
+
+        Only that of an input as it was read is stored, and not that of a capped one, for example.
+        """
         for read, operand, position in self.reads if self._in_loop else ():
             if read is values and operand in self._kept:
                 address = self._room[operand] + position * self.class_bytes

@@ -12,7 +12,7 @@ Layout: TypeAlias = tuple[Any, ...]
 
 
 class Storable(Arrays):
-    """What it takes to fit a kernel to some arrays, which need not exist yet."""
+    """What it takes to match a kernel to some arrays, which need not exist yet."""
 
     @abstractmethod
     def stored(self, dtype: Any) -> tuple[str, int]:
@@ -20,16 +20,18 @@ class Storable(Arrays):
 
     @abstractmethod
     def byte_strides(self, array: Array) -> tuple[int, ...] | None:
-        """None if it is not in this machine's byte order."""
+        """The strides in bytes, or None if the array is not in this machine's byte order."""
 
     @abstractmethod
     def allocator(
-        self, shape: Sequence[int], steps: Sequence[int], dtype: Any
+        self, shape: Sequence[int], strides: Sequence[int], dtype: Any
     ) -> Callable[[], Array]:
-        """Makes empty arrays. `steps` are their strides, in elements."""
+        """A function that makes empty arrays with these strides, which count elements."""
 
 
 class Memory(Storable):
+    """What it also takes to call that kernel from Python."""
+
     @abstractmethod
     def layout(self, array: Array) -> Layout: ...
 
@@ -39,21 +41,8 @@ class Memory(Storable):
 
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: Any) -> Array:
-        """In row-major order."""
+        """A new array in row-major order."""
 
     @abstractmethod
     def copy(self, array: Array) -> Array:
-        """In row-major order, and this machine's byte order."""
-
-
-def dense_steps(shape: Sequence[int], like: Sequence[int] = ()) -> tuple[int, ...]:
-    """Strides with no gaps, in the order of the strides `like` unless one of those is 0."""
-    order = list(range(len(shape)))
-    if like and all(stride or size == 1 for stride, size in zip(like, shape, strict=True)):
-        long = [axis for axis in order if shape[axis] != 1]
-        ranked = iter(sorted(long, key=lambda axis: -abs(like[axis])))
-        order = [next(ranked) if axis in long else axis for axis in order]
-    steps, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        steps[axis], step = step, step * max(shape[axis], 1)
-    return tuple(steps)
+        """A copy in row-major order, and in this machine's byte order."""

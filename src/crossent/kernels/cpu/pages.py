@@ -9,7 +9,7 @@ import mmap
 import sys
 from typing import Any
 
-FEWEST_BYTES = 4 << 20 if sys.platform == "linux" else math.inf
+MIN_BYTES = 4 << 20 if sys.platform == "linux" else math.inf
 """From this size on they are worthwhile."""
 
 if sys.platform == "linux":
@@ -18,20 +18,21 @@ if sys.platform == "linux":
 
 
 def _advice(address: Any, size: int) -> tuple[Any, int, int]:
-    """For the whole pages among some bytes."""
+    """The arguments of `madvise` for the whole pages among some bytes."""
     page = mmap.PAGESIZE
     return (address + (page - 1)) & -page, (size - page) & -page, mmap.MADV_HUGEPAGE
 
 
 def request(address: int, size: int) -> None:
+    """Ask for huge pages for memory that has not been touched yet."""
     _madvise(*_advice(address, size))
 
 
 def record_request(address: Any, size: int) -> None:
-    """The same in recorded code, if it is worthwhile."""
+    """Record the same request in a kernel's code, if it is worthwhile."""
     from crossent.kernels.cpu.vectors import call
 
-    if size >= FEWEST_BYTES:
+    if size >= MIN_BYTES:
         call(
             address.constant(ctypes.cast(_madvise, ctypes.c_void_p).value), *_advice(address, size)
         )

@@ -12,14 +12,14 @@ from crossent.formulas.operands import LOGITS, Q_LOGITS, Array, Kind, Measure, O
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Memory
 from crossent.kernels.linear.device import as_type
-from crossent.kernels.linear.tiling import blocks_of
+from crossent.kernels.linear.tiling import matrix_blocks
 from crossent.kernels.stages import Kernel, Results
 
 DEFAULT_WORKSPACE = 120 << 20
-FEWEST_ROWS = 48
-SMALL_WORK = 1 << 28
+MIN_ROWS = 48
+MAX_UNCOUNTED_WORK = 1 << 28
 SMALL_PRODUCT = 1 << 21
-"""Up to so many multiplications, the plainest call is the quickest."""
+"""Up to this many multiplications, the plainest call is the quickest."""
 
 _PIECE_ELEMENTS = 1 << 20
 _COPY = Measure("copy", Kind.FULL, value=lambda at: at[LOGITS])
@@ -27,10 +27,12 @@ SUM = Measure("sum", Kind.FULL, value=lambda at: at[LOGITS] + at[Q_LOGITS])
 
 
 class CpuDevice:
+    """The `Device` of NumPy arrays."""
+
     is_host = True
-    default_workspace, fewest_rows = DEFAULT_WORKSPACE, FEWEST_ROWS
-    small_work, small_depth = SMALL_WORK, 1
-    rounds = False
+    default_workspace, min_rows = DEFAULT_WORKSPACE, MIN_ROWS
+    max_uncounted_work, min_effective_hidden = MAX_UNCOUNTED_WORK, 1
+    rounds_products = False
     alignment = 1
     temporaries = 0
 
@@ -52,7 +54,7 @@ class CpuDevice:
         dtype = self.arrays.working_type(*arrays)
         return dtype, dtype
 
-    def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
+    def placeholder(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.ndarray(shape, dtype, bytes(8), 0, (0,) * len(shape))
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -67,7 +69,7 @@ class CpuDevice:
     def read_later(self, number: Array) -> Callable[[], float]:
         return lambda: float(number)
 
-    def is_operand(self, array: Array, dtype: Any) -> bool:
+    def can_multiply(self, array: Array, dtype: Any) -> bool:
         # NumPy would copy all of an unaligned array, such as a weight mapped from its file.
         has_rows = array.flags.forc or array.strides[-1] == array.itemsize
         return bool(array.dtype == dtype and array.flags.aligned and has_rows)
@@ -100,7 +102,7 @@ class CpuDevice:
         if library is not None and library.multiply(self._memory, left, right, out, add=add):
             return
         if add:
-            for rows, columns in blocks_of(out, _PIECE_ELEMENTS):
+            for rows, columns in matrix_blocks(out, _PIECE_ELEMENTS):
                 out[rows, columns] += left[rows] @ right[:, columns]
         else:
             np.matmul(left, right, out=out)

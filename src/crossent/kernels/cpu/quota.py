@@ -7,12 +7,12 @@ from pathlib import Path
 
 
 def processors_in_quota(root: Path = Path("/")) -> int | None:
-    """Rounded up. None where there is no limit."""
+    """The quota as a number of processors, rounded up; or None where there is no limit."""
     return min((math.ceil(quota) for quota in _quotas(root)), default=None)
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Of this process's group and of each above it."""
+    """The quotas of this process's control group, and of each group above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

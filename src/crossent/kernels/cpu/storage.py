@@ -14,8 +14,8 @@ from crossent.kernels.cpu.vectors import (
     State,
     Value,
     branch,
+    if_then,
     load,
-    only_if,
     store,
     where,
 )
@@ -25,13 +25,13 @@ _CARRIERS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
 _EXPONENT_GAP = (127 - 15) << 23  # Between the exponent biases of float32 and float16.
 
 
-def carrier(stored: str) -> DType:
-    """The type in which elements of the stored type travel."""
+def raw_type(stored: str) -> DType:
+    """The type in which elements of a stored type are loaded and stored, before any conversion."""
     return np.dtype(_CARRIERS.get(stored, stored))
 
 
 class Storage(NamedTuple):
-    """Moves `lanes` consecutive elements, or only the first `count` of them."""
+    """Records the moves of `lanes` consecutive elements, or of only the first `count` of them."""
 
     processor: Processor
     stored: str
@@ -39,16 +39,16 @@ class Storage(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return carrier(self.stored).itemsize
+        return raw_type(self.stored).itemsize
 
     def read(self, address: Value, count: Value | None = None) -> Value:
-        """Elements in their own type, or in float32 if that has 16 bits."""
+        """Read elements in their own type, or in float32 if that has 16 bits."""
 
         def plain() -> State:
-            return {"raw": load(address, carrier(self.stored), self.lanes)}
+            return {"raw": load(address, raw_type(self.stored), self.lanes)}
 
         def masked() -> State:
-            return {"raw": load(address, carrier(self.stored), self.lanes, self._mask(count))}
+            return {"raw": load(address, raw_type(self.stored), self.lanes, self._mask(count))}
 
         if count is None or self.processor.has_masks:
             return self._decode(masked()["raw"])
@@ -60,16 +60,16 @@ class Storage(NamedTuple):
         if count is None or self.processor.has_masks:
             store(address, raw, self._mask(count))
         else:
-            only_if(count >= self.lanes, lambda: store(address, raw))
-            only_if(count < self.lanes, lambda: self._write_in_pieces(address, raw, count))
+            if_then(count >= self.lanes, lambda: store(address, raw))
+            if_then(count < self.lanes, lambda: self._write_in_pieces(address, raw, count))
 
     def _write_in_pieces(self, address: Value, raw: Value, count: Value) -> None:
-        """Half a vector, a quarter and so on. AMD's masked store of AVX takes some 40 cycles."""
+        """Store half a vector, a quarter and so on. AMD's masked AVX store takes some 40 cycles."""
         while raw.lanes > 1:
             half = raw.lanes // 2
             low, high = raw.shuffle(range(half)), raw.shuffle(range(half, raw.lanes))
             has_half = (count & half) != 0
-            only_if(has_half, partial(store, address, low))
+            if_then(has_half, partial(store, address, low))
             address, raw = address + (count & half) * self.itemsize, where(has_half, high, low)
 
     def _mask(self, count: Value | None) -> Value | None:
@@ -92,8 +92,8 @@ class Storage(NamedTuple):
         return where(bits > 0x7FFF, -magnitude, magnitude)
 
     def _encode(self, value: Value) -> Value:
-        if carrier(self.stored) != _UINT16:
-            return value.astype(carrier(self.stored))
+        if raw_type(self.stored) != _UINT16:
+            return value.astype(raw_type(self.stored))
         value = value.astype(FLOAT32)
         bits = value.view(INT32)
         if self.stored == "bfloat16":

@@ -7,10 +7,11 @@ from crossent.kernels.cpu.vectors import Value
 
 
 def structure(**fields: Any) -> Any:
+    """A `ctypes.Structure` with these fields, in order."""
     return type("Structure", (ctypes.Structure,), {"_fields_": [*fields.items()]})
 
 
-class Fields:
+class StructFields:
     """The addresses of the fields of a structure at some address."""
 
     def __init__(self, layout: Any, address: Value) -> None:

@@ -18,31 +18,56 @@ from crossent.kernels.cpu.quota import processors_in_quota
 if TYPE_CHECKING:
     from crossent.kernels.cpu.pool import Pool
 
-_ELEMENTS_A_THREAD = 32_768
+_ELEMENTS_PER_THREAD = 32_768
 """With less work than this, waking a thread takes longer than the work."""
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the flags of /proc/self/stat.
 _OMP_PAUSE_SOFT = 1
 _requested: int | None = None
-_standing: Any = (ctypes.c_int64 * 3)()
+_persistent: Any = (ctypes.c_int64 * 3)()
 _quota = cache(processors_in_quota)
 
 
 def set_num_threads(threads: int | None) -> None:
-    """Set how many threads the CPU kernels use. `None` restores the default."""
+    """Set how many threads the CPU kernels use.
+
+    Results do not depend on it. Small inputs run on one thread whatever it is.
+
+    Args:
+        threads: At least 1, or None to restore the default that `get_num_threads` describes.
+
+    Returns:
+        None.
+
+    Raises:
+        ValueError: If `threads` is below 1.
+
+    Example:
+        >>> set_num_threads(1)
+        >>> get_num_threads()
+        1
+        >>> set_num_threads(None)
+    """
     global _requested
     if threads is not None and operator.index(threads) < 1:
         raise ValueError(f"threads must be at least 1, or None; got {threads}")
     _requested = None if threads is None else operator.index(threads)
-    if _standing[0]:
-        standing_team()
+    if _persistent[0]:
+        persistent_team()
 
 
 def get_num_threads() -> int:
     """How many threads the CPU kernels use on large input.
 
-    By default that is the number of processors that this process may run on, or its container's
-    CPU quota, `OMP_NUM_THREADS` or PyTorch's thread count if one of those is lower.
+    By default that is the number of processors that this process may run on. It is lowered to its
+    container's CPU quota, to `OMP_NUM_THREADS` and to PyTorch's thread count.
+
+    Returns:
+        The number given to `set_num_threads`, or else that default.
+
+    Example:
+        >>> get_num_threads() >= 1
+        True
     """
     if _requested is not None:
         return _requested
@@ -55,29 +80,29 @@ def get_num_threads() -> int:
 
 @cache
 def _openmp_limit() -> int | None:
-    """It is read once in each process, as OpenMP reads it."""
+    """`OMP_NUM_THREADS`. It is read once in each process, as OpenMP reads it."""
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(outermost) if outermost.isdecimal() else None
 
 
 def team_for(elements: int) -> list[int]:
     """The address of a function like `GOMP_parallel`, its last argument, and the thread count."""
-    if elements < 2 * _ELEMENTS_A_THREAD or (available := get_num_threads()) == 1:
+    if elements < 2 * _ELEMENTS_PER_THREAD or (available := get_num_threads()) == 1:
         return [0, 0, 1]
     if "torch" in sys.modules and (start_team := _openmp_start()):
-        # The whole team, because GNU OpenMP ends the threads that a smaller one leaves idle.
+        # It takes the whole team, as GNU OpenMP ends the threads that a smaller one leaves idle.
         return [start_team, 0, available]
-    return _from_the_pool(min(available, most_for(elements)))
+    return _from_the_pool(min(available, max_threads_for(elements)))
 
 
-def most_for(elements: int) -> int:
-    return max(elements // _ELEMENTS_A_THREAD, 1)
+def max_threads_for(elements: int) -> int:
+    return max(elements // _ELEMENTS_PER_THREAD, 1)
 
 
-def standing_team() -> int:
-    """The address of three words like `team_for`'s, for kernels that are not called from Python."""
-    _standing[:] = _from_the_pool(get_num_threads())
-    return ctypes.addressof(_standing)
+def persistent_team() -> int:
+    """The address of three integers like `team_for`'s, for kernels that XLA calls by itself."""
+    _persistent[:] = _from_the_pool(get_num_threads())
+    return ctypes.addressof(_persistent)
 
 
 def _from_the_pool(threads: int) -> list[int]:

@@ -11,14 +11,15 @@ import numpy as np
 from llvmlite import ir
 
 DType: TypeAlias = np.dtype[Any]
-Operand: TypeAlias = "Value | float"
+ValueLike: TypeAlias = "Value | float"
 State: TypeAlias = "dict[Any, Value]"
+"""Named values that a loop carries, or that a branch gives."""
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 CACHE_LINE = 64
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
-_BYTE, _WORD, _ADDRESS = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_BYTE, _INT32, _ADDRESS = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def _llvm_type(dtype: DType, lanes: int) -> Any:
@@ -28,27 +29,31 @@ def _llvm_type(dtype: DType, lanes: int) -> Any:
 
 
 def _arithmetic(on_floats: str, on_integers: str, *, swap: bool = False) -> Callable[..., "Value"]:
-    def operator(self: "Value", other: Operand) -> "Value":
-        left, right = align(other, self) if swap else align(self, other)
+    def operator(self: "Value", other: ValueLike) -> "Value":
+        left, right = promote(other, self) if swap else promote(self, other)
         name = on_floats if left.dtype.kind == "f" else on_integers
-        return left.holding(getattr(left.builder, name)(left.ir, right.ir))
+        return left.with_ir(getattr(left.builder, name)(left.ir, right.ir))
 
     return operator
 
 
 def _comparison(symbol: str) -> Callable[..., "Value"]:
-    def operator(self: "Value", other: Operand) -> "Value":
-        left, right = align(self, other)
+    def operator(self: "Value", other: ValueLike) -> "Value":
+        left, right = promote(self, other)
         name = "icmp_signed"
         if left.dtype.kind == "f":
             name = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
-        return left.holding(getattr(left.builder, name)(symbol, left.ir, right.ir), BOOL)
+        return left.with_ir(getattr(left.builder, name)(symbol, left.ir, right.ir), BOOL)
 
     return operator
 
 
 class Value:
-    """A scalar or a vector. A scalar broadcasts; a `weak` one also adapts, like a Python float."""
+    """A symbolic scalar or vector. Arithmetic on it appends an instruction to its `builder`.
+
+    A scalar broadcasts to a vector. A `weak` one also takes the other operand's type, as a Python
+    float does.
+    """
 
     def __init__(
         self, builder: Any, instruction: Any, dtype: DType, lanes: int = 1, *, weak: bool = False
@@ -70,18 +75,18 @@ class Value:
         return self * -1
 
     def __invert__(self) -> "Value":
-        return self.holding(self.builder.not_(self.ir))
+        return self.with_ir(self.builder.not_(self.ir))
 
     def __bool__(self) -> bool:
         raise TypeError("a symbolic value has no truth value; use `where` or `branch`")
 
     @property
     def literal(self) -> int:
-        """The number of an integer made by `constant`."""
+        """The Python integer of a value that `constant` has made."""
         return int(self.ir.constant)
 
-    def holding(self, instruction: Any, dtype: DType | None = None) -> "Value":
-        """Another value with as many lanes."""
+    def with_ir(self, instruction: Any, dtype: DType | None = None) -> "Value":
+        """A value for another instruction, with as many lanes as this one."""
         weak = self.weak and dtype is None
         return Value(self.builder, instruction, dtype or self.dtype, self.lanes, weak=weak)
 
@@ -96,22 +101,22 @@ class Value:
         if self.lanes == lanes:
             return self
         blank = ir.Constant(_llvm_type(self.dtype, lanes), ir.Undefined)
-        first = self.builder.insert_element(blank, self.ir, _WORD(0))
+        first = self.builder.insert_element(blank, self.ir, _INT32(0))
         return Value(self.builder, first, self.dtype, lanes).shuffle([0] * lanes)
 
     def shuffle(self, order: Sequence[int], other: "Value | None" = None) -> "Value":
         """The lanes `order` of this vector followed by `other`."""
         if len(order) == 1:
             return Value(
-                self.builder, self.builder.extract_element(self.ir, _WORD(*order)), self.dtype
+                self.builder, self.builder.extract_element(self.ir, _INT32(*order)), self.dtype
             )
-        indices = ir.Constant(ir.VectorType(_WORD, len(order)), list(order))
+        indices = ir.Constant(ir.VectorType(_INT32, len(order)), list(order))
         mixed = self.builder.shuffle_vector(self.ir, (self if other is None else other).ir, indices)
         return Value(self.builder, mixed, self.dtype, len(order))
 
     def astype(self, dtype: DType) -> "Value":
         if dtype == self.dtype:
-            return self.holding(self.ir, dtype)
+            return self.with_ir(self.ir, dtype)
         signed = self.dtype.kind == "i"
         grows = dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
         if self.dtype.kind == "f":
@@ -121,35 +126,35 @@ class Value:
         else:
             name = "trunc" if not grows else "sext" if signed else "zext"
         convert = getattr(self.builder, name)
-        return self.holding(convert(self.ir, _llvm_type(dtype, self.lanes)), dtype)
+        return self.with_ir(convert(self.ir, _llvm_type(dtype, self.lanes)), dtype)
 
     def view(self, dtype: DType) -> "Value":
         """The same bits as another type."""
-        return self.holding(self.builder.bitcast(self.ir, _llvm_type(dtype, self.lanes)), dtype)
+        return self.with_ir(self.builder.bitcast(self.ir, _llvm_type(dtype, self.lanes)), dtype)
 
 
-def align(*operands: Operand) -> list[Value]:
+def promote(*operands: ValueLike) -> list[Value]:
     """Bring operands to one type and lane count."""
     values = [operand for operand in operands if isinstance(operand, Value)]
-    leader = next((value for value in values if not value.weak), values[0])
+    strong = next((value for value in values if not value.weak), values[0])
     lanes = max(value.lanes for value in values)
     aligned = []
     for operand in operands:
         if not isinstance(operand, Value):
-            operand = leader.constant(operand)
-        elif operand.weak and not leader.weak:
-            operand = operand.astype(leader.dtype)
-        elif operand.dtype != leader.dtype:
-            raise TypeError(f"cannot mix {operand.dtype} and {leader.dtype} in a kernel")
+            operand = strong.constant(operand)
+        elif operand.weak and not strong.weak:
+            operand = operand.astype(strong.dtype)
+        elif operand.dtype != strong.dtype:
+            raise TypeError(f"cannot mix {operand.dtype} and {strong.dtype} in a kernel")
         aligned.append(operand.broadcast(lanes))
     return aligned
 
 
-def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    left, right = align(if_true, if_false)
+def where(condition: Value, if_true: ValueLike, if_false: ValueLike) -> Value:
+    left, right = promote(if_true, if_false)
     lanes = max(left.lanes, condition.lanes)
     left, right = left.broadcast(lanes), right.broadcast(lanes)
-    return left.holding(left.builder.select(condition.broadcast(lanes).ir, left.ir, right.ir))
+    return left.with_ir(left.builder.select(condition.broadcast(lanes).ir, left.ir, right.ir))
 
 
 def _suffix(value: Value) -> str:
@@ -163,20 +168,20 @@ def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     return builder.call(callee, arguments)
 
 
-def intrinsic(name: str, *operands: Operand) -> Value:
+def intrinsic(name: str, *operands: ValueLike) -> Value:
     """An LLVM intrinsic whose operands and result have one type."""
-    first, *others = align(*operands)
+    first, *others = promote(*operands)
     arguments = [value.ir for value in (first, *others)]
     full_name = f"llvm.{name}.{_suffix(first)}"
-    return first.holding(_call(first.builder, full_name, first.ir.type, *arguments))
+    return first.with_ir(_call(first.builder, full_name, first.ir.type, *arguments))
 
 
-def repeat(builder: Any, state: State, body: Callable[[State], tuple[State, Value]]) -> State:
+def do_while(builder: Any, state: State, body: Callable[[State], tuple[State, Value]]) -> State:
     """Run `state, again = body(state)` until `again` is false. Its values stay usable after."""
     before, top = builder.block, builder.append_basic_block("again")
     builder.branch(top)
     builder.position_at_end(top)
-    carried = {name: value.holding(builder.phi(value.ir.type)) for name, value in state.items()}
+    carried = {name: value.with_ir(builder.phi(value.ir.type)) for name, value in state.items()}
     updated, again = body(carried)
     for name, value in carried.items():
         value.ir.add_incoming(state[name].ir, before)
@@ -192,19 +197,20 @@ def loop(
 ) -> State:
     """`for position in range(start, stop, step): state = body(position, state)`."""
 
-    def turn(carried: State) -> tuple[State, Value]:
+    def iteration(carried: State) -> tuple[State, Value]:
         following = carried[loop] + step
         updated = body(carried[loop], {name: carried[name] for name in state})
         return {name: updated[name] for name in state} | {loop: following}, following < stop
 
     def run() -> State:
-        final = repeat(start.builder, state | {loop: start}, turn)
+        final = do_while(start.builder, state | {loop: start}, iteration)
         return {name: final[name] for name in state}
 
     return branch(start < stop, run, lambda: state)
 
 
-def each(start: Value, stop: Value, step: "Value | int", body: Callable[[Value], Any]) -> None:
+def for_range(start: Value, stop: Value, step: "Value | int", body: Callable[[Value], Any]) -> None:
+    """`for position in range(start, stop, step): body(position)`."""
     loop(start, stop, step, {}, lambda position, _: body(position))
 
 
@@ -220,9 +226,9 @@ def reduce_over(
     cells: dict[Any, tuple[Value, Any]] = {}
 
     def so_far() -> State:
-        return {name: like.holding(builder.load(cell)) for name, (like, cell) in cells.items()}
+        return {name: like.with_ir(builder.load(cell)) for name, (like, cell) in cells.items()}
 
-    def turn(carried: State) -> tuple[State, Value]:
+    def iteration(carried: State) -> tuple[State, Value]:
         part = produce(position := carried[loop])
         for name, value in part.items():
             cells[name] = value, _allocate(builder, value.ir.type)
@@ -231,7 +237,7 @@ def reduce_over(
             builder.store(joined[name].ir, cell)
         return {loop: position + step}, position + step < stop
 
-    repeat(builder, {loop: start}, turn)
+    do_while(builder, {loop: start}, iteration)
     return so_far()
 
 
@@ -244,13 +250,13 @@ def branch(condition: Value, if_true: Callable[[], State], if_false: Callable[[]
                 outcomes.append((body(), builder.block))
     joined = {}
     for name, value in outcomes[0][0].items():
-        joined[name] = value.holding(builder.phi(value.ir.type))
+        joined[name] = value.with_ir(builder.phi(value.ir.type))
         for state, block in outcomes:
             joined[name].ir.add_incoming(state[name].ir, block)
     return joined
 
 
-def only_if(condition: Value, body: Callable[[], Any]) -> None:
+def if_then(condition: Value, body: Callable[[], Any]) -> None:
     with condition.builder.if_then(condition.ir):
         body()
 
@@ -268,10 +274,10 @@ def load(address: Value, dtype: DType, lanes: int = 1, mask: Value | None = None
     builder, kind = address.builder, _llvm_type(dtype, lanes)
     blank = Value(builder, ir.Constant(kind, None), dtype, lanes)
     if mask is None:
-        return blank.holding(builder.load(_pointer(address, kind), align=1))
+        return blank.with_ir(builder.load(_pointer(address, kind), align=1))
     name = f"llvm.masked.load.{_suffix(blank)}.p0"
     pointer = _pointer(address, kind)
-    return blank.holding(_call(builder, name, kind, pointer, _WORD(1), mask.ir, blank.ir))
+    return blank.with_ir(_call(builder, name, kind, pointer, _INT32(1), mask.ir, blank.ir))
 
 
 def store(address: Value, value: Value, mask: Value | None = None) -> None:
@@ -280,13 +286,13 @@ def store(address: Value, value: Value, mask: Value | None = None) -> None:
         builder.store(value.ir, pointer, align=1)
     else:
         name = f"llvm.masked.store.{_suffix(value)}.p0"
-        _call(builder, name, ir.VoidType(), value.ir, pointer, _WORD(1), mask.ir)
+        _call(builder, name, ir.VoidType(), value.ir, pointer, _INT32(1), mask.ir)
 
 
 def prefetch(address: Value, size: int, level: int = 1) -> None:
     """Ask for `size` bytes to be brought into a level of the cache. A bad address does no harm."""
     for offset in range(0, size, CACHE_LINE):
-        arguments = (_pointer(address + offset, _BYTE), _WORD(0), _WORD(4 - level), _WORD(1))
+        arguments = (_pointer(address + offset, _BYTE), _INT32(0), _INT32(4 - level), _INT32(1))
         _call(address.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
 
@@ -304,11 +310,11 @@ def stack_space(builder: Any, size: int) -> Value:
         return Value(builder, builder.ptrtoint(space, _ADDRESS), INT64)
 
 
-def atomic(operation: str, address: Value, operand: Operand) -> Value:
-    """ "add" to the integer at an address, or "xchg" it. Returns the old one."""
-    value = align(operand, address)[0]
+def atomic(operation: str, address: Value, operand: ValueLike) -> Value:
+    """Apply the operation "add" or "xchg" to the integer at an address, and give its old value."""
+    value = promote(operand, address)[0]
     pointer = _pointer(address, _ADDRESS)
-    return value.holding(address.builder.atomic_rmw(operation, pointer, value.ir, "acq_rel"))
+    return value.with_ir(address.builder.atomic_rmw(operation, pointer, value.ir, "acq_rel"))
 
 
 # Functions take and return 64-bit integers.
@@ -319,7 +325,7 @@ def new_module() -> Any:
 
 
 def define(module: Any, name: str, arity: int, body: Callable[..., Value | None]) -> Any:
-    """A function. One without a name is private to its module."""
+    """Define a function whose code `body` records. One without a name is private to its module."""
     signature = ir.FunctionType(_ADDRESS, [_ADDRESS] * arity)
     function = ir.Function(module, signature, name or module.get_unique_name("private"))
     function.linkage = "" if name else "internal"
@@ -334,16 +340,16 @@ def define(module: Any, name: str, arity: int, body: Callable[..., Value | None]
 
 
 def call_c(name: str, argument: Value) -> Value:
-    """One of the functions that `compiler` makes known to the linker."""
-    return argument.holding(_call(argument.builder, name, _ADDRESS, argument.ir))
+    """Call one of the C functions that `compiler.py` makes known to the linker."""
+    return argument.with_ir(_call(argument.builder, name, _ADDRESS, argument.ir))
 
 
 def address_of(function: Any, builder: Any) -> Value:
     return Value(builder, builder.ptrtoint(function, _ADDRESS), INT64)
 
 
-def call(address: Value, *arguments: Operand) -> Value:
+def call(address: Value, *arguments: ValueLike) -> Value:
     """Call the function at an address. Narrower integers travel in the same registers."""
-    words = [value.ir for value in align(address, *arguments)[1:]]
+    words = [value.ir for value in promote(address, *arguments)[1:]]
     callee = _pointer(address, ir.FunctionType(_ADDRESS, [_ADDRESS] * len(words)))
-    return address.holding(address.builder.call(callee, words))
+    return address.with_ir(address.builder.call(callee, words))

@@ -8,18 +8,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from crossent.kernels.cpu.memory import dense_steps
+from crossent.kernels.sizes import dense_strides
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
+    """The description of a tensor. Buffers compare by identity."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
-    steps: tuple[int, ...]
+    strides: tuple[int, ...]
     is_aligned: bool = True
     """Whether it starts at a whole vector."""
     base: "Buffer | None" = None
-    """The one whose memory it has."""
+    """The buffer whose memory this one is a view of."""
 
     @classmethod
     def of(cls, tensor: Tensor, is_aligned: bool) -> Self:
@@ -27,17 +29,17 @@ class Buffer:
 
     @classmethod
     def dense(cls, dtype: torch.dtype, shape: tuple[int, ...], like: tuple[int, ...] = ()) -> Self:
-        """With its axes in the order of the steps `like`."""
-        return cls(dtype, shape, tuple(dense_steps(shape, like)))
+        """A buffer with no gaps, whose axes lie in the order of the strides `like`."""
+        return cls(dtype, shape, tuple(dense_strides(shape, like)))
 
     def view(self, dtype: torch.dtype, shape: tuple[int, ...]) -> "Buffer":
-        return Buffer(dtype, shape, self.steps, self.is_aligned, self.base or self)
+        return Buffer(dtype, shape, self.strides, self.is_aligned, self.base or self)
 
     @cached_property
     def span(self) -> int:
         """The bytes from its first element to the end of its last."""
-        steps = zip(self.shape, self.steps, strict=True)
-        last = sum((size - 1) * step for size, step in steps)
+        strides = zip(self.shape, self.strides, strict=True)
+        last = sum((size - 1) * step for size, step in strides)
         return self.dtype.itemsize * (last + 1) if math.prod(self.shape) else 0
 
 
@@ -47,6 +49,6 @@ class Number:
     base = None
 
 
-Described = Buffer | Number
-Arguments = dict[Any, Described]
-"""By `Slot`, in the order of a kernel's parameters."""
+Description = Buffer | Number
+Arguments = dict[Any, Description]
+"""A kernel's arguments by `Slot`, in the order of its parameters."""

@@ -15,10 +15,10 @@ from crossent.kernels.gpu.source import (
     FLOAT64,
     INT32,
     INT64,
-    Operand,
-    Value,
-    alike,
+    Expression,
+    ValueLike,
     call,
+    promote,
 )
 
 finfo, int64 = np.finfo, INT64
@@ -32,101 +32,104 @@ _SMALL_TANH = 0.55
 # Adding this rounds to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2.0**23
 _EXPONENT_BIAS = 127
-_EXACT_LIFT_BITS, _QUICK_LIFT_BITS = 64, 24
+_EXACT_EXPONENT_OFFSET, _QUICK_EXPONENT_OFFSET = 64, 24
 
 
-def astype(value: Operand, dtype: str, copy: bool = False) -> Operand:
-    return value.astype(dtype) if isinstance(value, Value) else value
+def astype(value: ValueLike, dtype: str, copy: bool = False) -> ValueLike:
+    return value.astype(dtype) if isinstance(value, Expression) else value
 
 
-def where(condition: Value, chosen: Operand, other: Operand) -> Value:
-    if not isinstance(chosen, Value) and not isinstance(other, Value):
+def where(condition: Expression, chosen: ValueLike, other: ValueLike) -> Expression:
+    if not isinstance(chosen, Expression) and not isinstance(other, Expression):
         chosen = condition.source.constant(chosen, FLOAT32)
-    values = alike(chosen, other)
+    values = promote(chosen, other)
     test = condition.astype(BOOL)
     return test.source.value("tl.where({}, {}, {})", values[0].dtype, test, *values)
 
 
-def abs(value: Value) -> Value:
+def abs(value: Expression) -> Expression:
     return call("tl.abs({})", value)
 
 
-def maximum(left: Value, right: Operand) -> Value:
-    """NaN is passed over."""
+def maximum(left: Expression, right: ValueLike) -> Expression:
+    """The larger operand. NaN is passed over."""
     return call("tl.maximum({}, {})", left, right)
 
 
-def minimum(left: Value, right: Operand) -> Value:
+def minimum(left: Expression, right: ValueLike) -> Expression:
     return call("tl.minimum({}, {})", left, right)
 
 
-def exp(x: Value) -> Value:
-    """Exact in float64. In float32 the relative error is about 1e-7 times `2 + |x|`."""
+def exp(x: Expression) -> Expression:
+    """The exponential. In float32 its relative error is about 1e-7 times `2 + |x|`."""
     return call("tl.exp({})", x)
 
 
-def log(x: Value) -> Value:
+def log(x: Expression) -> Expression:
     return call("tl.log({})", x)
 
 
-def log2(x: Value) -> Value:
+def log2(x: Expression) -> Expression:
     return call("tl.log2({})", x)
 
 
-def log1p(x: Value) -> Value:
-    """For x > -1, or NaN. The second term puts back what rounding took from the sum."""
+def log1p(x: Expression) -> Expression:
+    """`log(1 + x)` for x > -1, or NaN.
+
+    The second term puts back what rounding took from the sum.
+    """
     total = 1.0 + x
-    logarithm: Value = log(total) + (x - (total - 1.0)) / total
+    logarithm: Expression = log(total) + (x - (total - 1.0)) / total
     return logarithm
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Expression) -> Expression:
     square = x * x
     small = _fma(x * square, _polynomial(square, _TANH), x)
     growth = call("tl.exp2({})", abs(x) * (2.0 * _LOG2_E))
-    # Always the quick division: a row's peak must come out the same alone and among its classes.
+    # This is always the quick division, so a row's peak is the same alone and among its classes.
     large = _fma(call("{} / {}", 1.0, growth + 1.0), -2.0, 1.0)
     return where(abs(x) < _SMALL_TANH, small, where(x < 0.0, -large, large))
 
 
-def quick_exp(x: Value, top: Value, scale: Value | None) -> Operand:
+def quick_exp(x: Expression, peak: Expression, scale: Expression | None) -> ValueLike:
     """`Tile.exp` in three instructions, within 1e-6 for the terms that matter to a sum."""
-    if x is top:
-        return 2.0**_QUICK_LIFT_BITS
+    if x is peak:
+        return 2.0**_QUICK_EXPONENT_OFFSET
     rate = _LOG2_E if scale is None else scale * _LOG2_E
-    return call("tl.exp2({})", _fma(x - top, rate, _QUICK_LIFT_BITS))
+    return call("tl.exp2({})", _fma(x - peak, rate, _QUICK_EXPONENT_OFFSET))
 
 
-def exact_exp(x: Value, top: Value, scale: Value | None) -> Operand:
+def exact_exp(x: Expression, peak: Expression, scale: Expression | None) -> ValueLike:
     """`Tile.exp` within about 1 ulp, from operations that IEEE 754 defines.
 
-    The exponent in base 2 is `n + r`. The rounded `x - top` only chooses the integer n; r comes
-    from `x` and `top` themselves, by multiply-adds whose products are exact.
+    The exponent in base 2 is `n + r`. The rounded `x - peak` only chooses the integer n; r comes
+    from `x` and `peak` themselves, by multiply-adds whose products are exact.
     """
-    if x is top:
-        return 2.0**_EXACT_LIFT_BITS
+    if x is peak:
+        return 2.0**_EXACT_EXPONENT_OFFSET
     wide_rate = x.source.constant(_LOG2_E, FLOAT64) * (1.0 if scale is None else scale)
     rate = wide_rate.astype(FLOAT32)
     rate_error = (wide_rate - rate).astype(FLOAT32)
 
-    # A large top is within a factor of 2 of every x that matters, so their difference is exact.
-    origin = where(abs(top) * rate > 512.0, top, 0.0)
-    top_whole = _fma(top - origin, rate, _ROUNDER) - _ROUNDER
-    top_fraction = _fma(top - origin, rate, -top_whole)
+    # A large peak is within a factor of 2 of every x that matters, so their difference is exact.
+    origin = where(abs(peak) * rate > 512.0, peak, 0.0)
+    peak_whole = _fma(peak - origin, rate, _ROUNDER) - _ROUNDER
+    peak_fraction = _fma(peak - origin, rate, -peak_whole)
 
-    gap, rounder = x - top, _ROUNDER + _EXPONENT_BIAS + _EXACT_LIFT_BITS
+    gap, rounder = x - peak, _ROUNDER + _EXPONENT_BIAS + _EXACT_EXPONENT_OFFSET
     rounded = _fma(gap, rate, rounder)
-    fraction = _fma(x - origin, rate, (rounder - top_whole) - rounded) - top_fraction
+    fraction = _fma(x - origin, rate, (rounder - peak_whole) - rounded) - peak_fraction
     power = (rounded.view(INT32) << 23).view(FLOAT32)
     value = _polynomial(_fma(gap, rate_error, fraction), [1.0, *_EXP2]) * power
     return where(rounded <= _ROUNDER, 0.0, value)
 
 
-def _fma(left: Operand, right: Operand, addend: Operand) -> Value:
+def _fma(left: ValueLike, right: ValueLike, addend: ValueLike) -> Expression:
     return call("tl.fma({}, {}, {})", left, right, addend)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
     result = _fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = _fma(result, x, coefficient)

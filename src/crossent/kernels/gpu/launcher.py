@@ -14,7 +14,7 @@ from crossent.kernels.gpu import blocks
 from crossent.kernels.gpu.buffers import Buffer
 from crossent.kernels.gpu.kernel import kernel_of
 from crossent.kernels.gpu.layout import Launch
-from crossent.kernels.gpu.product import block_of
+from crossent.kernels.gpu.product import tma_block_of
 
 Launcher = Callable[[Sequence[Any]], None]
 """Takes an address or a number for each of a launch's values."""
@@ -32,18 +32,18 @@ class Pointer:
 
 
 def with_descriptors(launch: Launch, values: Sequence[Any]) -> list[Any]:
-    """The tensors or pointers that the copy engine moves, as it takes them."""
+    """A launch's values, with a descriptor in place of each tensor that TMA moves."""
     variant, found = launch.variant, [*values]
     for index, (argument, buffer) in enumerate(zip(variant.arguments, launch.values, strict=True)):
-        if isinstance(buffer, Buffer) and (block := block_of(variant, argument.slot)):
+        if isinstance(buffer, Buffer) and (block := tma_block_of(variant, argument.slot)):
             base = found[index]
             base = Pointer(buffer.dtype, base) if isinstance(base, int) else base
-            found[index] = TensorDescriptor(base, [*buffer.shape], [*buffer.steps], [*block])
+            found[index] = TensorDescriptor(base, [*buffer.shape], [*buffer.strides], [*block])
     return found
 
 
 def compiled(launch: Launch) -> Any:
-    """For the current device. How much shared memory a product's results take is up to Triton."""
+    """Compile a launch's kernel for this device, with as many stages as fit shared memory."""
     for stages in range(blocks.STAGES if launch.variant.multiplies else 1, 0, -1):
         if (kernel := _compiled(launch, stages)).metadata.shared <= blocks.SHARED_BYTES:
             break
@@ -74,7 +74,7 @@ def _compiled(launch: Launch, stages: int) -> Any:
 
 
 def launcher(launch: Launch, device: torch.device) -> Launcher:
-    """Queues on the device's current stream, in a third of the time that `kernel[grid]` takes."""
+    """A function that queues a launch on the current stream, thrice as fast as `kernel[grid]`."""
     kernel, (programs, parts), integers = compiled(launch), launch.grid, launch.integers
     run, stream_of, index = kernel.run, driver.active.get_current_stream, device.index
     # The last three are for a profiler's hooks.

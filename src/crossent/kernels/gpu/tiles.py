@@ -16,8 +16,9 @@ from crossent.formulas.statistics import Sum
 from crossent.formulas.tile import Point, Summary
 from crossent.kernels.gpu import functions as xp
 from crossent.kernels.gpu.blocks import WARP
-from crossent.kernels.gpu.frame import NUMBER, Frame, Role, Slot
-from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, State, Value, call
+from crossent.kernels.gpu.frame import Frame
+from crossent.kernels.gpu.source import BOOL, FLOAT32, FLOAT64, INT32, Expression, State, call
+from crossent.kernels.gpu.variant import NUMBER, Role, Slot
 
 Merge = Callable[[Summary, Summary], Summary]
 
@@ -25,7 +26,7 @@ _BLOCK_PEAKS = Slot(P.peak, Role.PARTS)
 
 
 class RowTile:
-    """Rows whose classes are not visited."""
+    """A `Tile` whose classes are not visited. The others build on it."""
 
     xp = xp
     dtype = FLOAT32
@@ -43,36 +44,40 @@ class RowTile:
                 address = frame.address(slot, frame.offset(slot))
                 self.given[slot.operand] = frame.load(slot, address, frame.exists)
         # The tolerance of 16-bit logits allows the hardware's exponential and float32 sums.
-        stored = FLOAT32 if frame.lead is None else frame.arguments[frame.lead].stored
+        stored = FLOAT32 if frame.primary is None else frame.arguments[frame.primary].stored
         is_exact = stored == FLOAT32 or LOGITS not in frame.given
         self.exp = xp.exact_exp if is_exact else xp.quick_exp
-        self.merges_with_own_exp = is_exact and frame.lead is not None and Q_LOGITS in frame.given
+        self.merges_with_own_exp = (
+            is_exact and frame.primary is not None and Q_LOGITS in frame.given
+        )
         # Merging two rows' sums in float64 would take GeForce cards longer than reading them.
         self.wide = FLOAT64 if is_exact and not self.merges_with_own_exp else FLOAT32
 
-    def ones(self) -> Value:
+    def ones(self) -> Expression:
         return self.source.constant(1.0, FLOAT32)
 
-    def count_term(self, chosen: Value, ones: Value) -> Value:
+    def count_term(self, chosen: Expression, ones: Expression) -> Expression:
         return chosen
 
-    def log1p_to_one(self, values: Value) -> Value:
+    def log1p_to_one(self, values: Expression) -> Expression:
         return xp.log1p(values)
 
-    def split_ratio(self, p: Value, q: Value, unused: Value) -> tuple[Value, Value]:
+    def split_ratio(
+        self, p: Expression, q: Expression, unused: Expression
+    ) -> tuple[Expression, Expression]:
         return split_ratio(xp, p, q, unused)
 
-    def pick(self, operand: Operand, index: Value) -> Value:
+    def pick(self, operand: Operand, index: Expression) -> Expression:
         frame, inside = self.frame, (index >= 0) & (index < self.classes)
         address = frame.address(Slot(operand), frame.along(Slot(operand), index))
         return frame.load(Slot(operand), address, frame.exists & inside)
 
-    def class_index(self, index: Value) -> Value:
-        """Counted from the start of this part, or -1 if it lies outside."""
+    def class_index(self, index: Expression) -> Expression:
+        """A class index counted from the start of this part, or -1 if it lies outside."""
         index = index - self.frame.first_class
         return xp.where((index >= 0) & (index < self.frame.length), index, -1).astype(INT32)
 
-    def lanes(self, width: int) -> Value:
+    def lanes(self, width: int) -> Expression:
         return self.source.value(f"tl.arange(0, {width})[None, :]", INT32, per_class=True)
 
     def _merge_strips(self, state: State, merge: Merge) -> State:
@@ -80,16 +85,16 @@ class RowTile:
         if self.shape.strips == 1:
             return state
 
-        def exchange(turn: Value, own: State) -> State:
-            partner = self.frame.place ^ (1 << turn)
+        def exchange(iteration: Expression, own: State) -> State:
+            partner = self.frame.place ^ (1 << iteration)
             theirs = {
                 name: self.source.value("tl.gather({}, {}, 0)", value.dtype, value, partner)
                 for name, value in own.items()
             }
             return merge(own, theirs)
 
-        turns = self.source.constant(self.shape.strips.bit_length() - 1, INT32)
-        return self.source.loop(turns, state, exchange)
+        iterations = self.source.constant(self.shape.strips.bit_length() - 1, INT32)
+        return self.source.loop(iterations, state, exchange)
 
 
 class ClassTile(RowTile):
@@ -99,47 +104,54 @@ class ClassTile(RowTile):
     block, so that rows of any length and alignment are read 16 bytes at a time.
     """
 
-    def __init__(self, frame: Frame, *, fills: bool) -> None:
+    def __init__(self, frame: Frame, *, writes: bool) -> None:
         super().__init__(frame)
-        shape, self.fills = self.shape, fills
-        assert frame.lead is not None
+        shape, self.writes = self.shape, writes
+        assert frame.primary is not None
         self.length = frame.length.astype(INT32)
         self.head = self.source.constant(0, INT32)
+        """The number of classes before the first whole vector."""
         if shape.edges:
-            misfit = (-frame.offset(frame.lead) & (shape.vector - 1)).astype(INT32)
-            self.head = xp.minimum(misfit, self.length)
-        self.turns = (self.length + (shape.classes - 1)) // shape.classes
+            to_next_vector = (-frame.offset(frame.primary) & (shape.vector - 1)).astype(INT32)
+            self.head = xp.minimum(to_next_vector, self.length)
+        self.iterations = (self.length + (shape.classes - 1)) // shape.classes
 
     def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
         shape, first = self.shape, self.source.constant(0, INT32)
         if not shape.loops:
-            found = summarise(Block(self, self._body(first)))
-            return merge(summarise(Block(self, [self._edges()])), found) if shape.edges else found
+            found = summarise(RegisterBlock(self, self._body(first)))
+            return (
+                merge(summarise(RegisterBlock(self, [self._edges()])), found)
+                if shape.edges
+                else found
+            )
 
-        def add_block(turn: Value, state: State) -> State:
-            points = self._body(turn, "evict_last" if self.fills else "evict_first")
-            return merge(state, summarise(Block(self, points)))
+        def add_block(iteration: Expression, state: State) -> State:
+            points = self._body(iteration, "evict_last" if self.writes else "evict_first")
+            return merge(state, summarise(RegisterBlock(self, points)))
 
-        start = summarise(Block(self, [self._edges() if shape.edges else _Nowhere(self)]))
-        turns = xp.where(self.read, self.turns, 0) if shape.rows == 1 else self.turns
-        state = self._merge_strips(self.source.loop(turns, start, add_block), merge)
+        start = summarise(
+            RegisterBlock(self, [self._edges() if shape.edges else _MaskedPoint(self)])
+        )
+        iterations = xp.where(self.read, self.iterations, 0) if shape.rows == 1 else self.iterations
+        state = self._merge_strips(self.source.loop(iterations, start, add_block), merge)
         if shape.strips == 1:
             return state
-        # As scalars, or Triton would keep the exchange's layout, a strip a thread, for the fill.
+        # They become scalars, or Triton would keep the exchange's layout for the next loop.
         return {
             name: call("tl.sum(tl.sum({}, 1), 0)", xp.where(self.frame.strip == 0, value, 0))
             for name, value in state.items()
         }
 
-    def pick(self, operand: Operand, index: Value) -> Value:
+    def pick(self, operand: Operand, index: Expression) -> Expression:
         if operand.kind is Kind.PER_CLASS:
             return super().pick(operand, index)
         slot, index = Slot(operand), self.class_index(index)
         address = self.frame.address(slot, self.start(slot), index)
         return self.frame.load(slot, address, self.read & (index >= 0))
 
-    def fill(self, formula: Callable[[Point], Summary]) -> None:
-        def write(points: list[_Point]) -> State:
+    def write_per_class(self, formula: Callable[[Point], Summary]) -> None:
+        def write(points: list[_BlockPoint]) -> State:
             # Compute before writing: the output may be an input.
             for at, values in [(at, formula(at)) for at in points]:
                 for result, value in values.items():
@@ -150,52 +162,56 @@ class ClassTile(RowTile):
         # No warp may overwrite the label's logit before all have read it.
         self.source.do("tl.debug_barrier()")
         if self.shape.loops:
-            # Backwards: the classes that were read last are the likeliest to be in the cache.
-            last = self.turns - 1
+            # It runs backwards, as the classes that were read last are the likeliest to be cached.
+            last = self.iterations - 1
             self.source.loop(
-                self.turns, {}, lambda turn, _: write(self._body(last - turn, "evict_first"))
+                self.iterations,
+                {},
+                lambda iteration, _: write(self._body(last - iteration, "evict_first")),
             )
         else:
             write(self._body(self.source.constant(0, INT32)))
         if self.shape.edges:
             write([self._edges()])
 
-    def start(self, slot: Slot) -> Value:
+    def start(self, slot: Slot) -> Expression:
         """The offset of each row's first class in this part."""
-        start: Value = self.frame.along(slot, self.frame.first_class)
+        start: Expression = self.frame.along(slot, self.frame.first_class)
         return self.frame.offset(slot) + start if slot.has_rows else start
 
-    def in_vectors(self, count: Value) -> Value:
+    def in_vectors(self, count: Expression) -> Expression:
         """`count` rounded down, in the form from which Triton infers that vectors are aligned."""
         vector = self.shape.vector
         return count if vector == 1 else count // vector * vector
 
-    def _body(self, turn: Value, eviction: str = "") -> list["_Point"]:
+    def _body(self, iteration: Expression, eviction: str = "") -> list["_BlockPoint"]:
         shape = self.shape
-        start = turn * shape.classes + self.frame.strip * shape.width
+        start = iteration * shape.classes + self.frame.strip * shape.width
         eviction = eviction if shape.vector > 1 else ""
         step, end = shape.strips * shape.width, self.length - self.head
         first = start + self.lanes(shape.width)
         return [
-            _Point(self, first + k * step, start + k * step, end, True, eviction)
+            _BlockPoint(self, first + k * step, start + k * step, end, True, eviction)
             for k in range(shape.points)
         ]
 
-    def _edges(self) -> "_Point":
+    def _edges(self) -> "_BlockPoint":
         """Half a warp of the first strip takes the head, and the other half the tail."""
         lanes, half = self.lanes(WARP), WARP // 2
         tail = self.frame.column(self.head + self.in_vectors(self.length - self.head), INT32)
         end = xp.where(self.frame.strip == 0, xp.where(lanes < half, self.head, self.length), 0)
         # In this form Triton sees runs of adjacent classes, and keeps them within a warp.
-        return _Point(self, lanes + lanes // half * (tail - half), tail, end, False, "")
+        return _BlockPoint(self, lanes + lanes // half * (tail - half), tail, end, False, "")
 
 
-class _Point(NamedTuple):
+class _BlockPoint(NamedTuple):
+    """A `Point`: one tensor of a block's classes."""
+
     tile: ClassTile
-    position: Value
-    start: Value
+    position: Expression
+    start: Expression
     """The position at which each strip begins."""
-    end: Value
+    end: Expression
     in_body: bool
     """Whether `position` counts from the start of the body, and not of the row."""
     eviction: str
@@ -207,26 +223,29 @@ class _Point(NamedTuple):
         is_packed = operand is LOGITS and _BLOCK_PEAKS in tile.frame.arguments
         return found + self._block_peak() if is_packed else found
 
-    def _block_peak(self) -> Value:
-        """Packed rows start at a whole vector, so no strip spans two blocks."""
+    def _block_peak(self) -> Expression:
+        """What packed logits are measured from.
+
+        Their rows are aligned, so no strip spans two blocks.
+        """
         tile, frame = self.tile, self.tile.frame
         block = (frame.first_class + self.start) // BLOCK
         address = frame.address(_BLOCK_PEAKS, frame.offset(_BLOCK_PEAKS), block)
         return frame.load(_BLOCK_PEAKS, address, tile.read & (self.start < tile.length))
 
     @property
-    def indices(self) -> Value:
+    def indices(self) -> Expression:
         has_head = self.in_body and self.tile.shape.edges
         return self.position + self.tile.head if has_head else self.position
 
-    def is_class(self, index: Value) -> Value:
-        found: Value = self.indices == self.tile.class_index(index)
+    def is_class(self, index: Expression) -> Expression:
+        found: Expression = self.indices == self.tile.class_index(index)
         return found
 
-    def if_in_row(self, term: Value) -> Value:
+    def if_in_row(self, term: Expression) -> Expression:
         return xp.where(self.inside(self.tile.read), term, 0.0)
 
-    def address(self, slot: Slot) -> Value:
+    def address(self, slot: Slot) -> Expression:
         tile, start = self.tile, self.tile.start(slot)
         if self.in_body and tile.shape.edges:
             start = start + tile.frame.along(slot, tile.head)
@@ -234,13 +253,13 @@ class _Point(NamedTuple):
             start = tile.in_vectors(start)
         return tile.frame.address(slot, start, self.position)
 
-    def inside(self, rows: Value) -> Value:
+    def inside(self, rows: Expression) -> Expression:
         end = xp.where(rows, self.end, 0)
-        inside: Value = self.position < (self.tile.in_vectors(end) if self.in_body else end)
+        inside: Expression = self.position < (self.tile.in_vectors(end) if self.in_body else end)
         return inside
 
 
-class _Nowhere(NamedTuple):
+class _MaskedPoint(NamedTuple):
     """A masked class, whose statistics are those of no classes at all."""
 
     tile: ClassTile
@@ -249,39 +268,41 @@ class _Nowhere(NamedTuple):
         return self.tile.frame.column(operand.masked, FLOAT32)
 
     @property
-    def indices(self) -> Value:
+    def indices(self) -> Expression:
         return self.tile.frame.column(0, INT32)
 
-    def is_class(self, index: Value) -> Value:
+    def is_class(self, index: Expression) -> Expression:
         return self.tile.frame.column(0, BOOL)
 
-    def if_in_row(self, term: Value) -> Value:
+    def if_in_row(self, term: Expression) -> Expression:
         return self.tile.frame.column(0.0, FLOAT32)
 
 
-class Block(NamedTuple):
+class RegisterBlock(NamedTuple):
+    """A `Block`: the points that one iteration holds in registers."""
+
     tile: RowTile
     points: list[Any]
 
-    def max(self, operand: Operand) -> Value:
-        return across("max", pairwise([at[operand] for at in self.points], xp.maximum))
+    def max(self, operand: Operand) -> Expression:
+        return reduce_classes("max", pairwise([at[operand] for at in self.points], xp.maximum))
 
-    def first(self, test: Callable[[Point], Value]) -> Value:
+    def first(self, test: Callable[[Point], Expression]) -> Expression:
         found = [xp.where(test(at), at.indices, 2**31 - 1) for at in self.points]
-        return across("min", pairwise(found, xp.minimum))
+        return reduce_classes("min", pairwise(found, xp.minimum))
 
-    def sum(self, terms: Callable[[Point], Sequence[Value]]) -> list[Value]:
+    def sum(self, terms: Callable[[Point], Sequence[Expression]]) -> list[Expression]:
         sums = []
         for term in zip(*map(terms, self.points), strict=True):
             # Counts are exact in float32, whose adder has twice the rate of the integers'.
             counts = term[0].dtype == BOOL
             total = pairwise([v.astype(FLOAT32) if counts else v for v in term], operator.add)
             total = total if counts else total.astype(self.tile.wide)
-            sums.append(across("sum", total).astype(self.tile.wide))
+            sums.append(reduce_classes("sum", total).astype(self.tile.wide))
         return sums
 
 
-def across(function: str, value: Value) -> Value:
+def reduce_classes(function: str, value: Expression) -> Expression:
     """A reduction over each strip's classes."""
     if not value.per_class:
         return value
@@ -290,13 +311,13 @@ def across(function: str, value: Value) -> Value:
 
 
 class PartsTile(RowTile):
-    """Rows whose parts an earlier kernel has summarised. A strip takes every so many parts."""
+    """Rows whose parts an earlier kernel has summarised. The parts are dealt out to the strips."""
 
     def merge_parts(self, merge: Merge) -> Summary:
         frame, strips = self.frame, self.shape.strips
         parts = (frame.classes - 1) // frame.integer("part_classes") + 1
 
-        def summaries(part: Value) -> State:
+        def summaries(part: Expression) -> State:
             found, mask = {}, frame.exists & (part < parts)
             for slot in frame.arguments:
                 if slot.role is Role.PARTS:
@@ -305,26 +326,28 @@ class PartsTile(RowTile):
                     found[slot.operand] = value.astype(self.wide) if is_sum else value
             return found
 
-        def add_parts(turn: Value, state: State) -> State:
-            return merge(state, summaries((turn + 1) * strips + frame.strip))
+        def add_parts(iteration: Expression, state: State) -> State:
+            return merge(state, summaries((iteration + 1) * strips + frame.strip))
 
-        turns = ((parts - 1) // strips).astype(INT32)
-        return self._merge_strips(self.source.loop(turns, summaries(frame.strip), add_parts), merge)
+        iterations = ((parts - 1) // strips).astype(INT32)
+        return self._merge_strips(
+            self.source.loop(iterations, summaries(frame.strip), add_parts), merge
+        )
 
 
 class TotalsTile(RowTile):
-    """All rows or one part of them, of which only the totals are left."""
+    """Adds up the terms of totals, over all the rows or over one part of them."""
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
         slots = [slot for slot in frame.arguments if slot.role is Role.PARTS]
 
-        def add(turn: Value, sums: State) -> State:
-            row = frame.place + turn * frame.height
+        def add(iteration: Expression, sums: State) -> State:
+            row = frame.place + iteration * frame.height
             at, inside = frame.first_class + row, row < frame.length
             return {s: sums[s] + frame.load(s, frame.address(s, at), inside) for s in sums}
 
-        turns = ((frame.length + (frame.height - 1)) // frame.height).astype(INT32)
+        iterations = ((frame.length + (frame.height - 1)) // frame.height).astype(INT32)
         zeros = dict.fromkeys(slots, frame.column(0.0, FLOAT64))
-        for slot, sums in self.source.loop(turns, zeros, add).items() if slots else ():
+        for slot, sums in self.source.loop(iterations, zeros, add).items() if slots else ():
             self.given[slot.operand] = call("tl.sum(tl.sum({}, 1), 0)", sums)

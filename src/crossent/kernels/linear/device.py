@@ -9,49 +9,58 @@ from crossent.kernels.stages import Kernel, Results
 
 
 class Device(Protocol):
+    """A device's matrix products and kernels, and the limits that planning reads."""
+
     arrays: Arrays
     is_host: bool
-    """Whether its values can be read without waiting."""
+    """Whether it is a CPU, whose values can be read without waiting."""
     default_workspace: int
-    fewest_rows: int
-    """With fewer whole rows in a tile, three matrix products take longer than four."""
-    small_work: int
-    """The most rows x hidden x classes for which counting the rows does not pay."""
-    small_depth: int
-    """Up to this hidden size, a logit costs more in passes than in products."""
-    rounds: bool
+    min_rows: int
+    """With fewer rows in a tile of all the classes, three products take longer than four would."""
+    max_uncounted_work: int
+    """Up to this rows x hidden x classes, finding the ignored rows takes longer than it saves."""
+    min_effective_hidden: int
+    """In that count of work, a smaller hidden size counts as this one.
+
+    Below it, a logit costs more in passes over memory than in products.
+    """
+    rounds_products: bool
     """Whether a product of 16-bit factors is rounded to their type."""
     alignment: int
-    """Matrix products are fastest on a multiple of so many classes."""
+    """Matrix products are fastest when the class count is a multiple of this."""
     temporaries: int
     """How many arrays of a tile's size `run` may hold, for each of its inputs."""
 
     def can_fuse(self) -> bool:
         """Whether `run` can take a bfloat16 layer in place of logits."""
 
-    def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results: ...
+    def run(self, wanted: tuple[Operand, ...], inputs: Values, out: Array = None) -> Results:
+        """Run a kernel once."""
 
     def kernel_for(self, wanted: tuple[Operand, ...], inputs: Values, out: Array) -> Kernel:
         """`run`, for any inputs that have the layouts of these, with any number of rows."""
 
     def types(self, arrays: list[Array], requested: Any) -> tuple[Any, Any]:
-        """The type of the factors of matrix products, and that of sums of such products."""
+        """The `factor_type` and the `sum_type` for some inputs.
+
+        `requested` is autocast's type, or None.
+        """
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array: ...
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array: ...
 
-    def stand_in(self, shape: tuple[int, ...], dtype: Any) -> Array:
+    def placeholder(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """An array that takes no memory, and whose values are never read."""
 
     def positions(self, flags: Array, count: int) -> Array:
-        """Where the `count` flags of a vector are set."""
+        """The indices of the flags that are set in a vector. There are `count` of them."""
 
     def read_later(self, number: Array) -> Callable[[], float]:
-        """Gives a call that waits for this number, but not for what is queued in between."""
+        """Start copying a number to the host. The function returned waits for that copy alone."""
 
-    def is_operand(self, array: Array, dtype: Any) -> bool:
-        """Whether `multiply` can take the array as it is."""
+    def can_multiply(self, array: Array, dtype: Any) -> bool:
+        """Whether `multiply` can take the array as a factor of this type, with no copy."""
 
     def convert(self, source: Array, out: Array) -> Array:
         """Copy `source` to `out`, and return that."""
@@ -63,22 +72,24 @@ class Device(Protocol):
         """`left @ right` as a new array, rounded once."""
 
     def column_sums(self, matrix: Array) -> Array:
-        """In the type of sums."""
+        """The sum of each column, in float32 or wider."""
 
     def linear(self, hidden: Array, weight: Array, bias: Array | None) -> Array:
         """`hidden @ weight.T + bias` as a new array, in the type that products give."""
 
 
 def as_type(device: Device, array: Array, dtype: Any) -> Array:
-    if array.dtype == dtype:
-        return array
-    return device.convert(array, device.empty(array.shape, dtype))
+    """The array itself if it has this type, or else a copy."""
+    return array if array.dtype == dtype else copy_as(device, array, dtype)
 
 
-def as_operand(device: Device, array: Array, dtype: Any) -> Array:
-    """Itself if matrix products can take it, or else a copy."""
-    if device.is_operand(array, dtype):
-        return array
+def as_factor(device: Device, array: Array, dtype: Any) -> Array:
+    """The array itself if matrix products can take it, or else a copy."""
+    return array if device.can_multiply(array, dtype) else copy_as(device, array, dtype)
+
+
+def copy_as(device: Device, array: Array, dtype: Any) -> Array:
+    """A contiguous copy in some type."""
     return device.convert(array, device.empty(array.shape, dtype))
 
 

@@ -7,26 +7,32 @@ the forward pass keeps them, in the backward pass.
 import math
 from typing import Any
 
-from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, ENOUGH_ROWS, FEWEST_ROWS, LAYER, PACKED
+from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, ENOUGH_ROWS, LAYER, MIN_ROWS, PACKED
 from crossent.formulas.operands import Array, Gradient, Operand, Values, total
 from crossent.formulas.rows import COUNTED
-from crossent.kernels.linear.plan import TMA_ELEMENTS, LinearPlan
+from crossent.kernels.linear.device import copy_as
+from crossent.kernels.linear.plan import LinearPlan
+from crossent.kernels.linear.planning import TMA_ELEMENTS
 from crossent.kernels.linear.products import Products
-from crossent.kernels.linear.rows import SHARE_COUNTED, Rows
+from crossent.kernels.linear.rows import MIN_SHARE_TO_SKIP_GATHER, CountedRows
 from crossent.kernels.linear.saved import NOTHING, Saved
-from crossent.kernels.linear.tiled import Tiled
+from crossent.kernels.linear.tiled import TiledRoute
 from crossent.kernels.linear.tiles import Tiles
-from crossent.kernels.linear.tiling import Costs, Tiling, plan_tiles, plan_whole_columns, round_up
-from crossent.kernels.linear.whole import Whole
+from crossent.kernels.linear.tiling import TileCosts, Tiling, plan_tiles, plan_whole_columns
+from crossent.kernels.linear.whole import WholeRoute
+from crossent.kernels.sizes import round_up
 from crossent.kernels.stages import Results
 
-_FEWEST_COLUMNS = 2048
+_MIN_COLUMNS = 2048
 _SHARE_BESIDE_KEPT = 8
-"""Logits that were kept may fill the workspace. A tile of their gradient gets an eighth more."""
+"""Saved logits may fill the workspace, so a tile of their gradient gets an eighth more."""
 
 
 def packed_shapes(inputs: Values) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Of the packed logits, and of their peaks. Rows that do not count leave room unused."""
+    """The shapes of the packed logits and of their peaks.
+
+    Rows that do not count leave room unused.
+    """
     rows = math.prod(inputs[LAYER.hidden].shape[:-1])
     width = round_up(inputs[LAYER.weight].shape[0], BLOCK)
     return (rows, width), (rows, width // BLOCK)
@@ -38,11 +44,13 @@ def _for_tma(plan: LinearPlan, hidden: Array, weight: Array) -> Results:
     for part, factor in found.items():
         is_dense = factor.dtype == plan.factor_type and factor.stride() == (factor.shape[1], 1)
         if not is_dense or factor.data_ptr() % (2 * TMA_ELEMENTS):
-            found[part] = device.convert(factor, device.empty(factor.shape, plan.factor_type))
+            found[part] = copy_as(device, factor, plan.factor_type)
     return found
 
 
-class FusedWhole(Whole):
+class FusedWholeRoute(WholeRoute):
+    """One tile, whose kernel is given the layer in place of logits."""
+
     def __init__(self, plan: LinearPlan) -> None:
         super().__init__(plan)
         self.has_gradients = any(isinstance(result, Gradient) for result in plan.wanted)
@@ -51,7 +59,7 @@ class FusedWhole(Whole):
 
     def all_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
         plan, shape = self.plan, inputs[LAYER.hidden].shape[:-1]
-        rows = Rows(self.device, shape, None, math.prod(shape))
+        rows = CountedRows(self.device, shape, None, math.prod(shape))
         flat = {operand: rows.of(operand, value) for operand, value in inputs.items()}
         factors = _for_tma(plan, flat[LAYER.hidden], flat[LAYER.weight])
         given, out = flat | factors, None
@@ -60,7 +68,7 @@ class FusedWhole(Whole):
             if plan.settings.may_overwrite:
                 given[PACKED] = saved.logits[:, : factors[LAYER.weight].shape[0]]
                 out = given[PACKED].view(plan.factor_type)
-        found = given | self.measure(given, out)
+        found = given | self.run_kernel(given, out)
         for layer in self.differentiated:
             self.add_gradients(layer, flat, factors, found)
         results = {result: rows.restored(result, found[result]) for result in plan.wanted}
@@ -69,24 +77,24 @@ class FusedWhole(Whole):
         return results, NOTHING
 
     def counted_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
-        """Whole if nearly all of them count, and otherwise in tiles."""
+        """Run as one tile if nearly all rows count, and otherwise gather them and run in tiles."""
         device, count, queued = self.device, saved.row_count, None
-        fewest = SHARE_COUNTED * math.prod(inputs[LAYER.hidden].shape[:-1])
+        fewest = MIN_SHARE_TO_SKIP_GATHER * math.prod(inputs[LAYER.hidden].shape[:-1])
         if count is None:
-            facts = device.run((total(COUNTED), ENOUGH_ROWS), {**inputs, FEWEST_ROWS: fewest})
-            read = device.read_later(facts[total(COUNTED)])
+            flags = device.run((total(COUNTED), ENOUGH_ROWS), {**inputs, MIN_ROWS: fewest})
+            read = device.read_later(flags[total(COUNTED)])
             if not self.has_gradients:  # Queued before the wait, so that the GPU is never idle.
-                queued = self.all_rows({**inputs, ENOUGH_ROWS: facts[ENOUGH_ROWS]}, saved)
+                queued = self.all_rows({**inputs, ENOUGH_ROWS: flags[ENOUGH_ROWS]}, saved)
             count = int(read())
         if count < fewest:
             queued = None  # Its kernel did nothing, and its memory is needed.
-            return FusedTiled(self.plan, inputs, saved._replace(row_count=count)).run()
+            return FusedTiledRoute(self.plan, inputs, saved._replace(row_count=count)).run()
         results, saved = queued or self.all_rows(inputs, saved)
         return results, saved._replace(row_count=count)
 
 
 class _FusedTiles(Tiles):
-    """A tile is a layer, in place of logits."""
+    """Tiles whose kernel is given a slice of the layer in place of logits."""
 
     def factors(self) -> Results:
         """These tiles are narrow, and so their rows are gathered once for all of them."""
@@ -111,24 +119,26 @@ class _FusedTiles(Tiles):
         return tile | self.options(rows, classes)
 
 
-class FusedTiled(Tiled):
+class FusedTiledRoute(TiledRoute):
+    """Several tiles, each of all the counted rows if that leaves it enough classes."""
+
     tiles: _FusedTiles
 
     def cut(self, known: Values) -> Tiles:
         return _FusedTiles(self.plan, self.inputs, known, self.saved)
 
-    def tiling(self, costs: Costs) -> Tiling:
+    def tiling(self, costs: TileCosts) -> Tiling:
         plan = self.plan
         workspace = plan.workspace // (_SHARE_BESIDE_KEPT if plan.is_given_logits else 1)
         sizes = self.tiles.rows.count, plan.classes, costs, workspace
-        return self.aligned(plan_whole_columns(*sizes, _FEWEST_COLUMNS) or plan_tiles(*sizes))
+        return self.aligned(plan_whole_columns(*sizes, _MIN_COLUMNS) or plan_tiles(*sizes))
 
     def aligned(self, tiling: Tiling) -> Tiling:
         width = round_up(tiling.classes, BLOCK)
         return Tiling(tiling.rows, width, width)
 
     def gather_statistics(self, tiling: Tiling) -> None:
-        """Logits that are to be kept are one tile."""
+        """Logits that are to be saved are made as one tile."""
         if not self.plan.saves_logits:
             return super().gather_statistics(tiling)
         device, rows = self.device, slice(0, self.tiles.rows.count)

@@ -5,15 +5,19 @@ from typing import Any
 from crossent.formulas.layers import LAYER, Layer
 from crossent.formulas.operands import Array, Values
 from crossent.kernels.linear.plan import LinearPlan
-from crossent.kernels.linear.tiling import Tiling, aligned_spans, round_up
+from crossent.kernels.linear.tiling import Tiling, aligned_slices
+from crossent.kernels.sizes import round_up
 
 
 class Products:
+    """The products of one loop over tiles. `parts` are as in `Tiles`."""
+
     def __init__(self, plan: LinearPlan, tiling: Tiling, parts: Values) -> None:
         self.plan, self.device, self.tiling, self.parts = plan, plan.device, tiling, parts
         self._buffers: dict[Any, Array] = {}
 
     def logits(self, layer: Layer, hidden: Array, classes: slice) -> Array:
+        """The first product: a tile of logits. The next tile will overwrite it."""
         logits = self._tile(layer, self.plan.logit_type, len(hidden), classes)
         for block in self._blocks(logits):
             weights = self._weight_block(layer, classes, block)
@@ -23,13 +27,14 @@ class Products:
         return logits
 
     def room_for_gradient(self, rows: slice, classes: slice) -> Array:
+        """Where the gradient of a tile's logits goes, which may be over those logits."""
         owner = LAYER if self.plan.overwrites_tiles else "gradient"
         return self._tile(owner, self.plan.factor_type, rows.stop - rows.start, classes)
 
     def add_hidden_gradient(
         self, layer: Layer, gradient: Array, classes: slice, sums: Array, rows: Any
     ) -> None:
-        """To some rows of `sums`."""
+        """The second product: add `gradient @ weight` to some rows of `sums`."""
         total = sums[rows]
         for block in self._blocks(gradient):
             weights = self._weight_block(layer, classes, block)
@@ -38,25 +43,26 @@ class Products:
             sums[rows] = total
 
     def weight_gradient(self, gradient: Array, hidden: Array, total: Array, *, add: bool) -> None:
+        """The third product: store `gradient.T @ hidden` in `total`, or add it."""
         for block in self._blocks(gradient):
             self.device.multiply(gradient[:, block].T, hidden, total[block], add=add)
 
     def _tile(self, owner: Any, dtype: Any, rows: int, classes: slice) -> Array:
-        """Rows are padded, so that each starts at an aligned address."""
+        """A tile in the buffer of `owner`. Its rows are padded, so that each starts aligned."""
         tiling, width = self.tiling, classes.stop - classes.start
         padded = min(round_up(width, self.device.alignment), tiling.classes)
         return self._matrix(owner, tiling.rows * tiling.classes, dtype, rows, padded)[:, :width]
 
     def _blocks(self, tile: Array) -> list[slice]:
-        """Blocks bound the weights that are converted at a time."""
-        return aligned_spans(tile.shape[1], self.tiling.block, self.device.alignment)
+        """A tile's classes in blocks, which bound the weights that are converted at a time."""
+        return aligned_slices(tile.shape[1], self.tiling.block, self.device.alignment)
 
     def _weight_block(self, layer: Layer, classes: slice, block: slice) -> Array:
         weight, dtype = self.parts[layer.weight], self.plan.factor_type
         weights = weight[classes][block]
-        if self.device.is_operand(weight, dtype):
+        if self.device.can_multiply(weight, dtype):
             return weights
-        size = self.tiling.block * self.plan.widest
+        size = self.tiling.block * self.plan.hidden_size
         return self.device.convert(weights, self._matrix("weights", size, dtype, *weights.shape))
 
     def _matrix(self, owner: Any, size: int, dtype: Any, rows: int, columns: int) -> Array:

@@ -4,23 +4,25 @@ import math
 
 from crossent.formulas.layers import LAYER
 from crossent.formulas.operands import Values
-from crossent.kernels.linear.fused import FusedTiled, FusedWhole
+from crossent.kernels.linear.fused import FusedTiledRoute, FusedWholeRoute
 from crossent.kernels.linear.plan import LinearPlan
 from crossent.kernels.linear.saved import LinearKernel, Saved
-from crossent.kernels.linear.tiled import Tiled
-from crossent.kernels.linear.whole import Whole
+from crossent.kernels.linear.tiled import TiledRoute
+from crossent.kernels.linear.whole import WholeRoute
 from crossent.kernels.stages import Results
 
 
 def kernel_for(plan: LinearPlan) -> LinearKernel:
-    """A gradient by the class weights comes back summed over the rows."""
-    whole, tiled = (FusedWhole(plan), FusedTiled) if plan.fuses else (Whole(plan), Tiled)
+    """The kernel of a pass. It gives the class weights' gradient already summed over the rows."""
+    # The whole route keeps its kernel between calls. The tiled one is made anew for each.
+    whole = FusedWholeRoute(plan) if plan.is_fused else WholeRoute(plan)
+    tiled = FusedTiledRoute if plan.is_fused else TiledRoute
 
     def run(inputs: Values, saved: Saved) -> tuple[Results, Saved]:
         rows = math.prod(inputs[LAYER.hidden].shape[:-1])
-        if not 0 < rows <= plan.one_tile_rows:
+        if not 0 < rows <= plan.rows.one_tile:
             return tiled(plan, inputs, saved).run()
-        if rows <= plan.small_rows:
+        if rows <= plan.rows.uncounted:
             return whole.all_rows(inputs, saved)
         return whole.counted_rows(inputs, saved)
 

@@ -9,13 +9,15 @@ from crossent.kernels.stages import Results
 
 
 class Saved(NamedTuple):
+    """Each field is None unless it was saved."""
+
     logits: Array = None
-    """Those of the rows that were multiplied. A fused layer's are packed."""
+    """The logits of the rows that were multiplied. A fused layer's are packed."""
     q_logits: Array = None
     block_peaks: Array = None
     """What packed logits are measured from."""
     row_count: Any = None
-    """Of the rows that count, if they were counted. It spares the backward pass a wait."""
+    """The number of rows that count, if they were counted. It spares the backward pass a wait."""
 
 
 NOTHING = Saved()
@@ -34,4 +36,5 @@ def hold(saved: Saved) -> None:
 
 
 def bytes_held() -> int:
+    """The size of the logits that calls have saved by choice, and that are still alive."""
     return sum(_held.values())

@@ -6,34 +6,34 @@ that brings the largest possible entry near the top of the range. The float32 su
 products are divided by it.
 """
 
-from crossent.formulas.layers import STEEPEST
+from crossent.formulas.layers import GRADIENT_BOUND
 from crossent.formulas.operands import CLASS_WEIGHTS, SMOOTHING, Array, Gradient, Values
 from crossent.formulas.picks import PICKED
 from crossent.kernels.linear.plan import LinearPlan
-from crossent.kernels.linear.rows import Rows
+from crossent.kernels.linear.rows import CountedRows
 from crossent.kernels.stages import Results
 
-_TOP = 2.0**15
+_TARGET_MAX = 2.0**15
 
 
 def fit_to_float16(
-    plan: LinearPlan, inputs: Values, parts: Values, rows: Rows
+    plan: LinearPlan, inputs: Values, parts: Values, rows: CountedRows
 ) -> tuple[Results, Array]:
-    """The inputs with their upstream gradients scaled, and the factor. Nothing waits for it."""
-    xp, bounds = plan.device.arrays.xp, plan.device.run((STEEPEST,), inputs)[STEEPEST]
+    """The inputs with their upstream gradients scaled, and the factor, as a device array."""
+    xp, bounds = plan.device.arrays.xp, plan.device.run((GRADIENT_BOUND,), inputs)[GRADIENT_BOUND]
     largest = xp.max(bounds)
     if CLASS_WEIGHTS in inputs and SMOOTHING in inputs:
         largest = largest * xp.clip(xp.max(xp.abs(inputs[CLASS_WEIGHTS])), min=1.0)
     if PICKED.gradient in inputs:
         largest = largest + xp.max(xp.sum(xp.abs(inputs[PICKED.gradient]), axis=-1))
-    if plan.device.rounds:
-        largest = largest * _growth(plan, parts, rows, bounds)
-    factor = xp.astype(_TOP / xp.where(largest > 1e-30, largest, _TOP), bounds.dtype)
+    if plan.device.rounds_products:
+        largest = largest * _product_growth(plan, parts, rows, bounds)
+    factor = xp.astype(_TARGET_MAX / xp.where(largest > 1e-30, largest, _TARGET_MAX), bounds.dtype)
     scaled: Results = {o: value * factor for o, value in inputs.items() if isinstance(o, Gradient)}
     return {**inputs, **scaled}, factor
 
 
-def _growth(plan: LinearPlan, parts: Values, rows: Rows, bounds: Array) -> Array:
+def _product_growth(plan: LinearPlan, parts: Values, rows: CountedRows, bounds: Array) -> Array:
     """How much larger than the gradient its products can be, which must fit float16 too.
 
     The sizes of a row's entries add up to about twice their bound. A column's may all reach it.
@@ -41,9 +41,9 @@ def _growth(plan: LinearPlan, parts: Values, rows: Rows, bounds: Array) -> Array
     xp, found = plan.device.arrays.xp, [plan.device.arrays.xp.ones_like(bounds.reshape(-1)[0])]
     for layer in plan.layers:
         weight = parts[layer.weight]
-        if layer.hidden in plan.by and weight.shape[1]:
+        if layer.hidden in plan.wrt and weight.shape[1]:
             found.append(2.0 * xp.astype(xp.maximum(weight.max(), -weight.min()), bounds.dtype))
-        if layer.weight in plan.by and weight.shape[1]:
+        if layer.weight in plan.wrt and weight.shape[1]:
             sizes = xp.abs(rows.kept(parts[layer.hidden].reshape(*rows.shape, -1)))
             found.append(xp.max(xp.sum(xp.nan_to_num(sizes, 0.0, 0.0), axis=0, dtype=bounds.dtype)))
     return xp.max(xp.stack(found))

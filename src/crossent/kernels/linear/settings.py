@@ -9,26 +9,29 @@ class Shard(NamedTuple):
     first_class: int
     all_classes: int
     largest: int
-    """The most classes that any process has. All plan with it, and so stay in step."""
+    """The most classes that any process has. All plan with it, so that they take the same steps."""
     group: str
     """The name of the process group, or "" for none."""
 
     @classmethod
     def whole(cls, classes: int) -> Self:
+        """The shard of a vocabulary that is not split."""
         return cls(0, classes, classes, "")
 
 
 class LinearSettings(NamedTuple):
+    """The caller sets the first two fields. The engine and the `Strategy` fill in the others."""
+
     shard: Shard
     workspace: int | None
-    """Bytes, or None for the device's default."""
+    """The bytes that a pass may use beyond its results, or None for the device's default."""
     product_type: Any = None
     """A narrower type in which to multiply, as under autocast."""
     may_pack: bool = False
-    """Whether the logits' scale is a number for which `fused` can pack them."""
+    """Whether the logits' scale is a number at which a fused kernel can pack them in 16 bits."""
     may_overwrite: bool = True
     """Whether a gradient may overwrite its logits, which it may not in a traced graph."""
-    keeps: Literal["", "logits", "packed"] = ""
-    """What the forward pass of this call saves for its backward pass."""
-    unrounded: bool = False
-    """Whether to leave gradients in the type of their sums."""
+    saves: Literal["", "logits", "packed"] = ""
+    """What the forward pass saves for the backward pass: nothing, the logits, or packed logits."""
+    keeps_float32_sums: bool = False
+    """Whether to give gradients in the type of their sums, and not in their inputs' types."""

@@ -1,4 +1,13 @@
-"""How a differentiable call comes by its gradients in three matrix products, where it can."""
+"""How a differentiable call gets its gradients in three matrix products, where it can.
+
+A plain layer takes one product for its logits and two for its gradients, and stores the logits in
+between. Without that store, there are three strategies:
+
+- **Save the logits** after all, if they fit the workspace.
+- **Form the gradients in the forward pass**, while each tile of logits is there. That works for a
+  scalar result, whose upstream gradient is one number that can multiply them later.
+- **Recompute the logits** in the backward pass, which takes a fourth product.
+"""
 
 from typing import NamedTuple
 
@@ -7,67 +16,80 @@ from crossent.formulas.operands import Kind, Operand, Values
 from crossent.kernels.linear.plan import LinearPlan
 from crossent.kernels.linear.saved import bytes_held
 from crossent.kernels.linear.settings import LinearSettings
-from crossent.kernels.linear.tiling import round_up
+from crossent.kernels.sizes import round_up
 
 
 class Strategy(NamedTuple):
+    """What autograd's forward and backward passes do for one call."""
+
     settings: LinearSettings | None
-    """For both passes. Unless they keep the logits, the backward pass makes those again."""
+    """For both passes; its field `saves` says whether logits are saved. None without a layer."""
     gradients_in_forward: bool = False
-    """A scalar's gradients are known up to a factor, so its forward pass can form them."""
     is_optional: bool = False
-    """Whether the logits are kept only as memory allows, so that the same call may not again."""
+    """Whether the logits are saved only while memory allows, so that a repeated call may not."""
 
 
 class Strategies:
-    """Chooses one by the number of rows."""
+    """The strategies for one signature. `for_rows` picks one for each call."""
 
     def __init__(self, plan: LinearPlan, inputs: Values, tracked: tuple[Operand, ...]) -> None:
-        """`plan` is for the results, and the gradients by the layers, all at once."""
+        """`tracked` are the inputs that require a gradient.
+
+        `plan` is that of a single pass that would give the results and the layers' gradients.
+        """
         self.plan, settings = plan, plan.settings
         self.is_scalar = plan.wanted[0].kind is Kind.SCALAR
-        self.may_be_early = self.is_scalar and plan.by == tracked
-        self.row_bytes = len(plan.layers) * plan.classes * plan.logit_type.itemsize
-        self.kept_rows, self.rounded_rows = self._kept_rows(), self._rounded_rows(inputs)
+        # The gradient of anything else, such as a temperature, needs a backward pass.
+        self.may_form_in_forward = self.is_scalar and plan.wrt == tracked
+        self.logit_bytes_per_row = len(plan.layers) * plan.classes * plan.logit_type.itemsize
+        self.max_saved_rows = self._max_saved_rows()
+        self.max_rounded_rows = self._max_rounded_rows(inputs)
 
-        keeping = settings._replace(keeps="packed" if plan.fuses else "logits")
-        self.keep = Strategy(keeping, is_optional=not self.is_scalar)
-        self.early = Strategy(settings, gradients_in_forward=True)
-        self.early_sums = Strategy(settings._replace(unrounded=True), gradients_in_forward=True)
+        saving = settings._replace(saves="packed" if plan.is_fused else "logits")
+        self.save_logits = Strategy(saving, is_optional=not self.is_scalar)
+        self.in_forward = Strategy(settings, gradients_in_forward=True)
+        # These gradients are rounded only after the upstream gradient has multiplied them.
+        with_sums = settings._replace(keeps_float32_sums=True)
+        self.in_forward_as_sums = Strategy(with_sums, gradients_in_forward=True)
         self.recompute = Strategy(settings)
 
-    def _kept_rows(self) -> int:
-        """The most rows whose logits the forward pass keeps."""
+    def for_rows(self, rows: int) -> Strategy:
+        """The strategy for a call with this many rows."""
         plan = self.plan
-        if plan.device.is_host:  # Early gradients take one kernel call in place of two.
-            may_keep = plan.settings.may_overwrite and not self.may_be_early
+        if 0 < rows <= self.max_saved_rows:
+            # A loop over slices of a batch must not come to hold all of their logits.
+            if self.is_scalar or bytes_held() + rows * self.logit_bytes_per_row <= plan.workspace:
+                return self.save_logits
+        elif self.may_form_in_forward:
+            if rows <= self.max_rounded_rows:
+                return self.in_forward
+            # A tile can give its gradient at once only if it has all the classes.
+            if rows <= plan.rows.one_tile or plan.has_whole_row_tiles(rows):
+                return self.in_forward_as_sums
+        return self.recompute
+
+    def _max_saved_rows(self) -> int:
+        """The most rows whose logits the forward pass saves; 0 if it never does."""
+        plan = self.plan
+        if plan.device.is_host:
+            # Gradients in the forward pass are better here: they take one kernel, and not two.
+            may_save = plan.settings.may_overwrite and not self.may_form_in_forward
         else:
-            may_keep = self.is_scalar
-        if not (plan.by and may_keep):
+            may_save = self.is_scalar
+        if not (plan.wrt and may_save):
             return 0
-        packed_row = 2 * round_up(plan.classes, BLOCK)
-        return plan.workspace // packed_row if plan.fuses else plan.one_tile_rows
+        if plan.is_fused:  # Packed logits take 2 bytes each.
+            return plan.workspace // (2 * round_up(plan.classes, BLOCK))
+        return plan.rows.one_tile
 
-    def _rounded_rows(self, inputs: Values) -> int:
-        """The most rows whose early gradients are left as rounded products give them.
+    def _max_rounded_rows(self, inputs: Values) -> int:
+        """The most rows whose gradients come straight from rounded products, with no float32 sum.
 
-        float16 ones would underflow before a loss scale could reach them.
+        Never in float16, where they would underflow before a loss scale could multiply them.
         """
         plan, float16 = self.plan, self.plan.device.arrays.xp.float16
-        if plan.logit_type == plan.sum_type or any(inputs[p].dtype == float16 for p in plan.by):
+        if not plan.rounds_products or any(inputs[part].dtype == float16 for part in plan.wrt):
             return 0
-        has_tiles = plan.tile_rows >= plan.device.fewest_rows
-        return max(plan.one_tile_rows, plan.unsummed_tiles * plan.tall_rows * has_tiles)
-
-    def for_rows(self, rows: int) -> Strategy:
-        plan = self.plan
-        if 0 < rows <= self.kept_rows:
-            # A loop over slices of a batch must not come to hold all of their logits.
-            if self.is_scalar or bytes_held() + rows * self.row_bytes <= plan.workspace:
-                return self.keep
-        elif self.may_be_early:
-            if rows <= self.rounded_rows:
-                return self.early
-            if rows <= plan.one_tile_rows or plan.has_whole_row_tiles(rows):
-                return self.early_sums
-        return self.recompute
+        if plan.rows.tile < plan.device.min_rows:  # Such short tiles are not used.
+            return plan.rows.one_tile
+        return max(plan.rows.one_tile, plan.max_tiles_without_sum * plan.rows.tile_without_sum)

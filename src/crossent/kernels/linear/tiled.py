@@ -1,9 +1,10 @@
 """The route of a layer whose logits are made a tile at a time, from the rows that count.
 
-Where the workspace holds enough whole rows, a tile gives its statistics and its gradient at once:
-three matrix products. Otherwise, or when the upstream gradients arrive later, a first sweep
-gathers statistics and a second recomputes the logits: four. That sweep has classes as its outer
-loop, so each block of the weight gradient is summed in float32 and rounded once.
+Where the workspace holds enough whole rows, a tile gives its statistics and its gradient at once,
+which takes three matrix products. Otherwise, or when the upstream gradients arrive later, it takes
+four: one loop over the tiles gathers the statistics, and a second recomputes the logits. That one
+has classes as its outer loop, so each block of the weight's gradient is summed in float32 and
+rounded once.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,35 +26,41 @@ from crossent.kernels import portable
 from crossent.kernels.linear.device import as_type
 from crossent.kernels.linear.plan import LinearPlan
 from crossent.kernels.linear.products import Products
-from crossent.kernels.linear.rows import stand_ins
+from crossent.kernels.linear.rows import placeholder_logits
 from crossent.kernels.linear.saved import Saved
 from crossent.kernels.linear.tiles import Tiles
-from crossent.kernels.linear.tiling import Costs, Tiling, even, plan_tiles, spans
-from crossent.kernels.stages import Results, complete, reduce_with, run_in_stages
+from crossent.kernels.linear.tiling import TileCosts, Tiling, even_piece_size, plan_tiles
+from crossent.kernels.sizes import ceil_div, slices
+from crossent.kernels.stages import Results, compute_missing, reduce_with, run_in_stages
 
 
-class Tiled:
-    """One call."""
+class TiledRoute:
+    """One pass of one call."""
 
     tiles: Tiles
     program: Program
     statistics: Results
+    """The statistics of the counted rows, filled in as the tiles give them."""
 
     def __init__(self, plan: LinearPlan, inputs: Values, saved: Saved) -> None:
         self.plan, self.device, self.inputs, self.saved = plan, plan.device, inputs, saved
         self.classes = inputs[LAYER.weight].shape[0]
 
     def run(self) -> tuple[Results, Saved]:
-        given = stand_ins(self.plan, self.inputs)
+        """Run the pass.
+
+        `_run_rows` gets each program of its schedule, with placeholders for logits.
+        """
+        given = placeholder_logits(self.plan, self.inputs)
         given |= {o: value for o, value in self.inputs.items() if o.kind is not Kind.LAYER}
         reduce = reduce_with(self.device.run)
         return run_in_stages(self._run_rows, reduce, as_logits(self.plan.wanted), given), self.saved
 
     def _run_rows(self, program: Program, known: Values) -> Results:
-        """The per-row results, any picks, and the gradients that per-class results stand for."""
+        """A `RunRows`. In place of the logits' gradient it gives those of the layers' parts."""
         device, plan = self.device, self.plan
         if not program.visits_classes:
-            return complete(device.run, program.per_row, known)
+            return compute_missing(device.run, program.per_row, known)
         self.program, self.tiles = program, self.cut(known)
         count, found = self.tiles.rows.count, Results()
         self.saved = self.saved._replace(row_count=count)
@@ -75,15 +82,20 @@ class Tiled:
     def cut(self, known: Values) -> Tiles:
         return Tiles(self.plan, self.inputs, known, self.saved)
 
-    def tiling(self, costs: Costs) -> Tiling:
+    def tiling(self, costs: TileCosts) -> Tiling:
+        """The tiles to use where they need not have all the classes."""
         plan = self.plan
         return self.aligned(plan_tiles(self.tiles.rows.count, plan.classes, costs, plan.workspace))
 
     def _whole_rows(self) -> Tiling:
+        """Tiles with all the classes. They are made taller if that spares a float32 sum."""
         plan, count = self.plan, self.tiles.rows.count
-        height, tiles = even(count, plan.tile_rows), plan.unsummed_tiles
-        if tiles * height < count <= tiles * plan.tall_rows and not plan.settings.unrounded:
-            height = -(-count // tiles)
+        height, tiles = even_piece_size(count, plan.rows.tile), plan.max_tiles_without_sum
+        if (
+            tiles * height < count <= tiles * plan.rows.tile_without_sum
+            and not plan.settings.keeps_float32_sums
+        ):
+            height = ceil_div(count, tiles)
         block = plan.costs.block(plan.classes, plan.workspace)
         return self.aligned(Tiling(height, plan.classes, block))
 
@@ -91,9 +103,10 @@ class Tiled:
         return tiling.aligned_down(self.device.alignment)
 
     def _per_row_results(self) -> Results:
+        """The per-row results follow from the statistics, with no more logits."""
         rows, factor = self.tiles.rows, self.tiles.factor
         known = self.tiles.known | {s: rows.restore(one) for s, one in self.statistics.items()}
-        known = complete(self.device.run, self.program.per_row, known)
+        known = compute_missing(self.device.run, self.program.per_row, known)
         return {
             result: known[result] / factor
             if factor is not None and isinstance(result, Gradient)
@@ -104,17 +117,21 @@ class Tiled:
     # Statistics
 
     def gather_statistics(self, tiling: Tiling) -> None:
+        """Loop over all the tiles for their statistics alone."""
         products = Products(self.plan, tiling, self.tiles.parts)
-        blocks = spans(self.classes, tiling.classes)
-        for rows in spans(self.tiles.rows.count, tiling.rows):
-            # The last tile is still in memory, for a next sweep.
+        blocks = slices(self.classes, tiling.classes)
+        for rows in slices(self.tiles.rows.count, tiling.rows):
+            # If the rows are one tile, it is still in memory for a second sweep.
             of_block = partial(self.tiles.inputs_of, products, self.tiles.hidden(rows), rows)
             tile = lru_cache(1)(lambda k: of_block(blocks[k]))  # noqa: B023
             self._gather(rows, partial(map, tile, range(len(blocks))))
         self.tiles.per_row |= self.statistics
 
     def _gather(self, rows: slice, tiles: Callable[[], Iterable[Values]]) -> Results:
-        """The statistics of some rows, from all their tiles. They are also stored."""
+        """Gather and store the statistics of some rows.
+
+        Each call of `tiles` gives all their tiles.
+        """
         gathered, peers = Results(), self.plan.peers
         for sweep in self.program.sweeps:
             found: Results = {}
@@ -129,6 +146,7 @@ class Tiled:
         return gathered
 
     def store(self, rows: slice, found: Values) -> None:
+        """Put the statistics of some rows into those of all."""
         for statistic, values in self.statistics.items():
             if len(found[statistic]) == len(values):
                 self.statistics[statistic] = found[statistic]
@@ -138,15 +156,17 @@ class Tiled:
     # Gradients
 
     def gradients(self, tiling: Tiling) -> Results:
+        """The gradients of the layers' parts and of any class weights, in their inputs' shapes."""
         plan, device, factor = self.plan, self.device, self.tiles.factor
         types = {
-            part: plan.sum_type if plan.settings.unrounded else self.inputs[part].dtype
-            for part in plan.by
+            part: plan.sum_type if plan.settings.keeps_float32_sums else self.inputs[part].dtype
+            for part in plan.wrt
         }
         sums = self._sum_over_tiles(tiling, types)
         weights = {layer.weight for layer in plan.layers}
-        for part in sums.keys() - weights if factor is not None else ():
-            sums[part] /= factor
+        if factor is not None:
+            for part in sums.keys() - weights:
+                sums[part] /= factor
         for part in (*(layer.hidden for layer in plan.layers), CLASS_WEIGHTS):
             if part in sums and plan.peers is not None:
                 plan.peers.add_up(sums[part])
@@ -154,27 +174,31 @@ class Tiled:
         return {part.gradient: self.tiles.like_input(part, one) for part, one in found.items()}
 
     def _sum_over_tiles(self, tiling: Tiling, types: dict[Operand, Any]) -> Results:
-        """A weight's gradient is unscaled here, and rounded unless its sum is full-size."""
+        """Add up each gradient over all the tiles. `types` are those in which they are wanted.
+
+        A weight's gradient is finished one range of classes at a time: it is divided by any float16
+        scale, and rounded. Only if tiles have all the classes is its sum returned unrounded.
+        """
         plan, device, factor = self.plan, self.device, self.tiles.factor
         count, products = self.tiles.rows.count, Products(plan, tiling, self.tiles.parts)
-        weights = [layer.weight for layer in plan.layers if layer.weight in plan.by]
-        at_once = count <= tiling.rows * plan.unsummed_tiles
+        weights = [layer.weight for layer in plan.layers if layer.weight in plan.wrt]
+        needs_no_sum = count <= tiling.rows * plan.max_tiles_without_sum
+        # Products add to a weight's gradient in one type, and the whole of it is kept in another.
         added = {
-            w: types[w] if at_once and types[w] == plan.factor_type else plan.sum_type
+            w: types[w] if needs_no_sum and types[w] == plan.factor_type else plan.sum_type
             for w in weights
         }
         stored = added if tiling.classes >= self.classes else {w: types[w] for w in weights}
-        sums = {
-            part: (device.empty if part in weights and count else device.zeros)(
-                self.tiles.parts[part].shape, stored.get(part, plan.sum_type)
-            )
-            for part in plan.by
-        }
+        sums: Results = {}
+        for part in plan.wrt:
+            # The first tile overwrites a weight's gradient, so that needs no zeros.
+            allocate = device.empty if part in weights and count else device.zeros
+            sums[part] = allocate(self.tiles.parts[part].shape, stored.get(part, plan.sum_type))
         if CLASS_WEIGHTS.gradient in self.program.per_class:
             sums[CLASS_WEIGHTS] = device.zeros((plan.settings.shard.all_classes,), plan.sum_type)
-        for classes in spans(self.classes, tiling.classes):
+        for classes in slices(self.classes, tiling.classes):
             blocks = {w: as_type(device, sums[w][classes], added[w]) for w in weights}
-            for rows in spans(count, tiling.rows):
+            for rows in slices(count, tiling.rows):
                 self._add_tile(products, rows, classes, sums | blocks)
             for weight in weights:
                 if factor is not None:
@@ -184,9 +208,11 @@ class Tiled:
         return sums
 
     def _add_tile(self, products: Products, rows: slice, classes: slice, sums: Results) -> None:
+        """Make one tile of logits, and add its share of each gradient to `sums`."""
         hidden = self.tiles.hidden(rows)
         tile = self.tiles.inputs_of(products, hidden, rows, classes)
         missing: tuple[Operand, ...] = tuple(s for s in self.statistics if s not in tile)
+        # The gradient's kernel can gather them too, unless they are exchanged or needed twice.
         if missing and (self.plan.peers is not None or len(self.program.per_class) > 1):
             tile, missing = {**tile, **self._gather(rows, lambda: [tile])}, ()
         # A gradient may overwrite the logits, so it comes last.
@@ -197,7 +223,7 @@ class Tiled:
             if missing:
                 self.store(rows, found)
             if not is_logits:
-                sums[CLASS_WEIGHTS][self.tiles.among_all(classes)] += found[result].sum(0)
+                sums[CLASS_WEIGHTS][self.tiles.in_vocabulary(classes)] += found[result].sum(0)
             elif self.tiles.picked:
                 self.tiles.picked.add_gradient(room, rows, tile[FIRST_CLASS])
             for layer in self.plan.layers:
@@ -214,7 +240,7 @@ class Tiled:
         classes: slice,
         sums: Results,
     ) -> None:
-        """Add what a tile's gradient makes of its layer's."""
+        """Turn the gradient of a tile's logits into its share of those of the layer's parts."""
         if layer.bias in sums:
             sums[layer.bias][classes] += self.device.column_sums(gradient)
         if layer.hidden in sums:

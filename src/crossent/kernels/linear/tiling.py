@@ -5,13 +5,21 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
+from crossent.kernels.sizes import ceil_div, slices
+
 _GRAIN = 16
+"""Pieces are multiples of this, as products are up to a tenth slower with a partial vector."""
 
 
-class Costs(NamedTuple):
-    """Bytes of workspace."""
+class TileCosts(NamedTuple):
+    """The bytes of workspace that a tile takes.
+
+    A tile may be multiplied in narrower *blocks* of classes, so that only a block of the weights
+    needs converting at a time.
+    """
 
     logit: int
+    """For each logit of a tile: itself, and its gradient unless that overwrites it."""
     row: int
     """For each row of a tile: its hidden states, their gradients and its statistics."""
     block_class: int = 0
@@ -20,8 +28,13 @@ class Costs(NamedTuple):
     """For each class of a tile: the sum of a weight gradient that is stored in a narrower type."""
 
     def block(self, classes: int, workspace: int) -> int:
-        """A small part of the workspace, so that a block stays in cache between its two uses."""
-        return even(classes, workspace // 24 // self.block_class if self.block_class else classes)
+        """The classes in a block.
+
+        Its weights take a 24th of the workspace, and so stay in cache.
+        """
+        return even_piece_size(
+            classes, workspace // 24 // self.block_class if self.block_class else classes
+        )
 
     def whole_rows(self, classes: int, workspace: int, extra: int) -> int:
         """How many whole rows fit, if each takes `extra` bytes more."""
@@ -30,7 +43,7 @@ class Costs(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The largest tile, and the most classes that one matrix product takes of it."""
+    """The rows and the classes of the largest tile, and the classes of a block within it."""
 
     rows: int
     classes: int
@@ -41,62 +54,59 @@ class Tiling(NamedTuple):
 
 
 def plan_whole_columns(
-    rows: int, classes: int, costs: Costs, workspace: int, fewest: int
+    rows: int, classes: int, costs: TileCosts, workspace: int, fewest: int
 ) -> Tiling | None:
-    """Tiles of all rows, each of which finishes its block of the weight gradient.
+    """Tiles of all the rows, each of which finishes its classes of the weight's gradient.
 
-    None if they would have under `fewest` classes: each reads the hidden states and their gradient.
+    It gives None if they would have under `fewest` classes. Each tile reads all the hidden states
+    and rewrites their gradient, so narrow ones do not pay.
     """
     fit = (workspace - rows * costs.row) // max(rows * costs.logit, 1)
     if fit < min(classes, fewest):
         return None
-    return Tiling(max(rows, 1), width := even(classes, fit), width)
+    return Tiling(max(rows, 1), width := even_piece_size(classes, fit), width)
 
 
-def plan_tiles(rows: int, classes: int, costs: Costs, workspace: int) -> Tiling:
+def plan_tiles(rows: int, classes: int, costs: TileCosts, workspace: int) -> Tiling:
     """Tiles about as tall as they are wide, for which matrix products read the least."""
-    least = costs.logit + costs.row + costs.block_class + costs.tile_class
-    if workspace < least:
-        raise ValueError(f"workspace is {workspace} bytes, but these sizes need at least {least}")
-    spare = workspace - least
-    height = even(
-        rows,
-        1 + min(int((spare / 2 / costs.logit) ** 0.5), spare // 4 // (costs.row + costs.logit)),
-    )
+    smallest = costs.logit + costs.row + costs.block_class + costs.tile_class
+    if workspace < smallest:
+        raise ValueError(
+            f"workspace is {workspace} bytes, but these sizes need at least {smallest}"
+        )
+    spare = workspace - smallest
+    # The height is that of a square of logits in half the room, if its rows take at most a quarter.
+    square = int((spare / 2 / costs.logit) ** 0.5)
+    height = even_piece_size(rows, 1 + min(square, spare // 4 // (costs.row + costs.logit)))
     per_class = height * costs.logit + costs.block_class + costs.tile_class
-    width = even(classes, (workspace - height * costs.row) // per_class)
+    width = even_piece_size(classes, (workspace - height * costs.row) // per_class)
     return Tiling(height, width, width)
 
 
-def even(total: int, most: int) -> int:
-    """The size of nearly equal pieces, none over `most`: a short one would cost like a full one."""
-    # Matrix products are up to a tenth slower on sizes that end in a partial vector.
+def even_piece_size(total: int, most: int) -> int:
+    """The size that cuts `total` into nearly equal pieces of at most `most`.
+
+    A short last piece would cost nearly as much as a full one.
+    """
     grain = _GRAIN if most >= 2 * _GRAIN and total > most else 1
-    pieces = max(-(-total // max(most - most % grain, 1)), 1)
-    return max(-(-total // (pieces * grain)) * grain, 1)
-
-
-def spans(total: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
-
-
-def round_up(total: int, step: int) -> int:
-    return total + -total % step
+    pieces = max(ceil_div(total, max(most - most % grain, 1)), 1)
+    return max(ceil_div(total, pieces * grain) * grain, 1)
 
 
 def aligned_down(total: int, alignment: int) -> int:
-    """Unless nothing would be left."""
+    """Round down to a multiple of `alignment`, unless that would give 0."""
     return total - total % alignment or total
 
 
-def aligned_spans(total: int, step: int, alignment: int) -> list[slice]:
-    """What is left after the last aligned place, such as 17 of 50,257, is a span of its own."""
+def aligned_slices(total: int, step: int, alignment: int) -> list[slice]:
+    """`slices`, with what is left after the last aligned place, such as 17 of 50,257, apart."""
     aligned = aligned_down(total, alignment)
-    return spans(aligned, step) + [slice(aligned, total)] * (aligned < total)
+    left_over = [slice(aligned, total)] if aligned < total else []
+    return slices(aligned, step) + left_over
 
 
-def blocks_of(matrix: Any, elements: int) -> Iterator[tuple[slice, slice]]:
-    """Of at most so many elements, and about square where the matrix is large both ways."""
+def matrix_blocks(matrix: Any, elements: int) -> Iterator[tuple[slice, slice]]:
+    """Cut a matrix into blocks of at most `elements`, about square if it is large both ways."""
     rows, columns = matrix.shape
     height = max(elements // max(columns, 1), min(rows, math.isqrt(elements)), 1)
-    return product(spans(rows, height), spans(columns, max(elements // height, 1)))
+    return product(slices(rows, height), slices(columns, max(elements // height, 1)))
