@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import statistics
 import sys
 from importlib import import_module
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from benchmarks.chart import draw
 from benchmarks.timing import print_table, processor, race
 
 PARTS = ("numpy", "torch", "binary", "jax", "tensorflow", "keras", "layer")
+LARGE_SECONDS = 1e-3
 
 
 class Outcome(NamedTuple):
@@ -47,13 +49,22 @@ def run(case: Case, rounds: int) -> Outcome:
     return Outcome(peer / ours, *case[:3], ours, peer, agrees)
 
 
+def summary(interface: str, outcomes: list[Outcome]) -> list[object]:
+    """A ratio says little about a call of microseconds, so those are judged by the time lost."""
+    own = [outcome for outcome in outcomes if outcome.interface == interface]
+    ratios = [outcome.ratio for outcome in own if outcome.peer > LARGE_SECONDS]
+    lost = [outcome.ours - outcome.peer for outcome in own if outcome.peer <= LARGE_SECONDS]
+    large = f"{statistics.median(ratios):.2f}x, {min(ratios):.2f}x" if ratios else ""
+    return [interface, len(own), large, f"{max([0, *lost]) * 1e6:,.0f} us"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"{', '.join(PARTS)}, cuda")
     parser.add_argument("--seed", type=int, default=0, help="draws the shapes")
     parser.add_argument("--only", default="", help="a pattern for the interface, job and shape")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", help="a file for the README's chart")
+    parser.add_argument("--chart", help="a file to draw the chart in")
     options = parser.parse_args()
     outcomes = [
         run(case, options.rounds)
@@ -66,6 +77,9 @@ def main() -> None:
     header = ["peer / crossent", "interface", "job", "shape", "crossent, us", "peer, us"]
     title = f"Seed {options.seed}, on {processor()}"
     print_table(title, header, (outcome.row() for outcome in sorted(outcomes)))
+    interfaces = dict.fromkeys(outcome.interface for outcome in outcomes)
+    header = ["interface", "calls", "peer over 1 ms: median, worst", "otherwise: most time lost"]
+    print_table(title, header, (summary(interface, outcomes) for interface in interfaces))
     if options.chart:
         draw(outcomes, options.chart)
     if differing := [outcome[1:4] for outcome in outcomes if not outcome.agrees]:

@@ -26,7 +26,7 @@ from crossent.formulas.scopes import Element, Row, cached
 from crossent.formulas.statistics import Sum
 
 IGNORED_TARGET = Operand("ignored_target", Kind.SCALAR)
-MAX_TARGET = Operand("largest_target", Kind.SCALAR)
+MAX_TARGET = Operand("max_target", Kind.SCALAR)
 """It is 1 where targets are checked, and not given for PyTorch's loss, which takes any number."""
 FOCAL_ALPHA = Operand("focal_alpha", Kind.SCALAR)
 
@@ -406,9 +406,9 @@ def _is_used_and_out_of_range(at: Element) -> Array:
     return _is_out_of_range(at) if is_used is None else _is_out_of_range(at) & is_used
 
 
-_OUT_OF_RANGE_COUNT = Sum("stray_targets", term=_is_used_and_out_of_range)
+_OUT_OF_RANGE_COUNT = Sum("targets_out_of_range", term=_is_used_and_out_of_range)
 TARGET_OUT_OF_RANGE = Measure(
-    "has_stray_target",
+    "has_target_out_of_range",
     Kind.PER_ROW,
     ValueType.FLAG,
     value=lambda row: row[_OUT_OF_RANGE_COUNT] > 0.0,

@@ -91,7 +91,7 @@ def _is_invalid(row: Row) -> Array:
     return ~(valid & Q_DISTRIBUTION.is_valid(row) if Q_DISTRIBUTION.values in row else valid)
 
 
-NOT_A_DISTRIBUTION = Measure("no_distribution", Kind.PER_ROW, ValueType.FLAG, value=_is_invalid)
+NOT_A_DISTRIBUTION = Measure("not_a_distribution", Kind.PER_ROW, ValueType.FLAG, value=_is_invalid)
 
 _ZERO_IN_Q_ALONE = Sum(
     "impossible",
@@ -103,7 +103,7 @@ _ZERO_IN_Q_ALONE = Sum(
 
 @cached
 def _validity(row: Row) -> Array:
-    """A factor on results and slopes alike: 1 or NaN."""
+    """A factor on results and derivatives alike: 1 or NaN."""
     return row.xp.where(row[NOT_A_DISTRIBUTION], math.nan, row.tile.ones())
 
 
@@ -150,14 +150,14 @@ def _entropy_derivative(at: Element) -> Array:
 
 
 ENTROPY_OF_PROBABILITIES = Measure(
-    "entropy_of_shares",
+    "entropy_of_probabilities",
     Kind.PER_ROW,
     value=lambda row: _result(row, row[_OWN_COST]),
     derivatives={P_DISTRIBUTION.values: _entropy_derivative},
 )
 
 CROSS_ENTROPY_OF_PROBABILITIES = Measure(
-    "cross_entropy_of_shares",
+    "cross_entropy_of_probabilities",
     Kind.PER_ROW,
     value=lambda row: _result(row, row[_CROSS_COST]),
     derivatives={
@@ -225,7 +225,7 @@ def _divergence_derivative(at: Element) -> Array:
 
 
 DIVERGENCE_OF_PROBABILITIES = Measure(
-    "divergence_of_shares",
+    "divergence_of_probabilities",
     Kind.PER_ROW,
     value=_divergence,
     derivatives={
@@ -271,7 +271,7 @@ _P_SIDE = _MixedSide(P_DISTRIBUTION, Q_DISTRIBUTION, BETA, ONE_MINUS_BETA)
 _Q_SIDE = _MixedSide(Q_DISTRIBUTION, P_DISTRIBUTION, ONE_MINUS_BETA, BETA)
 
 JENSEN_SHANNON_OF_PROBABILITIES = Measure(
-    "jensen_shannon_of_shares",
+    "jensen_shannon_of_probabilities",
     Kind.PER_ROW,
     value=lambda row: (
         row.xp.astype(_P_SIDE.part(row) + _Q_SIDE.part(row), row.dtype) * _validity(row)

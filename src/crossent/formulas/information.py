@@ -7,13 +7,16 @@ from crossent.formulas.operands import UNIT, Array, Kind, Measure, Operand, Valu
 from crossent.formulas.scopes import Element
 from crossent.formulas.statistics import Sum
 
-PROBABILITIES = Operand("chances", Kind.FULL, is_primary=True)
+PROBABILITIES = Operand("probabilities", Kind.FULL, is_primary=True)
 
 _OUT_OF_RANGE_COUNT = Sum(
-    "strays", term=lambda at: (at[PROBABILITIES] < 0.0) | (at[PROBABILITIES] > 1.0)
+    "out_of_range_count", term=lambda at: (at[PROBABILITIES] < 0.0) | (at[PROBABILITIES] > 1.0)
 )
 NOT_A_PROBABILITY = Measure(
-    "no_probability", Kind.PER_ROW, ValueType.FLAG, value=lambda row: row[_OUT_OF_RANGE_COUNT] > 0.0
+    "not_a_probability",
+    Kind.PER_ROW,
+    ValueType.FLAG,
+    value=lambda row: row[_OUT_OF_RANGE_COUNT] > 0.0,
 )
 
 

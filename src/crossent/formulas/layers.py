@@ -44,7 +44,7 @@ PACKED = Operand("packed", Kind.PACKED)
 So the likelier a class, the less it is rounded, and a common offset costs no digits.
 """
 BLOCK_PEAKS = Operand("block_peaks", Kind.PACKED)
-MIN_ROWS = Operand("fewest_rows", Kind.SCALAR, ValueType.WIDE)
+MIN_ROWS = Operand("min_rows", Kind.SCALAR, ValueType.WIDE)
 ENOUGH_ROWS = Measure(
     "enough_rows",
     Kind.SCALAR,
@@ -81,12 +81,12 @@ def _gradient_bound(row: Row) -> Array:
     bound = 0.0 * row.tile.ones()
     for side in (P, Q):
         for measure in consumers(row.given).get(side.z, ()):
-            assert measure.gradient_bound is not None, f"{measure} declares no bound on its slope"
+            assert measure.gradient_bound is not None, f"{measure} declares no gradient_bound"
             by_z = row.xp.abs(row.tile.ones() * row[measure.gradient]) * measure.gradient_bound(row)
             bound = bound + row.times(side.inverse_cap, side.times_scale(row, by_z))
     # A row that has inf or NaN must not spoil the others.
     return row.xp.where(bound < math.inf, bound, 0.0)
 
 
-GRADIENT_BOUND = Measure("steepest", Kind.PER_ROW, value=_gradient_bound)
+GRADIENT_BOUND = Measure("gradient_bound", Kind.PER_ROW, value=_gradient_bound)
 """A bound on the size of a row's gradient at any one logit, if no class weight exceeds 1."""

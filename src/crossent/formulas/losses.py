@@ -87,7 +87,7 @@ def row_loss(
         cost = UnweightedLoss(f"cost_of_{name}", Kind.PER_ROW, value=value, derivatives=derivatives)
         return _weighted(f"loss_of_{name}", cost)
     name += "_beside_z_loss" * z_loss
-    plain = Measure(f"unfocused_{name}", Kind.PER_ROW, value=value, derivatives=derivatives)
+    plain = Measure(f"before_focal_{name}", Kind.PER_ROW, value=value, derivatives=derivatives)
     return _weighted(
         f"focal_loss_of_{name}", _with_focal_factor(f"focal_cost_of_{name}", plain, z_loss)
     )
@@ -229,7 +229,7 @@ def or_bad_temperature(flag: Measure | None) -> Measure:
         is_nan = row[P.row_scale] != row[P.row_scale]
         return is_nan if flag is None else is_nan | row[flag]
 
-    return Measure(f"{flag}_or_no_scale", Kind.PER_ROW, ValueType.FLAG, value=value)
+    return Measure(f"{flag}_or_bad_temperature", Kind.PER_ROW, ValueType.FLAG, value=value)
 
 
 @declared_once

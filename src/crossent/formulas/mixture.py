@@ -9,7 +9,7 @@ from crossent.formulas.scopes import Element, Row, cached
 from crossent.formulas.sides import P, Q, Side
 from crossent.formulas.statistics import Sum
 
-BETA, ONE_MINUS_BETA = Operand("beta", Kind.SCALAR), Operand("one_less_beta", Kind.SCALAR)
+BETA, ONE_MINUS_BETA = Operand("beta", Kind.SCALAR), Operand("one_minus_beta", Kind.SCALAR)
 
 
 @cached

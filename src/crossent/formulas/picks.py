@@ -44,7 +44,7 @@ LOG_SUM = Measure(
 
 _PEAKS = Sum("peak_count", term=P.is_peak)
 DIFFERENTIABLE_PEAK = Measure(
-    "moving_peak",
+    "differentiable_peak",
     Kind.PER_ROW,
     value=lambda row: row[P.peak],
     derivatives={LOGITS: lambda at: at.xp.where(P.is_peak(at), 1.0 / at[_PEAKS], 0.0)},
@@ -59,10 +59,10 @@ one.
 # The second kernel, on the chosen logits
 
 OTHERS_PEAK = Operand("others_peak", Kind.PER_ROW)
-OTHERS_DIFFERENTIABLE_PEAK = Operand("others_moving_peak", Kind.PER_ROW)
+OTHERS_DIFFERENTIABLE_PEAK = Operand("others_differentiable_peak", Kind.PER_ROW)
 OTHERS_LOG_SUM = Operand("others_log_sum", Kind.PER_ROW)
 OF_OTHERS = OTHERS_PEAK, OTHERS_LOG_SUM
-ONE_COPY = Operand("once", Kind.FULL)
+ONE_COPY = Operand("one_copy", Kind.FULL)
 """True for exactly one copy of each id, so that a repeated id counts once in a sum."""
 
 

@@ -66,7 +66,7 @@ class Side:
         self.scale = Operand(f"{prefix}scale", Kind.SCALAR)
         self.row_scale = Operand(f"{prefix}row_scale", Kind.PER_ROW)
         """Takes the place of `scale` where the temperature is an array, which may be learned."""
-        self.inverse_cap = Operand(f"{prefix}squeeze", Kind.SCALAR)
+        self.inverse_cap = Operand(f"{prefix}inverse_cap", Kind.SCALAR)
         self.z = Measure(
             f"{prefix}z",
             Kind.FULL,
@@ -76,7 +76,7 @@ class Side:
         )
         """The transformed logits. Measures give their derivatives with respect to these, and the
         chain rule then applies the transform's own."""
-        self._gap_gradient = Sum(f"{prefix}pull_on_scale", term=self._gap_times_upstream)
+        self._gap_gradient = Sum(f"{prefix}gap_gradient", term=self._gap_times_upstream)
         self.peak = Peak(f"{prefix}peak", of=logits, masked=-math.inf)
         """The largest logit, before the transform. The transform keeps the logits' order."""
         self.rest = Sum(

@@ -28,11 +28,13 @@ def _weighted_upstream(at: Element) -> Array:
 
 
 # These are sum(p g) for the upstream gradient g; and sum(p g) and sum(p) without a dominant class.
-_MEAN_UPSTREAM = Sum("pull", term=_weighted_upstream)
+_MEAN_UPSTREAM = Sum("mean_upstream", term=_weighted_upstream)
 _OTHERS_UPSTREAM = Sum(
-    "minor_pull", term=lambda at: at.xp.where(_dominates(at), 0.0, _weighted_upstream(at))
+    "others_upstream", term=lambda at: at.xp.where(_dominates(at), 0.0, _weighted_upstream(at))
 )
-_OTHERS_PROBABILITY = Sum("minor", term=lambda at: at.xp.where(_dominates(at), 0.0, at[SOFTMAX]))
+_OTHERS_PROBABILITY = Sum(
+    "others_probability", term=lambda at: at.xp.where(_dominates(at), 0.0, at[SOFTMAX])
+)
 
 
 def _softmax_backward(at: Element) -> Array:

@@ -52,7 +52,7 @@ class TensorFlowArrays(Arrays):
         return tf.constant(value, tf.float64)
 
     def take(self, table: Array, indices: Array) -> Array:
-        # The product keeps the gradient by `table` dense.
+        # The product keeps the gradient of `table` dense.
         return tf.gather(table * 1.0, indices)
 
     def pick(self, array: Array, indices: Array) -> Array:

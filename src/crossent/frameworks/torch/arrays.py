@@ -110,8 +110,8 @@ class TorchArrays(Memory):
         device = logits.device if isinstance(logits, Tensor) else _CPU
         if not isinstance(out, Tensor) or out.device != device or modes.is_lazy(out):
             raise ValueError(f"out must be a tensor on {device}, like the logits")
-        steps = out.stride()
-        if 0 in steps and any(n > 1 and not step for n, step in zip(out.shape, steps, strict=True)):
+        strides = out.stride()
+        if 0 in strides and any(n > 1 and s == 0 for n, s in zip(out.shape, strides, strict=True)):
             raise ValueError("out is an expanded tensor, whose elements share memory")
 
     def stored(self, dtype: Any) -> tuple[str, int]:

@@ -108,16 +108,16 @@ def _rows(*call: Any) -> list[Tensor]:
     results = devices.run(wanted, inputs)
     primary = primary_inputs(inputs)[0]
     meta = primary.new_empty_strided(primary.shape, primary.stride(), device="meta")
-    steps = allocate_like(meta, primary.dtype).stride()
+    strides = allocate_like(meta, primary.dtype).stride()
 
-    def as_promised(result: Operand, found: Tensor) -> Tensor:
+    def as_declared(result: Operand, found: Tensor) -> Tensor:
         if result.kind not in BY_CLASS:
             return found.contiguous()
         return (
-            found if found.stride() == steps else allocate_like(primary, found.dtype).copy_(found)
+            found if found.stride() == strides else allocate_like(primary, found.dtype).copy_(found)
         )
 
-    return [as_promised(result, results[result]) for result in wanted]
+    return [as_declared(result, results[result]) for result in wanted]
 
 
 def _settings(sizes: Sequence[int], group: str, *options: Any) -> LinearSettings:

@@ -201,10 +201,10 @@ class _Round:
         It claims fewer chunks as the end nears, so that all finish together.
         """
         shared, chunks = self.shared, self.chunks
-        share = load(shared.threads, INT64) * 2 - 1
+        divisor = load(shared.threads, INT64) * 2 - 1
 
         def claim(state: State) -> tuple[State, Value]:
-            count = (chunks - xp.minimum(atomic("add", shared.claimed, 0), chunks)) // share + 1
+            count = (chunks - xp.minimum(atomic("add", shared.claimed, 0), chunks)) // divisor + 1
             first = atomic("add", shared.claimed, count)
             for_range(first, xp.minimum(first + count, chunks), 1, self._run_chunk)
             return state, first + count < chunks

@@ -24,7 +24,7 @@ _TRIES = 2000
 _Helper = structure(**dict.fromkeys(("pool", "wake", "is_woken"), ctypes.c_int64))
 _Pool = structure(
     **dict.fromkeys(("acquire", "release", "finished", "size"), ctypes.c_int64),
-    **dict.fromkeys(("is_busy", "job", "data", "seats", "working"), ctypes.c_int64),
+    **dict.fromkeys(("is_busy", "job", "data", "open_places", "working"), ctypes.c_int64),
     helpers=_Helper * _MAX_HELPERS,
 )
 

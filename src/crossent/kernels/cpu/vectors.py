@@ -350,6 +350,6 @@ def address_of(function: Any, builder: Any) -> Value:
 
 def call(address: Value, *arguments: ValueLike) -> Value:
     """Call the function at an address. Narrower integers travel in the same registers."""
-    words = [value.ir for value in promote(address, *arguments)[1:]]
-    callee = _pointer(address, ir.FunctionType(_ADDRESS, [_ADDRESS] * len(words)))
-    return address.with_ir(address.builder.call(callee, words))
+    integers = [value.ir for value in promote(address, *arguments)[1:]]
+    callee = _pointer(address, ir.FunctionType(_ADDRESS, [_ADDRESS] * len(integers)))
+    return address.with_ir(address.builder.call(callee, integers))

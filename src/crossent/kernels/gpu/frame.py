@@ -51,16 +51,16 @@ class Frame:
         last = len(outer)
         offset: Expression = row
         if not self.arguments[slot].adjacent_rows:
-            offset = row * self.integer(f"{slot.name}_step{last}")
+            offset = row * self.integer(f"{slot.name}_stride{last}")
         for axis, index in enumerate(outer):
-            offset = offset + index * self.integer(f"{slot.name}_step{axis}")
+            offset = offset + index * self.integer(f"{slot.name}_stride{axis}")
         return offset
 
     def along(self, slot: Slot, classes: Expression) -> Expression:
         """The distance in an array that a number of classes makes."""
         if self.arguments[slot].adjacent_classes:
             return classes
-        distance: Expression = classes * self.integer(f"{slot.name}_step{len(self._indices)}")
+        distance: Expression = classes * self.integer(f"{slot.name}_stride{len(self._indices)}")
         return distance
 
     def address(

@@ -181,7 +181,7 @@ def _row_axes(tensors: dict[Slot, Buffer], rows: tuple[int, ...]) -> list[_Axis]
 
 
 def _is_aligned(slot: Slot, tensor: Buffer, primary: Slot, axes: list[_Axis], vector: int) -> bool:
-    """Whether its address is aligned, and each row starts as far into a vector as the lead's."""
+    """Whether its address is aligned, and its rows start as far into a vector as the primary's."""
     return (
         _has_classes(slot)
         and tensor.strides[-1:] == (1,)

@@ -83,10 +83,10 @@ class GpuVariant(NamedTuple):
 
     def parameters(self) -> list[str]:
         """The names of the integers that follow the arguments: sizes, and each array's strides."""
-        steps = [
-            f"{argument.slot.name}_step{axis}"
+        strides = [
+            f"{argument.slot.name}_stride{axis}"
             for argument in self.arguments
             if argument.stored != NUMBER
             for axis in range(self.axes + 1)
         ]
-        return ["classes", "part_classes", *(f"size{axis}" for axis in range(self.axes)), *steps]
+        return ["classes", "part_classes", *(f"size{axis}" for axis in range(self.axes)), *strides]
