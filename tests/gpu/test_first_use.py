@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import crossent
 from backends.on_torch import choosing
-from crossent.formulas.losses import row_weight
 from crossent.formulas.operands import named
+from crossent.formulas.reductions import row_weight
 from crossent.frameworks.torch import devices, modes, ops, triton_trial  # noqa: F401
 from crossent.frameworks.torch.products import TensorDevice
 from launches import Launches

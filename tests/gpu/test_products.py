@@ -15,9 +15,10 @@ import crossent
 import reference
 from crossent.formulas.divergence import DIVERGENCE
 from crossent.formulas.layers import LAYER, Q_LAYER
-from crossent.formulas.losses import reduced, row_loss
+from crossent.formulas.losses import row_loss
 from crossent.formulas.measures import ENTROPY, LOGSUMEXP, SURPRISAL
 from crossent.formulas.operands import CLASS_WEIGHTS, LABELS, SMOOTHING, Z_LOSS
+from crossent.formulas.reductions import reduced
 from crossent.frameworks.torch import devices
 from crossent.frameworks.torch import products as products_module
 from crossent.frameworks.torch.products import CudaDevice, TensorDevice

@@ -33,7 +33,8 @@ class Argument(NamedTuple):
 
         Its shape and type are this argument's, unless `changes` gives others.
         """
-        first, rest = self.get, [other.get for other in others]
+        first = self.get
+        rest = [other.get for other in others]
 
         def get(values: Sequence[Array]) -> Array:
             return step(first(values), *[other(values) for other in rest])
@@ -54,7 +55,8 @@ class Argument(NamedTuple):
 
     def on_host(self, values: Sequence[Array]) -> Host:
         """Its values in a type that NumPy has, for an error's message."""
-        arrays, array = self.arrays, self.get(values)
+        arrays = self.arrays
+        array = self.get(values)
         return arrays.host(arrays.xp.astype(array, arrays.working_type(array), copy=False))
 
     def with_sizes_of(

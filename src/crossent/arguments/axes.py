@@ -23,7 +23,8 @@ class Axes(NamedTuple):
     @classmethod
     def of(cls, source: Argument, name: str, axis: Axis, *, may_be_empty: bool = False) -> Self:
         """Check the `axis` option against the argument `source`, which is called `name`."""
-        rank, shape = len(source.shape), source.shape
+        rank = len(source.shape)
+        shape = source.shape
         try:
             listed = axis if isinstance(axis, tuple | list) else (axis,)
             chosen = range(rank) if axis is None else [operator.index(one) for one in listed]  # type: ignore[arg-type]
@@ -62,7 +63,9 @@ class Axes(NamedTuple):
         """Move the classes of an array that has the source's shape to one last axis."""
         if self.is_last:
             return argument
-        arrays, order, rows = argument.arrays, (*self.rows, *self.classes), len(self.rows)
+        arrays = argument.arrays
+        order = (*self.rows, *self.classes)
+        rows = len(self.rows)
 
         def move(array: Array) -> Array:
             moved = arrays.xp.permute_dims(array, order)
@@ -77,7 +80,8 @@ class Axes(NamedTuple):
         """Undo `classes_last` for a result."""
         if self.is_last:
             return full
-        arrays, order = self.source.arrays, (*self.rows, *self.classes)
+        arrays = self.source.arrays
+        order = (*self.rows, *self.classes)
         if len(self.classes) != 1:
             sizes = arrays.shape(self.source.get(values))
             full = arrays.xp.reshape(full, tuple(sizes[axis] for axis in order))

@@ -26,9 +26,10 @@ from crossent.formulas.binary import (
     TARGET_OUT_OF_RANGE,
     WEIGHT,
 )
+from crossent.formulas.faults import fault
 from crossent.formulas.focal import FOCAL_GAMMA
-from crossent.formulas.losses import fault, reduced
 from crossent.formulas.operands import LOGITS, NORMALIZER, SMOOTHING, TARGETS, Array, Kind, Operand
+from crossent.formulas.reductions import reduced
 
 
 class BinaryOptions(NamedTuple):
@@ -115,7 +116,8 @@ def _read(
 
     divisor: Operand | None = None
     if normalizer is not None:
-        divisor, inputs[NORMALIZER] = NORMALIZER, read_normalizer(normalizer)
+        divisor = NORMALIZER
+        inputs[NORMALIZER] = read_normalizer(normalizer)
     elif options.reduction == "mean":
         divisor = ROW_COUNT if weights is None or options.follows_pytorch else ROW_WEIGHT
     may_cancel = divisor is ROW_WEIGHT and weights is not None and weights.kind != "b"

@@ -25,7 +25,8 @@ class ElementRows(NamedTuple):
 
         It joins axes until rows are long, or until a factor would have to be expanded.
         """
-        shape, rank = source.shape, len(source.shape)
+        shape = source.shape
+        rank = len(source.shape)
         patterns = [_broadcast_axes(name, factor.shape, shape) for name, factor in factors.items()]
         split = max(rank - 1, 0)
         is_small = all(type(size) is int for size in shape) and math.prod(shape[:-1]) <= _FEW_ROWS
@@ -68,8 +69,10 @@ class ElementRows(NamedTuple):
     def factor(self, name: str, factor: Argument) -> tuple[Kind, Argument]:
         """Reshape an array that broadcasts to the source into the smallest kind of operand."""
         source, split, arrays = self.source, self.split, factor.arrays
-        is_broadcast, xp = _broadcast_axes(name, factor.shape, source.shape), arrays.xp
-        rank, is_known = len(is_broadcast), None not in factor.shape
+        is_broadcast = _broadcast_axes(name, factor.shape, source.shape)
+        xp = arrays.xp
+        rank = len(is_broadcast)
+        is_known = None not in factor.shape
 
         def padded(array: Array) -> tuple[Any, ...]:
             return (1,) * (rank - len(factor.shape)) + tuple(arrays.shape(array))

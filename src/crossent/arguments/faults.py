@@ -67,7 +67,8 @@ def check_probabilities(p: Host) -> None:
 def check_distributions(name: str, rows: Host, suspects: Host, tolerance: float | None) -> None:
     """Raise for the first of the `suspects` rows that is no distribution. NaN is let through."""
     with np.errstate(all="ignore"):
-        totals, lowest = rows.sum(axis=-1, dtype=np.float64), rows.min(axis=-1)
+        totals = rows.sum(axis=-1, dtype=np.float64)
+        lowest = rows.min(axis=-1)
     off = (totals <= 0) | (totals == np.inf) if tolerance is None else abs(totals - 1) > tolerance
     bad = suspects & (off | (lowest < 0))
     if not bad.any():

@@ -54,7 +54,8 @@ def loss_and_gradients(*arguments: Any) -> Recipe:
 
 def loss_and_stats(*arguments: Any) -> Recipe:
     """Takes the arguments of `loss`, and gives the tokens' statistics beside the loss."""
-    recipe, arrays = loss(*arguments), arguments[0].arrays
+    recipe = loss(*arguments)
+    arrays = arguments[0].arrays
 
     def finish(values: Sequence[Array], value: Array, *stats: Array) -> tuple[Array, TokenStats]:
         return value, TokenStats(*map(arrays.stop_gradient, stats))
@@ -104,7 +105,8 @@ def divergence(
 ) -> Recipe:
     p = read_layer(LAYER, p_hidden, p_weight, p_bias, p_transform, "p_")
     q = read_layer(Q_LAYER, q_hidden, q_weight, q_bias, q_transform, "q_")
-    rows, width = p_hidden.shape[:-1], q_hidden.shape[-1]
+    rows = p_hidden.shape[:-1]
+    width = q_hidden.shape[-1]
     check_shape("q_hidden", q_hidden.shape, (*rows, width), "p_hidden", p_hidden.shape)
     check_vocabularies("weight", p_weight, q_weight, 0)
     measure, options = read_divergence(hidden_axes(p_hidden), mask, mixture, "linear_kl_divergence")

@@ -36,7 +36,8 @@ def logsumexp(
     logits: Argument, axis: Axis, keepdims: bool, base: float, transform: Transform
 ) -> Recipe:
     axes = Axes.of(logits.as_float("logits"), "logits", axis, may_be_empty=True)
-    rows, xp = axes.classes_last(axes.source), logits.arrays.xp
+    rows = axes.classes_last(axes.source)
+    xp = logits.arrays.xp
     if axes.class_count == 0:  # Kernels need a class, and a masked one gives the same.
         rows = rows.map(lambda empty: xp.sum(empty, axis=-1, keepdims=True) - math.inf)
     inputs: Inputs = {LOGITS: rows, **read_transform(P, transform)}

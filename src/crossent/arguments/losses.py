@@ -9,7 +9,7 @@ from crossent.arguments.options import number, read_base
 from crossent.arguments.recipe import Recipe
 from crossent.arguments.targets import Targets, read_targets
 from crossent.formulas.focal import FOCAL_GAMMA
-from crossent.formulas.losses import reduced, row_loss, row_weight
+from crossent.formulas.losses import row_loss
 from crossent.formulas.measures import SOFT_SURPRISAL, SURPRISAL, TARGET_WEIGHT, in_unit
 from crossent.formulas.operands import (
     CLASS_WEIGHTS,
@@ -19,6 +19,7 @@ from crossent.formulas.operands import (
     Measure,
     Operand,
 )
+from crossent.formulas.reductions import reduced, row_weight
 from crossent.formulas.rows import LABEL_WEIGHT
 
 

@@ -20,8 +20,8 @@ from crossent.arguments.options import Transform, read_base, read_transform
 from crossent.arguments.recipe import Check, Inputs, Recipe
 from crossent.arguments.temperature import apply_temperature, with_temperature_check
 from crossent.arrays import Host
+from crossent.formulas.faults import fault
 from crossent.formulas.layers import LAYER
-from crossent.formulas.losses import fault
 from crossent.formulas.operands import IGNORE_INDEX, LABELS, LOGITS, Array, Operand
 from crossent.formulas.picks import (
     DIFFERENTIABLE_PEAK,
@@ -48,8 +48,10 @@ from crossent.results import LogProbs
 
 def split(logits: Argument, ids: Argument, axis: Axis) -> Recipe:
     """Gives the chosen logits, the rows with those masked, and the `Ids` but for `classes`."""
-    axes, arrays = Axes.of(logits.as_float("logits"), "logits", axis), logits.arrays
-    source, ids = axes.classes_last(axes.source), _checked_ids(axes, ids)
+    axes = Axes.of(logits.as_float("logits"), "logits", axis)
+    arrays = logits.arrays
+    source = axes.classes_last(axes.source)
+    ids = _checked_ids(axes, ids)
 
     def finish(values: Sequence[Array]) -> tuple[Array, ...]:
         rows = source.get(values)
@@ -149,7 +151,8 @@ def top_k(
     shard: Shard | None,
 ) -> Recipe:
     """Gives the ids and the logits of the k largest, and the whole row's peak and log-sum."""
-    arrays, settings = hidden.arrays, read_settings(weight, workspace, shard)
+    arrays = hidden.arrays
+    settings = read_settings(weight, workspace, shard)
     if not 1 <= (k := operator.index(k)) <= settings.shard.all_classes:
         raise ValueError(f"k must be from 1 to the {settings.shard.all_classes} classes; got {k}")
     inputs = apply_temperature(

@@ -20,8 +20,8 @@ from crossent.formulas.distributions import (
     Q_DISTRIBUTION,
     Distribution,
 )
+from crossent.formulas.faults import fault
 from crossent.formulas.information import BITS, INFORMATION, NOT_A_PROBABILITY, PROBABILITIES
-from crossent.formulas.losses import fault
 from crossent.formulas.operands import Array, Measure, Operand
 
 Options = tuple[Axis, bool, float, bool]
@@ -29,7 +29,8 @@ Options = tuple[Axis, bool, float, bool]
 
 
 def information(p: Argument, base: float) -> Recipe:
-    p, unit = p.as_float("p"), read_base(base)
+    p = p.as_float("p")
+    unit = read_base(base)
     rows, finish = p, None
     if not p.shape or p.shape[-1] == 0:  # Kernels need a class.
         rows = p.map(lambda array: array[..., None])
@@ -84,7 +85,8 @@ def _read(
 
     def raise_error(values: Sequence[Array], suspects: Host) -> None:
         for side, array in rows.items():
-            name, tolerance = side.values.name, tolerances.get(side)
+            name = side.values.name
+            tolerance = tolerances.get(side)
             check_distributions(name, array.on_host(values), suspects, tolerance)
 
     inputs: dict[Operand, Argument | float] = {side.values: array for side, array in rows.items()}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from crossent.arguments.argument import Argument
 from crossent.arrays import Host
-from crossent.formulas.losses import Fault
+from crossent.formulas.faults import Fault
 from crossent.formulas.operands import Array, Gradient, Operand, ValueType
 from crossent.kernels.linear.settings import LinearSettings
 

@@ -17,9 +17,10 @@ from crossent.arguments.temperature import apply_temperature
 from crossent.arguments.variables import fixed
 from crossent.arrays import Arrays
 from crossent.formulas.arithmetic import weighted
-from crossent.formulas.losses import HAS_WEIGHT, reduced, row_loss, row_weight
+from crossent.formulas.losses import row_loss
 from crossent.formulas.measures import SOFT_SURPRISAL, SURPRISAL, in_unit
 from crossent.formulas.operands import LOGITS, Array
+from crossent.formulas.reductions import HAS_WEIGHT, reduced, row_weight
 from crossent.formulas.sides import P, soft_capped
 
 
@@ -110,9 +111,11 @@ def flat_rows(
     temperature: float | None,
 ) -> Recipe:
     """Gives the labels and the logits to pass to a `softmax_loss_function`. It runs no kernel."""
-    axes, arrays = Axes.of(_checked_logits(logits).as_float("logits"), "logits", -1), logits.arrays
+    axes = Axes.of(_checked_logits(logits).as_float("logits"), "logits", -1)
+    arrays = logits.arrays
     inputs = apply_temperature({LOGITS: logits, **read_transform(P, transform)}, None, temperature)
-    xp, numbers = arrays.xp, {operand: fixed(value) for operand, value in inputs.items()}
+    xp = arrays.xp
+    numbers = {operand: fixed(value) for operand, value in inputs.items()}
     is_soft = same_shape(targets.shape, logits.shape)
     targets = targets.with_sizes_of("targets", logits, "logits", range(3 if is_soft else 2))
 
@@ -140,8 +143,11 @@ def given_losses(
     transform: Transform,
 ) -> Recipe:
     """Reduces what a `softmax_loss_function` returned. It runs no kernel."""
-    axes, arrays = Axes.of(logits.as_float("logits"), "logits", -1), logits.arrays
-    xp, unit, (batch, time) = arrays.xp, unit_of(base), logits.shape[:2]
+    axes = Axes.of(logits.as_float("logits"), "logits", -1)
+    arrays = logits.arrays
+    xp = arrays.xp
+    unit = unit_of(base)
+    batch, time = logits.shape[:2]
     rows = None if batch is None or time is None else batch * time
     check_shape("softmax_loss_function's result", losses.shape, (rows,), "logits", logits.shape)
 

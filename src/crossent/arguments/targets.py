@@ -11,7 +11,7 @@ from crossent.arguments.axes import Axes
 from crossent.arguments.faults import refuse_cancelling_weights, refuse_label
 from crossent.arguments.recipe import Check, Inputs
 from crossent.arrays import Host
-from crossent.formulas.losses import fault
+from crossent.formulas.faults import fault
 from crossent.formulas.operands import (
     IGNORE_INDEX,
     LABELS,
@@ -113,7 +113,8 @@ def _shifted(axes: Axes, inputs: dict[Operand, Argument]) -> dict[Operand, Argum
         raise ValueError(
             f"shift needs a sequence, but {axes.name} of shape {axes.source.shape} is one row"
         )
-    arrays, time = axes.source.arrays, len(axes.rows) - 1
+    arrays = axes.source.arrays
+    time = len(axes.rows) - 1
     xp = arrays.xp
 
     def roll(array: Array) -> Array:

@@ -12,8 +12,8 @@ from crossent.arguments.options import FACTOR_LIMIT, read_factor
 from crossent.arguments.recipe import Check, Inputs, Recipe, reader_named
 from crossent.arguments.variables import fixed
 from crossent.arrays import Host
+from crossent.formulas.faults import fault, or_bad_temperature
 from crossent.formulas.layers import as_logits
-from crossent.formulas.losses import fault, or_bad_temperature
 from crossent.formulas.operands import Array
 from crossent.formulas.sides import P, Q
 
@@ -79,11 +79,9 @@ def apply_temperature(inputs: Inputs, array: Argument | None, number: float | No
 def _row_scale(inputs: Inputs, temperature: Argument, scale: float) -> Argument:
     """`scale / temperature` for each row."""
     primary: Any = next(value for operand, value in inputs.items() if operand.is_primary)
-    arrays, temperature, rows = (
-        primary.arrays,
-        temperature.as_float("temperature"),
-        len(primary.shape) - 1,
-    )
+    arrays = primary.arrays
+    temperature = temperature.as_float("temperature")
+    rows = len(primary.shape) - 1
     xp = arrays.xp
     if all(size == 1 for size in temperature.shape):
         temperature = temperature.map(lambda one: xp.reshape(one, ()))

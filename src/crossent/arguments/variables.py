@@ -55,7 +55,8 @@ def _arithmetic(combine: Callable[[float, float], float], *, swap: bool = False)
 
 def _comparison(compare: Callable[[float, float], bool]) -> Any:
     def method(self: "Variable", bound: float) -> bool:
-        value, (low, high) = self.value, self.ranges.of.get(self, (-math.inf, math.inf))
+        value = self.value
+        low, high = self.ranges.of.get(self, (-math.inf, math.inf))
         if value == bound:
             float(self)  # This narrows the range to the one value.
         else:
@@ -91,7 +92,9 @@ class Variable:
     """A float that `get` computes from a call's floats. `value` is its value in the first call."""
 
     def __init__(self, ranges: Ranges, get: Callable[[Sequence[float]], float]) -> None:
-        self.ranges, self.get, self.value = ranges, get, get(ranges.floats)
+        self.ranges = ranges
+        self.get = get
+        self.value = get(ranges.floats)
 
     def __float__(self) -> float:
         """Give the value itself. The recipe then holds for that value alone."""

@@ -62,9 +62,11 @@ def split_ratio(xp: Namespace, p: Array, q: Array, unused: Array) -> tuple[Array
     Where `p / q` would overflow, q is first multiplied by a power of two.
     """
     p, q = xp.where(unused, 1.0, p), xp.where(unused, 1.0, q)
-    v, overflows = (p - q) / (p + q), q * _UPSCALE < p
+    v = (p - q) / (p + q)
+    overflows = q * _UPSCALE < p
     far = xp.log(p / xp.where(overflows, q * _UPSCALE, q))
-    far, is_close = xp.where(overflows, far + math.log(_UPSCALE), far), xp.abs(v) <= 0.2
+    far = xp.where(overflows, far + math.log(_UPSCALE), far)
+    is_close = xp.abs(v) <= 0.2
     return xp.where(is_close, 0.0, far), xp.where(is_close, v, 0.0)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from crossent.formulas.arithmetic import is_finite, times_probability, weighted
 from crossent.formulas.focal import FOCAL_GAMMA
-from crossent.formulas.losses import SummedWeight
 from crossent.formulas.operands import (
     LOGITS,
     SMOOTHING,
@@ -22,6 +21,7 @@ from crossent.formulas.operands import (
     Operand,
     ValueType,
 )
+from crossent.formulas.reductions import SummedWeight
 from crossent.formulas.scopes import Element, Row, cached
 from crossent.formulas.statistics import Sum
 
@@ -98,7 +98,8 @@ def _is_used(at: Element) -> Array | None:
     if not WEIGHT.is_given(at.row):
         return _is_kept(at)
     is_finite_loss = is_finite(at.xp, at[LOGITS]) & (at[TARGETS] >= 0.0) & (at[TARGETS] <= 1.0)
-    is_used, is_kept = (at[WEIGHT.each] != 0.0) | is_finite_loss, _is_kept(at)
+    is_used = (at[WEIGHT.each] != 0.0) | is_finite_loss
+    is_kept = _is_kept(at)
     return is_used if is_kept is None else is_used & is_kept
 
 
@@ -125,10 +126,12 @@ def _target(at: Element) -> Array:
 @cached
 def _smoothed_targets(at: Element) -> tuple[Array, Array]:
     """The target's probabilities of yes and of no, after smoothing."""
-    yes, no = _target(at), 1.0 - _target(at)
+    yes = _target(at)
+    no = 1.0 - _target(at)
     if SMOOTHING not in at.row:
         return yes, no
-    kept, spread = 1.0 - at[SMOOTHING], at[SMOOTHING] * 0.5
+    kept = 1.0 - at[SMOOTHING]
+    spread = at[SMOOTHING] * 0.5
     return yes * kept + spread, no * kept + spread
 
 
@@ -204,7 +207,8 @@ def _weighted_targets(at: Element) -> tuple[Array, Array]:
 @cached
 def _plain_loss(at: Element) -> Array:
     """The cross-entropy, without the focal factor or the element's weight."""
-    xp, (likely, rare) = at.xp, _weighted_targets(at)
+    xp = at.xp
+    likely, rare = _weighted_targets(at)
     # An infinite logit that is right costs nothing.
     margin = xp.where((rare == 0.0) & (_margin(at) == math.inf), 0.0, _margin(at))
     shared = _likelier_cost(at)
@@ -229,7 +233,8 @@ def _upscaled_one_minus_p_t(at: Element) -> tuple[Array, Array]:
 
     Where `1 - p_t` is 0 or subnormal, 1 stands in for it, and the power is given as 0.
     """
-    xp, complement = at.xp, _one_minus_p_t(at)
+    xp = at.xp
+    complement = _one_minus_p_t(at)
     upscale = xp.where(complement < _TINY, at.row.tile.ones() * _UPSCALE, 1.0)
     is_lost = complement < float(xp.finfo(at.row.dtype).smallest_normal)
     return xp.where(is_lost, 1.0, complement * upscale), xp.where(is_lost, 0.0, upscale)
@@ -239,7 +244,8 @@ def _upscaled_one_minus_p_t(at: Element) -> tuple[Array, Array]:
 def _focal_factor(at: Element) -> Array:
     if FOCAL_SQUARE in at.row:
         return _one_minus_p_t(at) * _one_minus_p_t(at)
-    xp, (complement, upscale) = at.xp, _upscaled_one_minus_p_t(at)
+    xp = at.xp
+    complement, upscale = _upscaled_one_minus_p_t(at)
     logarithm = xp.log(complement) - xp.where(
         upscale > 1.0, at.row.tile.ones() * math.log(_UPSCALE), 0.0
     )
@@ -297,7 +303,9 @@ def _logit_derivative(at: Element) -> Array:
 
     No probability is found by subtracting the other from 1.
     """
-    (likely, rare), odds, likelier = _weighted_targets(at), _odds(at), _likelier_probability(at)
+    likely, rare = _weighted_targets(at)
+    odds = _odds(at)
+    likelier = _likelier_probability(at)
     unweighted = _as_likely_and_rare(at, *_smoothed_targets(at))
     complement_derivative = (unweighted[1] - unweighted[0]) * odds * (likelier * likelier)
     derivative = _with_focal_derivative(
@@ -307,7 +315,8 @@ def _logit_derivative(at: Element) -> Array:
 
 
 def _target_derivative(at: Element) -> Array:
-    (of_yes, of_no), gap = _finite_costs(at), (1.0 - _odds(at)) * _likelier_probability(at)
+    of_yes, of_no = _finite_costs(at)
+    gap = (1.0 - _odds(at)) * _likelier_probability(at)
     plain = POSITIVE_WEIGHT.times(at, of_yes) - of_no
     derivative = _times_alpha_t(
         at, _with_focal_derivative(at, plain, _select_by_sign(at, -gap, gap))

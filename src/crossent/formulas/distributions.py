@@ -61,7 +61,8 @@ class Distribution:
     @cached
     def log_probability(self, at: Element) -> Array:
         """The logarithm of the probability, but 0 where that is 0."""
-        xp, probability = at.xp, self.probability(at)
+        xp = at.xp
+        probability = self.probability(at)
         plain = xp.log(xp.where(probability == 0.0, 1.0, probability))
         if not self.is_counts(at.row):
             return plain
@@ -70,7 +71,8 @@ class Distribution:
     @cached
     def _log_of_largest(self, row: Row) -> Array:
         """A probability near 1 lacks the digits that its logarithm needs; the others have them."""
-        xp, others = row.xp, row.xp.astype(row[self._sum_below_half], row.tile.wide)
+        xp = row.xp
+        others = row.xp.astype(row[self._sum_below_half], row.tile.wide)
         return xp.log1p(xp.where(others < 0.6, -others, 0.0))
 
     def derivative(self, at: Element, wrt_probability: Array, mean_derivative: Array) -> Array:
@@ -175,7 +177,8 @@ class _Ratio:
     def __init__(self, at: Element, p: Array, q: Array, surplus: Array | None = None) -> None:
         """`surplus` is p - q, where it is known better than from a q that was rounded."""
         xp = self._xp = at.xp
-        self._p, self._surplus = p, p - q if surplus is None else surplus
+        self._p = p
+        self._surplus = p - q if surplus is None else surplus
         self.is_absent = (p == 0.0) | (q == 0.0)
         # log(p / q) = far + 2 atanh(v), and the series is atanh(v) / v - 1.
         self._far, v = at.row.tile.split_ratio(p, q, self.is_absent)

@@ -78,7 +78,9 @@ def _mean_difference(row: Row) -> Array:
 
 def _direct_divergence(row: Row) -> Array:
     """The divergence by its plain formula, which is exact to the rounding of the two sums."""
-    xp, rest, q_rest = row.xp, P.checked_rest(row), Q.checked_rest(row)
+    xp = row.xp
+    rest = P.checked_rest(row)
+    q_rest = Q.checked_rest(row)
     # One logarithm of the two sums' ratio errs far less than the difference of two.
     rises = q_rest >= rest
     ratio = xp.where(rises, (q_rest - rest) / (1.0 + rest), (rest - q_rest) / (1.0 + q_rest))
@@ -88,7 +90,8 @@ def _direct_divergence(row: Row) -> Array:
 
 def _divergence(row: Row) -> Array:
     """From the curvature where the rows are close, and otherwise by the plain formula."""
-    xp, direct = row.xp, _direct_divergence(row)
+    xp = row.xp
+    direct = _direct_divergence(row)
     curvature = row[_CURVATURE] / (1.0 + P.checked_rest(row))
     close = (curvature < _CLOSE) & (direct < 1.0)
     growth = xp.where(close, curvature - _mean_difference(row), 0.0)  # sum(q_e) / sum(e) - 1

@@ -19,7 +19,8 @@ def _p(row: Row) -> Array:
 @cached
 def _one_minus_p(row: Row) -> Array:
     """`1 - p`. Where p is near 1 it comes from the series of `1 - exp(-surprisal)`."""
-    xp, is_small = row.xp, row[SURPRISAL] < SERIES_LIMIT
+    xp = row.xp
+    is_small = row[SURPRISAL] < SERIES_LIMIT
     small = xp.where(is_small, row[SURPRISAL], 0.0)
     return xp.where(is_small, small - exp_remainder(xp, small), 1.0 - _p(row))
 
@@ -31,9 +32,11 @@ def _upscale(row: Row) -> tuple[Array, Array]:
     A framework that differentiates a quotient squares the divisor, which would underflow without
     it.
     """
-    xp, ones = row.xp, row.tile.ones()
+    xp = row.xp
+    ones = row.tile.ones()
     max_exponent = 1023 if is_double(xp, ones) else 127
-    factor, log_factor = ones, 0.0 * ones
+    factor = ones
+    log_factor = 0.0 * ones
     for below, exponent in (
         (max_exponent // 4, max_exponent // 2),
         (3 * max_exponent // 4, max_exponent),

@@ -1,4 +1,4 @@
-"""A loss as a weighted sum of measures; its reduction over the rows; and the checks of its values.
+"""The loss of one row, as a weighted sum of measures.
 
 Row weights, class weights, smoothing and z-loss are coefficients of measures. The same coefficients
 are the derivatives, so the loss and its gradient cannot disagree about an option.
@@ -6,21 +6,16 @@ are the derivatives, so the loss and its gradient cannot disagree about an optio
 
 import math
 from dataclasses import dataclass
-from functools import cache, partial
 
 from crossent.formulas.arithmetic import derivative_by_weight, weighted
 from crossent.formulas.focal import FOCAL_FACTOR
 from crossent.formulas.measures import (
     LOGSUMEXP_SQUARED,
     SOFT_SURPRISAL,
-    TARGET_ABS_WEIGHT,
-    TARGET_WEIGHT,
     UNIFORM_SURPRISAL,
 )
 from crossent.formulas.operands import (
-    NORMALIZER,
     SMOOTHING,
-    UNIT,
     WEIGHTS,
     Z_LOSS,
     Array,
@@ -28,13 +23,10 @@ from crossent.formulas.operands import (
     Kind,
     Measure,
     Operand,
-    ValueType,
     declared_once,
-    total,
 )
 from crossent.formulas.rows import LABEL_WEIGHT, weighs_labels
-from crossent.formulas.scopes import Row, cached
-from crossent.formulas.sides import P
+from crossent.formulas.scopes import Row
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -85,10 +77,11 @@ def row_loss(
     derivatives = coefficients | derivatives
     if not focal:
         cost = UnweightedLoss(f"cost_of_{name}", Kind.PER_ROW, value=value, derivatives=derivatives)
-        return _weighted(f"loss_of_{name}", cost)
-    name += "_beside_z_loss" * z_loss
+        return times_row_weight(f"loss_of_{name}", cost)
+    if z_loss:
+        name += "_beside_z_loss"
     plain = Measure(f"before_focal_{name}", Kind.PER_ROW, value=value, derivatives=derivatives)
-    return _weighted(
+    return times_row_weight(
         f"focal_loss_of_{name}", _with_focal_factor(f"focal_cost_of_{name}", plain, z_loss)
     )
 
@@ -113,7 +106,7 @@ def _with_focal_factor(name: str, plain: Measure, z_loss: bool) -> UnweightedLos
     return UnweightedLoss(name, Kind.PER_ROW, value=value, derivatives=derivatives)
 
 
-def _weighted(name: str, measure: Measure) -> Measure:
+def times_row_weight(name: str, measure: Measure) -> Measure:
     """A measure times its row's weight."""
     return Measure(
         name,
@@ -123,128 +116,4 @@ def _weighted(name: str, measure: Measure) -> Measure:
             measure: lambda row: row.times(WEIGHTS, 1.0),
             WEIGHTS: lambda row: row[measure],
         },
-    )
-
-
-_ONE = Measure("one", Kind.PER_ROW, value=lambda row: row.tile.ones())
-
-HAS_WEIGHT = Measure(
-    "has_weight",
-    Kind.PER_ROW,
-    value=lambda row: row.xp.astype(row.times(WEIGHTS, row[_ONE]) != 0.0, row.dtype),
-)
-"""What a row adds to a denominator that counts rows."""
-
-
-@declared_once
-def row_weight(of_target: Measure | None = None) -> Measure:
-    """What a row adds to a mean's denominator. `of_target` is its target's class weight."""
-    return _weighted(f"weighted_{(of_target or _ONE).name}", of_target or _ONE)
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class SummedWeight(Measure):
-    """A row's weight that is a sum, whose terms may cancel."""
-
-    absolute: Operand
-    """The sum of the terms' absolute values."""
-
-
-@cache
-def _absolute_weight(weight: Measure) -> Measure:
-    """What a row's weight would be if nothing in it were negative."""
-
-    def value(row: Row) -> Array:
-        if isinstance(weight, SummedWeight):
-            return row[weight.absolute]
-        is_a_sum = TARGET_WEIGHT in weight.derivatives
-        return row.xp.abs(row.times(WEIGHTS, row[TARGET_ABS_WEIGHT]) if is_a_sum else row[weight])
-
-    return Measure(f"size_of_{weight.name}", Kind.PER_ROW, value=value)
-
-
-def _weights_cancel(weight: Measure, row: Row) -> Array:
-    """Whether weights that are not all 0 add up to 0, or to the rounding error of their sum."""
-    return row.xp.abs(row[total(weight)]) < row[total(_absolute_weight(weight))] * 2.0**-50
-
-
-@declared_once
-def reduced(loss: Measure, divisor: Operand | None, *, may_cancel: bool = False) -> Measure:
-    """Declare the sum of a loss over all rows, divided by `divisor`.
-
-    `divisor` is None for a plain sum, `NORMALIZER`, or a per-row measure whose total is the
-    denominator. A denominator of 0 gives 0. With `may_cancel`, one that is 0 only because weights
-    of both signs cancel gives NaN.
-    """
-
-    @cached
-    def reciprocal(row: Row) -> Array:
-        assert divisor is not None
-        xp, denominator = row.xp, row[divisor if divisor is NORMALIZER else total(divisor)]
-        is_zero = denominator == 0.0
-        found = xp.where(is_zero, 0.0, 1.0 / xp.where(is_zero, 1.0, denominator))
-        if may_cancel and isinstance(divisor, Measure):
-            return found * xp.where(_weights_cancel(divisor, row), math.nan, 1.0 + 0.0 * found)
-        return found
-
-    def in_result_type(row: Row, wide: Array) -> Array:
-        return row.times(UNIT, row.xp.astype(wide, row.dtype))
-
-    def mean(row: Row) -> Array:
-        return weighted(row.xp, reciprocal(row), row[total(loss)])
-
-    if divisor is None:
-        return Measure(
-            f"sum_of_{loss.name}",
-            Kind.SCALAR,
-            value=lambda row: in_result_type(row, row[total(loss)]),
-            derivatives={loss: lambda row: row.times(UNIT, 1.0)},
-        )
-    return Measure(
-        f"{loss.name}_over_{'signed_' * may_cancel}{divisor.name}",
-        Kind.SCALAR,
-        value=lambda row: in_result_type(row, mean(row)),
-        derivatives={
-            loss: lambda row: in_result_type(row, reciprocal(row)),
-            divisor: lambda row: in_result_type(row, -mean(row) * reciprocal(row)),
-        },
-    )
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fault(Measure):
-    """A flag that a kernel sets when the values of its inputs are bad, so that the call raises."""
-
-    rows: Measure | None
-    """The per-row flag that says which rows are bad, if rows are checked."""
-    weight: Measure | None
-    """The per-row weight whose total must not cancel, if that is checked."""
-
-
-@declared_once
-def or_bad_temperature(flag: Measure | None) -> Measure:
-    """Extend a per-row flag to rows with a temperature out of range, whose scale is NaN."""
-
-    def value(row: Row) -> Array:
-        is_nan = row[P.row_scale] != row[P.row_scale]
-        return is_nan if flag is None else is_nan | row[flag]
-
-    return Measure(f"{flag}_or_bad_temperature", Kind.PER_ROW, ValueType.FLAG, value=value)
-
-
-@declared_once
-def fault(rows: Measure | None, weight: Measure | None = None) -> Fault:
-    """Declare the fault that `rows` is set for a counted row, or that `weight` cancels."""
-    tests: list[Formula] = []
-    if rows is not None:
-        tests.append(lambda row: row[total(rows)] > 0.0)
-    if weight is not None:
-        tests.append(partial(_weights_cancel, weight))
-    return Fault(
-        f"fault_of_{rows}_{weight}",
-        Kind.SCALAR,
-        ValueType.FLAG,
-        value=lambda row: tests[0](row) | tests[-1](row),  # There are one or two.
-        rows=rows,
-        weight=weight,
     )

@@ -79,7 +79,8 @@ _AT_LABEL = PickedLogit("label_logit", of=LOGITS, index=label, masked=-math.inf)
 
 
 def _surprisal(row: Row) -> Array:
-    capped_peak, at_label = P.soft_cap(row, row[P.peak]), P.soft_cap(row, row[_AT_LABEL])
+    capped_peak = P.soft_cap(row, row[P.peak])
+    at_label = P.soft_cap(row, row[_AT_LABEL])
     return P.log_sum(row) + P.times_scale(row, capped_peak - at_label)
 
 

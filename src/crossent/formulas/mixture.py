@@ -15,7 +15,9 @@ BETA, ONE_MINUS_BETA = Operand("beta", Kind.SCALAR), Operand("one_minus_beta", K
 @cached
 def _relative_difference(at: Element) -> Array:
     """(p - q) / m. It is 0 where m is too small to matter, and its square would underflow."""
-    xp, p, q = at.xp, P.probability(at), Q.probability(at)
+    xp = at.xp
+    p = P.probability(at)
+    q = Q.probability(at)
     mixed = p * at[BETA] + q * at[ONE_MINUS_BETA]
     matters = mixed > float(xp.finfo(at.row.dtype).smallest_normal) ** 0.5
     return xp.where(matters, (p - q) / xp.where(matters, mixed, 1.0), 0.0)

@@ -144,7 +144,8 @@ def declared_once(make: Maker) -> Maker:
 
     Unlike `functools.cache`, it treats positional, keyword and default arguments alike.
     """
-    parameters, made = inspect.signature(make), dict[Any, Operand]()
+    parameters = inspect.signature(make)
+    made = dict[Any, Operand]()
 
     @wraps(make)
     def remembered(*arguments: Any, **options: Any) -> Operand:

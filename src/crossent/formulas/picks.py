@@ -71,7 +71,8 @@ def _unscaled_gap(row: Row, logit: Array) -> Array:
 
     It is kept finite, as a derivative must not meet infinities. `_gap` puts a mask back.
     """
-    xp, lowest = row.xp, -float(row.xp.finfo(row.dtype).max)
+    xp = row.xp
+    lowest = -float(row.xp.finfo(row.dtype).max)
     own, peak = (P.soft_cap(row, xp.where(x > lowest, x, lowest)) for x in (logit, row[P.peak]))
     return own - peak
 
@@ -157,7 +158,8 @@ def _probability(at: Element) -> Array:
 
 
 def _log_prob(at: Element) -> Array:
-    gap, whole = _gap(at.row, at[LOGITS]), _whole_row(at.row)
+    gap = _gap(at.row, at[LOGITS])
+    whole = _whole_row(at.row)
     return at.times(UNIT, (gap + whole.chosen_gap) - whole.log_sum)
 
 
@@ -178,7 +180,8 @@ def _log_probs_backward(at: Element) -> Array:
     Where p is near 1, one copy of its id gets the gradient of all the copies, formed from the other
     classes' sums.
     """
-    xp, whole = at.xp, _whole_row(at.row)
+    xp = at.xp
+    whole = _whole_row(at.row)
     near_one = xp.where(
         at[ONE_COPY] > 0.0, at[_UPSTREAM] * whole.one_minus_top - at[_UPSTREAM_BELOW], 0.0
     )

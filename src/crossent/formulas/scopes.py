@@ -78,7 +78,8 @@ def cached(formula: Function) -> Function:
 
     @wraps(formula)
     def remembered(*arguments: Any) -> Array:
-        known, key = arguments[-1].known, (formula, *arguments[:-1])
+        known = arguments[-1].known
+        key = (formula, *arguments[:-1])
         if key not in known:
             known[key] = formula(*arguments)
         return known[key]

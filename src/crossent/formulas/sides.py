@@ -98,7 +98,8 @@ class Side:
         if self.row_scale not in row:
             return row.times(self.scale, values)
         # A masked logit skips the product, or its -inf would be the derivative of a learned scale.
-        xp, finite = row.xp, is_finite(row.xp, values)
+        xp = row.xp
+        finite = is_finite(row.xp, values)
         scale = xp.astype(row[self.row_scale], values.dtype)
         return xp.where(finite, xp.where(finite, values, 0.0) * scale, values)
 
@@ -138,7 +139,8 @@ class Side:
 
     def _gap_times_upstream(self, at: Element) -> Array:
         """A term of the first of those sums. A masked class adds 0."""
-        xp, gap = at.xp, self._capped(at) - self._capped_peak(at.row)
+        xp = at.xp
+        gap = self._capped(at) - self._capped_peak(at.row)
         finite = is_finite(xp, gap)
         return xp.where(finite, at[self.z.gradient] * xp.where(finite, gap, 0.0), 0.0)
 
@@ -150,7 +152,9 @@ class Side:
 
         In a block of masked classes the peak is -inf, and their gaps would be inf - inf = NaN.
         """
-        xp, peak, largest = row.xp, row[self.peak], float(row.xp.finfo(row.dtype).max)
+        xp = row.xp
+        peak = row[self.peak]
+        largest = float(row.xp.finfo(row.dtype).max)
         peak = xp.where(peak < largest, peak, largest)
         return self.soft_cap(row, xp.where(peak > -largest, peak, -largest))
 
@@ -247,7 +251,8 @@ class Side:
         gap = xp.where(low == high, 0.0, self.times_scale(row, low - high))
         if not row.tile.merges_with_own_exp:
             return _PeakComparison(late_is_higher, gap, xp.exp(gap))
-        exp, scale = row.tile.exp, self._scale(row)
+        exp = row.tile.exp
+        scale = self._scale(row)
         exp_gap = xp.where(low == high, 1.0, exp(low, high, scale) / exp(high, high, scale))
         return _PeakComparison(late_is_higher, gap, exp_gap)
 
@@ -307,7 +312,8 @@ class Side:
         If p is near 1, `p - 1` cancels. So where p is over a half, which is at the peak of a row
         with `rest < 1`, it uses `1 - p = rest * p`, which has all its digits.
         """
-        xp, rest = row.xp, self.checked_rest(row)
+        xp = row.xp
+        rest = self.checked_rest(row)
         # Nothing equals NaN. This takes one comparison for each class, where `&` would take more.
         is_over_half = logit == xp.where(rest < 1.0, row[self.peak], math.nan)
         near_one = (mass - target) - mass * (rest * self.peak_probability(row))

@@ -8,7 +8,9 @@ from crossent.formulas.statistics import Sum
 
 def _softmax(at: Element) -> Array:
     # The exponential's offset would not cancel exactly, and a certain class must get exactly 1.
-    xp, row, is_peak = at.xp, at.row, P.is_peak(at)
+    xp = at.xp
+    row = at.row
+    is_peak = P.is_peak(at)
     one = xp.astype(row.tile.count_term(is_peak, P.offset_exp(at)), row.dtype)
     return xp.where(is_peak, one * P.peak_probability(row), P.probability(at))
 

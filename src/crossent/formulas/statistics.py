@@ -137,7 +137,8 @@ def sweep(row: Row, statistics: Sequence[Statistic]) -> Summary:
 
 def store_statistics(row: Row, summary: Summary) -> None:
     """Make a sweep's statistics known to a row, merged with those of any earlier classes."""
-    xp, earlier = row.xp, {s: s.so_far for s in summary if isinstance(s, Statistic)}
+    xp = row.xp
+    earlier = {s: s.so_far for s in summary if isinstance(s, Statistic)}
     if all(operand in row for operand in earlier.values()):
         found = {s: xp.astype(row[earlier[s]], summary[s].dtype) for s in earlier}
         summary = merge(row, found, summary)  # type: ignore[arg-type]
@@ -154,7 +155,8 @@ def summarise(row: Row, statistics: Sequence[Statistic], block: Block) -> Summar
     counts: dict[Sum, int] = {}
 
     def terms(point: Point) -> list[Array]:
-        at, flat = Element(row, point), list[Array]()
+        at = Element(row, point)
+        flat = list[Array]()
         for statistic in sums:
             own = statistic.term(at)
             own = own if isinstance(own, tuple) else (own,)

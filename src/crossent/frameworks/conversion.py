@@ -52,7 +52,8 @@ def by_label(other: Any, like: Any, axis: Any) -> Any:
         if not -rank <= place < rank:
             break  # The reader reports it.
         own_place = place % rank if other.ndim == rank else 0
-        own, wanted = other.axes[own_place], like.axes[place if like.ndim == rank else 0]
+        own = other.axes[own_place]
+        wanted = like.axes[place if like.ndim == rank else 0]
         if not own.equals(wanted):
             if not (own.is_unique and wanted.is_unique and set(own) == set(wanted)):
                 raise ValueError(

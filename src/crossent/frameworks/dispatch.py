@@ -44,7 +44,8 @@ def evaluate(
     if temperature is not None:
         array, number = split_option(temperature)
         options = *options, TemperedCall(read.__module__, read.__name__, len(values), number)
-        read, values = with_temperature, (*values, array)
+        read = with_temperature
+        values = (*values, array)
     if is_compiling():
         from crossent.frameworks.torch import compiled
 

@@ -91,7 +91,8 @@ class Engine(ABC):
         family: Any = ("form", read, form, *signature)
         plan, ranges = self.plans.get(family) or self.plans.get((family, *shape)) or _NO_PLAN
         if is_new := plan is None or not ranges.hold_for(floats):
-            arguments, ranges = describe_arguments(self.arrays, values), Ranges(floats)
+            arguments = describe_arguments(self.arrays, values)
+            ranges = Ranges(floats)
             # This first reading has plain numbers, so that an error shows an option as given.
             recipe = read(*arguments, *options)
             if floats:
@@ -119,7 +120,8 @@ def _takes_any_rows(recipe: Recipe, values: Sequence[Array]) -> bool:
     The axes that the signature leaves out must be the recipe's rows. And no other axis may have the
     size of one of them, as a reader might then have matched the two.
     """
-    shape, primaries = tuple(values[0].shape), primary_inputs(recipe.inputs)
+    shape = tuple(values[0].shape)
+    primaries = primary_inputs(recipe.inputs)
     if recipe.depends_on_row_count or not primaries or primaries[0].shape != shape:
         return False
     rows = shape[:-1]
@@ -146,7 +148,8 @@ class Plan:
 
     def run(self, values: Sequence[Array], numbers: Results) -> Any:
         """Run the plan on a call's arrays. `numbers` are the values of its variables."""
-        recipe, inputs = self.recipe, self.inputs | numbers
+        recipe = self.recipe
+        inputs = self.inputs | numbers
         for operand, get in self.getters:
             inputs[operand] = get(values)
         if not recipe.results and recipe.finish is not None:
@@ -182,7 +185,8 @@ class Plan:
     def _raise_error(self, values: Sequence[Array], inputs: Values) -> None:
         """Find which rows are at fault, and let the recipe's check say what is wrong with them."""
         assert self.recipe.check is not None
-        bad, rows = np.zeros((), bool), self.recipe.check.fault.rows
+        bad = np.zeros((), bool)
+        rows = self.recipe.check.fault.rows
         if rows is not None:
             bad = self.engine.arrays.host(self._flag_kernel(rows, inputs)(inputs, None)[rows])
         self.recipe.check.raise_error(values, bad)

@@ -132,7 +132,8 @@ class _NumPy(Engine):
         if type(values[0]) is not np.ndarray:
             return None
         rows = values[0].shape[:-1]
-        axes, found = len(rows), [rows_pattern(rows)]
+        axes = len(rows)
+        found = [rows_pattern(rows)]
         for value in values:
             if value is None:
                 found.append(None)

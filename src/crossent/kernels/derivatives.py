@@ -82,7 +82,8 @@ def worth_saving(
     measures: tuple[Operand, ...], given: tuple[Operand, ...], wrt: tuple[Operand, ...]
 ) -> tuple[Operand, ...]:
     """The statistics that the forward pass has anyway, and the backward pass would have to find."""
-    given, wanted = as_logits(given), as_logits(_gradients(measures, wrt)[0])
+    given = as_logits(given)
+    wanted = as_logits(_gradients(measures, wrt)[0])
     full = [measure for measure in measures if measure.kind is Kind.FULL]
     backward = schedule_for(wanted, (*given, *full, *(one.gradient for one in measures)))
     both = schedule_for(as_logits(measures), given).gathered & backward.gathered

@@ -40,7 +40,8 @@ class OverlapCheck:
         def layout(array: Array) -> object:
             return array.itemsize, array.shape, byte_strides(array)
 
-        self._address, self._out = address, _extent_of(out, byte_strides(out))
+        self._address = address
+        self._out = _extent_of(out, byte_strides(out))
         self._inputs: list[tuple[Operand, _Extent, bool]] = []
         for operand, array in inputs.items():
             if not is_number(array):

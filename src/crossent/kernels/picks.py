@@ -35,10 +35,12 @@ class Ids(NamedTuple):
 
 def read_ids(arrays: Arrays, ids: Array, classes: Any) -> Ids:
     """Find the padding and the repeats among some ids."""
-    xp, extremes = arrays.xp, arrays.extremes(ids)
+    xp = arrays.xp
+    extremes = arrays.extremes(ids)
     if extremes and extremes[0] >= 0 and extremes[1] < classes:
         return Ids(ids, _one_copy_by_table(arrays, ids, classes))
-    padding, label = ids == -1, xp.max(xp.where(ids < -1, classes, ids), axis=-1, keepdims=True)
+    padding = ids == -1
+    label = xp.max(xp.where(ids < -1, classes, ids), axis=-1, keepdims=True)
     ids = xp.where(padding, label, ids) % classes
     if extremes:
         return Ids(ids, _one_copy_by_table(arrays, ids, classes), padding, label[..., 0])
@@ -51,7 +53,9 @@ def read_ids(arrays: Arrays, ids: Array, classes: Any) -> Ids:
 
 def _one_copy_by_table(arrays: Arrays, ids: Array, classes: int) -> Array:
     """Each copy writes its place to the same entry of a table, and one reads its own back."""
-    xp, (*rows, count), step = arrays.xp, ids.shape, max(_TABLE_ENTRIES // classes, 1)
+    xp = arrays.xp
+    *rows, count = ids.shape
+    step = max(_TABLE_ENTRIES // classes, 1)
     if math.prod(rows) > step:
         flat = ids.reshape(-1, count)
         pieces = (flat[start : start + step] for start in range(0, len(flat), step))
@@ -71,7 +75,8 @@ def _one_copy_by_comparing(arrays: Arrays, ids: Array) -> Array:
 
 
 def _one_copy_by_sorting(arrays: Arrays, ids: Array) -> Array:
-    xp, order = arrays.xp, arrays.xp.argsort(ids, axis=-1)
+    xp = arrays.xp
+    order = arrays.xp.argsort(ids, axis=-1)
     ordered = arrays.pick(ids, order)
     before = xp.concat([~ordered[..., :1], ordered[..., :-1]], axis=-1)
     return arrays.pick(ordered > before, xp.argsort(order, axis=-1))
@@ -112,7 +117,8 @@ def largest_by_groups(arrays: Arrays, array: Array, count: int) -> Array:
     """
     xp, (*rows, classes) = arrays.xp, array.shape
     groups, left_over = divmod(classes, _GROUP)
-    whole, indices = groups * _GROUP, arrays.class_indices(array)
+    whole = groups * _GROUP
+    indices = arrays.class_indices(array)
     peaks = xp.max(xp.reshape(array[..., :whole], (*rows, _GROUP, groups)), axis=-2)
     members = arrays.largest(peaks, count)[..., None] + indices[:whole:groups]
     parts = [xp.reshape(members, (*rows, _GROUP * count))]

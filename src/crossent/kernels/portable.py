@@ -83,7 +83,8 @@ def merge_parts(arrays: Arrays, inputs: Values, parts: Sequence[Values]) -> Resu
     # Statistics have no class axis here, and so the scales must not get one.
     tile = ArrayTile(arrays, inputs)
     tile.given.update({o: value for o, value in inputs.items() if o.kind is Kind.PER_ROW})
-    row, merged = Row(tile, frozenset(inputs)), dict(parts[0])
+    row = Row(tile, frozenset(inputs))
+    merged = dict(parts[0])
     for part in parts[1:]:
         merged = merge(row, merged, part)
     return merged
@@ -183,7 +184,8 @@ class ArrayTile:
         return [xp.sum(term, axis=-1, keepdims=True) for term in wide]
 
     def pick(self, operand: Operand, index: Array) -> Array:
-        xp, inside = self.xp, (index >= 0) & (index < self.classes)
+        xp = self.xp
+        inside = (index >= 0) & (index < self.classes)
         index = xp.where(inside, index, 0)
         if operand.kind is Kind.PER_CLASS:
             picked = self.arrays.take(xp.reshape(self[operand], (-1,)), index)
@@ -199,7 +201,8 @@ class ArrayTile:
         error = self.arrays.stop_gradient(xp.where(finite, rounding_error(values, peak, gap), 0.0))
         if scale is not None:
             # -inf * scale would have a NaN derivative.
-            gap, error = xp.where(finite, xp.where(finite, gap, 0.0) * scale, gap), error * scale
+            gap = xp.where(finite, xp.where(finite, gap, 0.0) * scale, gap)
+            error = error * scale
         return xp.exp(gap) * (1.0 + error)
 
     def log1p_to_one(self, values: Array) -> Array:
@@ -245,7 +248,8 @@ class XlaTile(ValueOnlyTile, ArithmeticOnlyTile):
     """A tile for XLA on a CPU, which stores a sum's terms unless they are unshared arithmetic."""
 
     def rest_terms(self, values: Array, peak: Array) -> tuple[Array, Array]:
-        xp, (origin, peak_exp) = self.xp, self._origin_and_peak_exp(peak)
+        xp = self.xp
+        origin, peak_exp = self._origin_and_peak_exp(peak)
 
         def off_peak(weight: Array, tag: float) -> Array:
             """`weight`, which is at most 1, but 0 at the peak."""

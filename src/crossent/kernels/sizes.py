@@ -29,7 +29,8 @@ def dense_strides(shape: Sequence[int], like: Sequence[int] = ()) -> tuple[int, 
         long = [axis for axis in order if shape[axis] != 1]
         ranked = iter(sorted(long, key=lambda axis: -abs(like[axis])))
         order = [next(ranked) if axis in long else axis for axis in order]
-    strides, stride = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    stride = 1
     for axis in reversed(order):
         strides[axis] = stride
         stride *= max(shape[axis], 1)

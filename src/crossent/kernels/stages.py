@@ -25,7 +25,8 @@ def run_in_stages(
     run_rows: RunRows, reduce: Reduce, wanted: tuple[Operand, ...], inputs: Values
 ) -> Results:
     """Run the schedule of `wanted`, on a back end that makes one pass over the rows at a time."""
-    schedule, known = schedule_for(wanted, inputs), dict(inputs)
+    schedule = schedule_for(wanted, inputs)
+    known = dict(inputs)
     found: Results = {}
     terms: dict[Total, Array] = {}
     for one in schedule.passes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from crossent.arguments.recipe import Recipe
 from crossent.arrays import primary_inputs
-from crossent.formulas.losses import Fault
+from crossent.formulas.faults import Fault
 from crossent.formulas.operands import Array, Gradient, Kind, Operand, Values
 from crossent.frameworks.engine import Engine
 from crossent.frameworks.jax import linear, primitive

@@ -66,8 +66,10 @@ def _evaluate(wanted: Operands, workspace: int, inputs: Values) -> Results:
 
 def _scan(per_row: Operands, wrt: Operands, workspace: int, inputs: Values) -> Results:
     """One pass over the chunks: the `per_row` results, and the gradients of the parts `wrt`."""
-    layers, dtype = layers_in(inputs), ARRAYS.working_type(*primary_inputs(inputs))
-    states, weights = [layer.hidden for layer in layers], [inputs[layer.weight] for layer in layers]
+    layers = layers_in(inputs)
+    dtype = ARRAYS.working_type(*primary_inputs(inputs))
+    states = [layer.hidden for layer in layers]
+    weights = [inputs[layer.weight] for layer in layers]
     head = {
         o: v.astype(dtype) for o, v in inputs.items() if o.kind is Kind.LAYER and o not in states
     }
@@ -149,7 +151,9 @@ def _forward_gradients_rule(
     """A scalar loss's tangent is its gradients, formed in the same scan, times the inputs'
     tangents.
     """
-    inputs, varying, loss = primals[0], _nonzero_tangents(tangents[0]), wanted[0]
+    inputs = primals[0]
+    varying = _nonzero_tangents(tangents[0])
+    loss = wanted[0]
     if any(operand.kind is not Kind.LAYER for operand in varying):
         return _push_forward(partial(_evaluate, wanted, workspace), inputs, varying)
     seeded = {**inputs, loss.gradient: jnp.ones_like(inputs[LAYER.hidden], jnp.float32, shape=())}
@@ -221,7 +225,8 @@ class _Chunks:
     """
 
     def __init__(self, rows: tuple[int, ...], most: int) -> None:
-        self.rows, self.total = rows, math.prod(rows)
+        self.rows = rows
+        self.total = math.prod(rows)
         step = jax.device_count() if most >= jax.device_count() else 1
         self.count = max(ceil_div(self.total, most // step * step), 1)
         self.height = ceil_div(self.total, self.count * step) * step

@@ -75,7 +75,8 @@ def _transpose(cotangents: Sequence[Array], *arrays: Array, map: LinearMap) -> l
 
 
 def _batch(arrays: Sequence[Array], axes: tuple[Any, ...], *, map: LinearMap) -> Any:
-    pairs, count = [*zip(arrays, axes, strict=True)], map.constants
+    pairs = [*zip(arrays, axes, strict=True)]
+    count = map.constants
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
     batched = LinearMap(
         jax.vmap(map.forward, (tuple(axes[:count]), 0)),

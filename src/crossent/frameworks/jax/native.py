@@ -133,7 +133,8 @@ def _handle(kernel: CompiledKernel, team: int, sizes: list[int], address: Value)
 
 
 def _describe(metadata: StructFields) -> None:
-    version, constant = StructFields(_Version, metadata.version), metadata.version.constant
+    version = StructFields(_Version, metadata.version)
+    constant = metadata.version.constant
     store(version.struct_size, constant(ctypes.sizeof(_Version)))
     store(version.extension, constant(0))
     for field, number in zip((version.major, version.minor), API_VERSION, strict=True):
@@ -150,7 +151,8 @@ def _execute(kernel: CompiledKernel, team: int, sizes: list[int], frame: StructF
         each = (StructFields(_XlaBuffer, load(items + 8 * k, INT64)) for k in range(count))
         return [load(buffer.data, INT64) for buffer in each]
 
-    constant, results = frame.args.constant, addresses(frame.rets, len(sizes))
+    constant = frame.args.constant
+    results = addresses(frame.rets, len(sizes))
     for result, size in zip(results, sizes, strict=True):
         pages.record_request(result, size)
     start, pool, count = (load(constant(team + 8 * k), INT64) for k in range(3))

@@ -45,7 +45,8 @@ class _Compensated(portable.ValueOnlyTile):
             jnp.broadcast_to(term.astype(self.wide), self.primary.shape) for term in terms(self)
         ]
         zero = jnp.zeros((), self.wide)
-        pairs, starts = [(term, jnp.zeros_like(term)) for term in wide], [(zero, zero)] * len(wide)
+        pairs = [(term, jnp.zeros_like(term)) for term in wide]
+        starts = [(zero, zero)] * len(wide)
         sums: _Sums = jax.lax.reduce(pairs, starts, _add, [self.primary.ndim - 1])
         # The error of an infinite sum is NaN.
         return [jnp.where(lost == lost, total + lost, total)[..., None] for total, lost in sums]

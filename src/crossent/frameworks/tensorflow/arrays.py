@@ -36,8 +36,10 @@ class TensorFlowArrays(Arrays):
         return tuple(sizes[axis] if size is None else size for axis, size in enumerate(known))
 
     def sized_like(self, name: str, array: Array, like: Array, axes: Sequence[int]) -> Array:
-        known, sizes = self.static_shape(like), tf.shape(like, tf.int64)
-        found, needed = tf.shape(array, tf.int64), tf.stack([sizes[axis] for axis in axes])
+        known = self.static_shape(like)
+        sizes = tf.shape(like, tf.int64)
+        found = tf.shape(array, tf.int64)
+        needed = tf.stack([sizes[axis] for axis in axes])
         matches = tf.reduce_all(tf.equal(found, needed))
         message = [f"shape mismatch: {name} has shape", found, "but needs", needed]
         with tf.control_dependencies([tf.debugging.Assert(matches, message, summarize=8)]):

@@ -21,7 +21,8 @@ Operands = tuple[Operand, ...]
 
 def run(wanted: Operands, inputs: Values, saved: Operands = ()) -> Results:
     """A differentiable `Run`. The inputs `saved` follow from the others, and only spare work."""
-    is_eager, back_end = tf.executing_eagerly(), _back_end(inputs)
+    is_eager = tf.executing_eagerly()
+    back_end = _back_end(inputs)
     has_derivatives = not any(isinstance(result, Gradient) for result in wanted)
     if not is_eager:  # A gradient function can capture tensors of the graph it differentiates only.
         inputs = {

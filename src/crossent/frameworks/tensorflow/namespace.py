@@ -39,7 +39,8 @@ def log2(array: Array) -> Array:
 
 def sum(array: Array, axis: Any = None, keepdims: object = False) -> Array:
     """Sum in float64, as TensorFlow's float32 sum of 50,000 terms is off by over 10 ulp."""
-    parts, length = [array], array.shape[-1] if axis == -1 else None
+    parts = [array]
+    length = array.shape[-1] if axis == -1 else None
     if length and _LONGEST_SUM < length <= 4 * _LONGEST_SUM and modes.is_under_xla():
         parts = [array[..., k : k + _LONGEST_SUM] for k in range(0, length, _LONGEST_SUM)]
     first, *others = (tf.reduce_sum(tf.cast(part, float64), axis, keepdims) for part in parts)

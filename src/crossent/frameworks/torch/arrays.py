@@ -71,7 +71,8 @@ class TorchArrays(Memory):
 
     def add_at(self, array: Array, indices: Array, values: Array, *, in_place: bool) -> Array:
         if not in_place and _is_on_host(array) and array.nbytes >= pages.MIN_BYTES:
-            array, in_place = _on_huge_pages(array.new_empty(array.shape)).copy_(array), True
+            array = _on_huge_pages(array.new_empty(array.shape)).copy_(array)
+            in_place = True
         if in_place and array.itemsize == 2 and _is_on_host(array):
             # For 16 bits on a CPU, `scatter_add_` makes a float32 copy of the whole array.
             rows = (
@@ -148,6 +149,15 @@ def _stacked(value: Any) -> Any:
     if not any(issubclass(kind, Tensor) for kind in leaf_types(value)):
         return value
     return torch.stack(ARRAYS.as_arrays(value))
+
+
+def dense(tensor: Any) -> Any:
+    """A tensor with its values in its memory, where it was sparse or lazy. None stays."""
+    if tensor is None:
+        return None
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense()
+    return tensor.clone() if modes.is_lazy(tensor) else tensor
 
 
 def _is_on_host(tensor: Tensor) -> bool:

@@ -20,7 +20,8 @@ def unwrap_dtensors(layers: Sequence[Any], group: Any) -> tuple[list[Any], Any]:
     def is_dtensor(value: Any) -> bool:
         return isinstance(value, dtensor.DTensor)
 
-    first_weight, local = layers[1], list(layers)
+    first_weight = layers[1]
+    local = list(layers)
     mesh = first_weight.device_mesh if is_dtensor(first_weight) else None
     for index, value in enumerate(layers):
         name = ("hidden", "weight", "bias")[index % 3]

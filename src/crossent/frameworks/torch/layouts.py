@@ -16,8 +16,10 @@ def describe(tensors: Iterable[Any], first: Tensor) -> list[Any] | None:
     """
     if not modes.is_plain(first):
         return None
-    device, rows = first.device, first.shape[:-1]
-    axes, found = len(rows), [device, rows_pattern(rows)]
+    device = first.device
+    rows = first.shape[:-1]
+    axes = len(rows)
+    found = [device, rows_pattern(rows)]
     for tensor in tensors:
         if tensor is None:
             found.append(None)

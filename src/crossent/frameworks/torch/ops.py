@@ -126,7 +126,9 @@ def _settings(sizes: Sequence[int], group: str, *options: Any) -> LinearSettings
 
 def _linear(*call: Any) -> list[Tensor]:
     """The operator `linear`."""
-    (wanted, inputs), saved, settings = _unpack(*call[:4]), Saved(*call[4]), _settings(*call[5:])
+    wanted, inputs = _unpack(*call[:4])
+    saved = Saved(*call[4])
+    settings = _settings(*call[5:])
     hidden, count = inputs[LAYER.hidden], saved.row_count
     check_storage(saved)
     if settings.may_overwrite and saved.logits is not None:  # The forward pass was not traced.
@@ -151,7 +153,8 @@ def _linear(*call: Any) -> list[Tensor]:
 
 def _empty(result: Operand, inputs: Values) -> Array:
     """An uninitialised result, for a tracer."""
-    primary, dtype = primary_inputs(inputs)[0], ARRAYS.result_type(result, inputs)
+    primary = primary_inputs(inputs)[0]
+    dtype = ARRAYS.result_type(result, inputs)
     if result.kind is Kind.PICKS:
         return primary.new_empty(inputs[IDS].shape, dtype=dtype)
     if result.kind in BY_CLASS:
@@ -165,16 +168,15 @@ def _rows_shapes(*call: Any) -> list[Tensor]:
 
 
 def _linear_shapes(*call: Any) -> list[Tensor]:
-    (wanted, inputs), settings = _unpack(*call[:4]), _settings(*call[5:])
+    wanted, inputs = _unpack(*call[:4])
+    settings = _settings(*call[5:])
     hidden = inputs[LAYER.hidden]
 
     def empty(result: Operand) -> Array:
         if not isinstance(result, Gradient) or result.kind not in (Kind.LAYER, Kind.PER_CLASS):
             return _empty(result, inputs)
-        like, is_rounded = (
-            inputs[result.wrt],
-            result.kind is Kind.LAYER and not settings.keeps_float32_sums,
-        )
+        like = inputs[result.wrt]
+        is_rounded = result.kind is Kind.LAYER and not settings.keeps_float32_sums
         dtype = like.dtype if is_rounded else ARRAYS.result_type(result, inputs)
         return hidden.new_empty(like.shape, dtype=dtype)
 

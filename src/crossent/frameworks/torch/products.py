@@ -53,7 +53,8 @@ class TensorDevice:
         """The portable formulas hold some 16 arrays of a tile's size, so they run in parts."""
         if not self.temporaries or FIRST_CLASS not in inputs:
             return self._run(wanted, inputs, out)
-        rows, parts = len(inputs[LOGITS]), list[Results]()
+        rows = len(inputs[LOGITS])
+        parts = list[Results]()
         for some in slices(rows, ceil_div(rows, _PARTS)):
             given = {
                 o: v if is_number(v) or o.kind not in (Kind.FULL, Kind.PER_ROW) else v[some]
@@ -92,7 +93,8 @@ class TensorDevice:
         return flags.nonzero()[:, 0]
 
     def read_later(self, number: Array) -> Callable[[], float]:
-        module, copy = torch.get_device_module(self._device), number.to("cpu", non_blocking=True)
+        module = torch.get_device_module(self._device)
+        copy = number.to("cpu", non_blocking=True)
         arrival = module.Event()
         arrival.record(module.current_stream(self._device))
 
@@ -233,7 +235,8 @@ class CudaDevice(TensorDevice):
         """cuBLAS is slow on odd sizes, so padded rows are multiplied as if they were aligned."""
         if left.itemsize > 2:
             return super().product(left, right, dtype)
-        (height, depth), (row_step, step) = left.shape, left.stride()
+        height, depth = left.shape
+        row_step, step = left.stride()
         if row_step == 1 and height % 8 and not step % self.alignment:
             # The rows of the result that the padding makes are cut off.
             padded = left.as_strided((round_up(height, 8), depth), (1, step))

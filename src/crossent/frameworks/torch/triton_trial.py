@@ -11,9 +11,10 @@ from collections.abc import Callable
 import torch
 
 from crossent.formulas.layers import LAYER
-from crossent.formulas.losses import reduced, row_loss, row_weight
+from crossent.formulas.losses import row_loss
 from crossent.formulas.measures import SURPRISAL
 from crossent.formulas.operands import LABELS, LOGITS, Values
+from crossent.formulas.reductions import reduced, row_weight
 from crossent.frameworks.torch import modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels import portable
@@ -83,7 +84,8 @@ def _try_layer(device: torch.device) -> bool:
 
 def _passes(name: str, logits: torch.Tensor, source: Values, tolerance: float) -> bool:
     """Whether the kernels give the loss of some logits, and its gradient, from their `source`."""
-    loss, device = reduced(row_loss(SURPRISAL), row_weight()), logits.device
+    loss = reduced(row_loss(SURPRISAL), row_weight())
+    device = logits.device
     options = {LABELS: torch.arange(3, device=device) * 38, loss.gradient: 1.0}
     wanted = loss, LOGITS.gradient
     expected = portable.run(ARRAYS, wanted, {LOGITS: logits, **options})

@@ -55,7 +55,8 @@ class KernelArguments:
 
     def matrix(self, operand: Operand, slab: Value, row: Value) -> Matrix:
         """A full or per-class array, from some row on."""
-        storage, address = self.storage(operand, self.lanes), self.addresses[operand]
+        storage = self.storage(operand, self.lanes)
+        address = self.addresses[operand]
         if operand not in self._strides:
             return Matrix(storage, address, row.constant(0), row.constant(storage.itemsize))
         by_slab, by_row, by_class = self._strides[operand]

@@ -74,7 +74,9 @@ class OpenBlas:
             gemm = ctypes.cast(library.dynlib[f"{prefix}{name}{suffix}"], ctypes.c_void_p).value
             zero = numbers.ctypes.data
             self._by_item_size[numbers.itemsize] = gemm, zero, zero + numbers.itemsize
-        self._lock, self._callers, self._allowed = threading.Lock(), 0, 1
+        self._lock = threading.Lock()
+        self._callers = 0
+        self._allowed = 1
         self._gate = threading.Lock()
         if sys.platform != "win32":
             release = self._gate.release
@@ -169,7 +171,8 @@ def _blocks(rows: int, columns: int, parts: int) -> list[tuple[slice, slice]]:
     """A multiple of `parts` blocks, about as square as can be, since each repacks its factors."""
     divisors = [down for down in range(1, parts + 1) if parts % down == 0]
     down = min(divisors, key=lambda down: rows / down + columns * down / parts)
-    across, down = parts // down, down * ceil_div(rows, down * _MAX_BLOCK_ROWS)
+    across = parts // down
+    down = down * ceil_div(rows, down * _MAX_BLOCK_ROWS)
     height, width = round_up(ceil_div(rows, down), 8), round_up(ceil_div(columns, across), 8)
     return [*product(slices(rows, height), slices(columns, width))]
 

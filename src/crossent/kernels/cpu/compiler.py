@@ -45,7 +45,8 @@ def host() -> Target:
 
 def optimise(module: Any, machine: Any) -> Any:
     """Run LLVM's passes, but not those that vectorise or unroll: the loops already are."""
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     parsed = llvm.parse_assembly(str(module))
     parsed.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)

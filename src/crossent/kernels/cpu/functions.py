@@ -61,7 +61,8 @@ def transpose(vectors: Sequence[Value]) -> list[Value]:
         high = [lanes + lane if lane & size else lane + size for lane in range(lanes)]
         for row in range(lanes):
             if not row & size:
-                upper, lower = square[row], square[row + size]
+                upper = square[row]
+                lower = square[row + size]
                 square[row], square[row + size] = (upper.shuffle(o, lower) for o in (low, high))
         size //= 2
     return square

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from crossent.formulas.losses import Fault
+from crossent.formulas.faults import Fault
 from crossent.formulas.operands import Operand, Total, ValueType
 from crossent.formulas.program import Program
 from crossent.formulas.rows import counted
@@ -20,7 +20,7 @@ from crossent.kernels.cpu.arguments import KernelArguments
 from crossent.kernels.cpu.layouts import LAYOUTS, PARTIAL_BYTES, LongTile, RowPart, SharedTile
 from crossent.kernels.cpu.processor import Processor
 from crossent.kernels.cpu.storage import first_lanes
-from crossent.kernels.cpu.tile import TileInputs, VectorTile
+from crossent.kernels.cpu.tile import TileFrame, VectorTile
 from crossent.kernels.cpu.variant import MAX_PARTS, CpuVariant
 from crossent.kernels.cpu.vectors import (
     BOOL,
@@ -56,7 +56,9 @@ class _SharedState:
     """The addresses of what a kernel's threads share, on the stack of the one that called it."""
 
     def __init__(self, address: Value, totals: list[Total]) -> None:
-        self.fixed, self.varying, self.threads = address, address + 8, address + 16
+        self.fixed = address
+        self.varying = address + 8
+        self.threads = address + 16
         self.totals = {total: address + 24 + 8 * k for k, total in enumerate(totals)}
         start = address + self._header_bytes(totals)
         self.claimed = start - CACHE_LINE
@@ -73,7 +75,7 @@ class _SharedState:
     @classmethod
     def size(cls, totals: list[Total], *, has_partials: bool) -> int:
         sums = 8 * _MAX_CHUNKS * len(totals)
-        return cls._header_bytes(totals) + sums + has_partials * MAX_PARTS * PARTIAL_BYTES
+        return cls._header_bytes(totals) + sums + (MAX_PARTS * PARTIAL_BYTES if has_partials else 0)
 
     def read_totals(self) -> State:
         return {total: load(address, FLOAT64) for total, address in self.totals.items()}
@@ -81,7 +83,8 @@ class _SharedState:
 
 def record_kernel(name: str, variant: CpuVariant, processor: Processor) -> Any:
     """Record a module with the function `name(fixed, varying)`."""
-    module, schedule = new_module(), schedule_for(variant.wanted, variant.given)
+    module = new_module()
+    schedule = schedule_for(variant.wanted, variant.given)
     totals = [total for one in schedule.passes for total in one.totals]
 
     def worker(one: Pass, round: int, partial_types: list[State]) -> Callable[[Value], None]:
@@ -115,10 +118,11 @@ def record_kernel(name: str, variant: CpuVariant, processor: Processor) -> Any:
 
         # The scalar results follow from the totals, on the calling thread.
         given = arguments.uniform | shared.read_totals()
-        frame = TileInputs(
+        frame = TileFrame(
             given, {}, {}, arguments.rows, arguments.classes, arguments.dtype, INT64, 1
         )
-        row, fault = Row(VectorTile(frame), frozenset((*variant.given, *totals))), None
+        row = Row(VectorTile(frame), frozenset((*variant.given, *totals)))
+        fault = None
         for scalar in schedule.scalars:
             if isinstance(scalar, Fault):
                 fault = row[scalar]
@@ -166,12 +170,10 @@ class _Round:
         partial_types: list[State],
     ) -> None:
         self.variant, self.arguments, self.shared = variant, arguments, shared
-        self.program, self.totals, self.round, self.partial_types = (
-            one.program,
-            one.totals,
-            round,
-            partial_types,
-        )
+        self.program = one.program
+        self.totals = one.totals
+        self.round = round
+        self.partial_types = partial_types
         self.tile_type = LAYOUTS[variant.layout if one.program.visits_classes else "rows"]
         self.is_shared = self.tile_type is SharedTile
         self.heap: Value | None = None
@@ -181,7 +183,8 @@ class _Round:
                 self.program = self.program._replace(per_class=())
             if round < last:
                 sweeps = one.program.sweeps[: round + 1]
-                self.program, self.totals = self.program._replace(sweeps=sweeps, per_row=()), ()
+                self.program = self.program._replace(sweeps=sweeps, per_row=())
+                self.totals = ()
 
         self.known = arguments.uniform | shared.read_totals()
         self.rows = arguments.rows
@@ -249,7 +252,7 @@ class _Round:
         first = slab * self.rows + row
         remaining = self.rows - row if self.tile_type.rows_in_lanes else None
 
-        frame = self._tile_inputs(slab, row, first, remaining)
+        frame = self._frame(slab, row, first, remaining)
         if part is None:
             tile = self.tile_type(frame)
         else:
@@ -269,9 +272,7 @@ class _Round:
             terms = {total: xp.where(adds, term, 0.0) for total, term in terms.items()}
         return {total: sums[total] + terms[total] for total in sums}
 
-    def _tile_inputs(
-        self, slab: Value, row: Value, first: Value, remaining: Value | None
-    ) -> TileInputs:
+    def _frame(self, slab: Value, row: Value, first: Value, remaining: Value | None) -> TileFrame:
         arguments, known = self.arguments, self.known
         given, inputs = {}, {}
         for operand in self.program.reads:
@@ -284,7 +285,7 @@ class _Round:
         outputs = {result: arguments.matrix(result, slab, row) for result in self.program.per_class}
         index_type = INT64 if self.variant.long_rows else INT32
         sizes = self.rows - row, arguments.classes
-        return TileInputs(
+        return TileFrame(
             given, inputs, outputs, *sizes, arguments.dtype, index_type, arguments.lanes, self.heap
         )
 

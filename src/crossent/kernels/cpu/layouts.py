@@ -10,7 +10,7 @@ from crossent.kernels.cpu.tile import (
     GROUP,
     ClassRange,
     Sweep,
-    TileInputs,
+    TileFrame,
     UnrolledRange,
     VectorTile,
 )
@@ -106,7 +106,7 @@ PARTIAL_BYTES = 192
 class SharedTile(WideTile):
     """A part of a long row. Each sweep's parts are merged in order, by every thread alike."""
 
-    def __init__(self, frame: TileInputs, row_part: RowPart) -> None:
+    def __init__(self, frame: TileFrame, row_part: RowPart) -> None:
         super().__init__(frame)
         self.row_part, self.sweep, self.partial_bytes_used = row_part, 0, 0
         grain = GROUP * frame.lanes
@@ -184,12 +184,14 @@ class _TransposedTile(VectorTile):
 
     def read_square(self, operand: Operand, position: Value) -> list[Value]:
         """Read `lanes` classes of `lanes` rows, and give a vector for each class."""
-        storage, remaining = self.matrices[operand].storage, self.classes - position
+        storage = self.matrices[operand].storage
+        remaining = self.classes - position
         addresses = [self.locate(operand, position, lane) for lane in range(self.frame.lanes)]
         return xp.transpose([storage.read(at, remaining).astype(self.dtype) for at in addresses])
 
     def write_square(self, result: Operand, position: Value, columns: list[Value]) -> None:
-        storage, remaining = self.matrices[result].storage, self.classes - position
+        storage = self.matrices[result].storage
+        remaining = self.classes - position
         # Backwards, so that the last row's own lane is written after those that repeat it.
         for lane, row in reversed([*enumerate(xp.transpose(columns))]):
             storage.write(self.locate(result, position, lane), row, remaining)
@@ -207,7 +209,7 @@ class NarrowTile(_TransposedTile):
 
     max_classes = MAX_NARROW_CLASSES
 
-    def __init__(self, frame: TileInputs) -> None:
+    def __init__(self, frame: TileFrame) -> None:
         super().__init__(frame)
         self.plain = next(iter(self.matrices.values())).storage._replace(stored=frame.dtype.name)
         self.vector_bytes = frame.lanes * frame.dtype.itemsize
@@ -251,7 +253,7 @@ class FewTile(_TransposedTile):
 
     whole: UnrolledRange
 
-    def __init__(self, frame: TileInputs) -> None:
+    def __init__(self, frame: TileFrame) -> None:
         super().__init__(frame)
         self.count = frame.classes.literal
         self.whole = UnrolledRange(self, self.whole.start, self.whole.stop)
@@ -273,7 +275,8 @@ class FewTile(_TransposedTile):
         self.columns.setdefault(result, []).append(column)
 
     def pick(self, operand: Operand, index: Value) -> Value:
-        found, index = self.ones().constant(operand.masked), self.class_index(index)
+        found = self.ones().constant(operand.masked)
+        index = self.class_index(index)
         for position in range(self.count):
             found = xp.where(index == position, self.whole.point(position)[operand], found)
         return found

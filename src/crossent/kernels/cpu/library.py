@@ -85,7 +85,8 @@ def load_uncached_function(body: Callable[[Any], None]) -> int:
     """The same for one argument, and for code that holds this process's addresses."""
     from crossent.kernels.cpu import compiler, vectors
 
-    name, module = f"crossent_{uuid.uuid4().hex}", vectors.new_module()
+    name = f"crossent_{uuid.uuid4().hex}"
+    module = vectors.new_module()
     vectors.define(module, name, 1, body)
     with _lock:
         return compiler.link(compiler.compile_module(module, compiler.host()), name)

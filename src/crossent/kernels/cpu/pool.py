@@ -106,14 +106,13 @@ def _held_lock() -> int:
 
 class Pool:
     def __init__(self) -> None:
-        self.start_team, self._serve = (
-            load_integer_function(_start_team, 4),
-            load_integer_function(_serve, 1),
-        )
+        self.start_team = load_integer_function(_start_team, 4)
+        self._serve = load_integer_function(_serve, 1)
         # Helpers outlive the interpreter's objects, so this is never freed.
         allocate = _python("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
         self.address: int = allocate(1, ctypes.sizeof(_Pool))
-        self._pool, self._growing = _Pool.from_address(self.address), threading.Lock()
+        self._pool = _Pool.from_address(self.address)
+        self._growing = threading.Lock()
         for field in ("acquire", "release"):
             function = _python(f"PyThread_{field}_lock", None)
             setattr(self._pool, field, ctypes.cast(function, ctypes.c_void_p).value)
@@ -128,7 +127,8 @@ class Pool:
         )
         with self._growing:
             for helper in self._pool.helpers[self._pool.size : helpers]:
-                helper.pool, helper.wake = self.address, _held_lock()
+                helper.pool = self.address
+                helper.wake = _held_lock()
                 if start(self._serve, ctypes.addressof(helper)) == -1:
                     return
                 self._pool.size += 1

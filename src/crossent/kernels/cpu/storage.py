@@ -67,10 +67,12 @@ class Storage(NamedTuple):
         """Store half a vector, a quarter and so on. AMD's masked AVX store takes some 40 cycles."""
         while raw.lanes > 1:
             half = raw.lanes // 2
-            low, high = raw.shuffle(range(half)), raw.shuffle(range(half, raw.lanes))
+            low = raw.shuffle(range(half))
+            high = raw.shuffle(range(half, raw.lanes))
             has_half = (count & half) != 0
             if_then(has_half, partial(store, address, low))
-            address, raw = address + (count & half) * self.itemsize, where(has_half, high, low)
+            address = address + (count & half) * self.itemsize
+            raw = where(has_half, high, low)
 
     def _mask(self, count: Value | None) -> Value | None:
         return None if count is None else first_lanes(count, self.lanes)

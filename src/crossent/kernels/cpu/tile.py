@@ -44,7 +44,7 @@ class Matrix(NamedTuple):
     class_stride: Value
 
 
-class TileInputs(NamedTuple):
+class TileFrame(NamedTuple):
     """The arrays and sizes of one tile, as symbolic values."""
 
     given: Values
@@ -76,8 +76,9 @@ class VectorTile:
     max_classes: int | None = None
     """The bound on a row that is one block, if it has one. Its exponentials are then kept."""
 
-    def __init__(self, frame: TileInputs) -> None:
-        self.frame, self.matrices = frame, frame.inputs | frame.outputs
+    def __init__(self, frame: TileFrame) -> None:
+        self.frame = frame
+        self.matrices = frame.inputs | frame.outputs
         self.given, self.dtype, self.classes = frame.given, frame.dtype, frame.classes
         self.counter = np.dtype(f"i{frame.dtype.itemsize}")
         self.step = 1 if self.rows_in_lanes else frame.lanes
@@ -109,7 +110,8 @@ class VectorTile:
 
     def locate(self, operand: Operand, position: Value, lane: int) -> Value:
         """The address of one element. Lanes past the last row repeat it."""
-        matrix, row = self.matrices[operand], xp.minimum(self.frame.rows - 1, lane) if lane else 0
+        matrix = self.matrices[operand]
+        row = xp.minimum(self.frame.rows - 1, lane) if lane else 0
         return matrix.address + matrix.row_stride * row + position * matrix.class_stride
 
     def ones(self) -> Value:
@@ -132,7 +134,8 @@ class VectorTile:
 
     def pick(self, operand: Operand, index: Value) -> Value:
         # Scalar moves through the stack leave the vector units free for the exponentials.
-        one, index = self.matrices[operand].storage._replace(lanes=1), self.class_index(index)
+        one = self.matrices[operand].storage._replace(lanes=1)
+        index = self.class_index(index)
         if self.rows_in_lanes:
             index = index.broadcast(self.frame.lanes)
         indices = stack_space(index.builder, index.lanes * index.dtype.itemsize)
@@ -270,7 +273,8 @@ class ClassRange(NamedTuple):
         return self.reduce(lambda at: xp.where(test(at), at.indices, never), xp.minimum, never)
 
     def sum(self, terms: Callable[[Point], Sequence[Value]]) -> list[Value]:
-        tile, known = self.tile, len(self.tile.memo.reads)
+        tile = self.tile
+        known = len(self.tile.memo.reads)
         zeros = {
             k: term.constant(
                 [0] * tile.frame.lanes, tile.counter if term.dtype == BOOL else tile.wide

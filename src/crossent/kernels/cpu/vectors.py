@@ -178,7 +178,8 @@ def intrinsic(name: str, *operands: ValueLike) -> Value:
 
 def do_while(builder: Any, state: State, body: Callable[[State], tuple[State, Value]]) -> State:
     """Run `state, again = body(state)` until `again` is false. Its values stay usable after."""
-    before, top = builder.block, builder.append_basic_block("again")
+    before = builder.block
+    top = builder.append_basic_block("again")
     builder.branch(top)
     builder.position_at_end(top)
     carried = {name: value.with_ir(builder.phi(value.ir.type)) for name, value in state.items()}
@@ -243,7 +244,8 @@ def reduce_over(
 
 def branch(condition: Value, if_true: Callable[[], State], if_false: Callable[[], State]) -> State:
     """Run one of two bodies, which return values of the same names and types."""
-    builder, outcomes = condition.builder, []
+    builder = condition.builder
+    outcomes = []
     with builder.if_else(condition.ir) as arms:
         for arm, body in zip(arms, (if_true, if_false), strict=True):
             with arm:
@@ -271,7 +273,8 @@ def _pointer(address: Value, pointee: Any) -> Any:
 
 def load(address: Value, dtype: DType, lanes: int = 1, mask: Value | None = None) -> Value:
     """Read consecutive elements. Lanes outside `mask` touch no memory and give 0."""
-    builder, kind = address.builder, _llvm_type(dtype, lanes)
+    builder = address.builder
+    kind = _llvm_type(dtype, lanes)
     blank = Value(builder, ir.Constant(kind, None), dtype, lanes)
     if mask is None:
         return blank.with_ir(builder.load(_pointer(address, kind), align=1))
@@ -281,7 +284,8 @@ def load(address: Value, dtype: DType, lanes: int = 1, mask: Value | None = None
 
 
 def store(address: Value, value: Value, mask: Value | None = None) -> None:
-    builder, pointer = address.builder, _pointer(address, value.ir.type)
+    builder = address.builder
+    pointer = _pointer(address, value.ir.type)
     if mask is None:
         builder.store(value.ir, pointer, align=1)
     else:

@@ -99,12 +99,15 @@ def for_adjacent_classes(
 
     # These are the bytes of a row for each warp, and the most warps, that are fastest on an H100.
     if not writes:  # A warp needs enough work to pay for merging its statistics.
-        bytes_per_warp, most = 14 << 10, 8
+        bytes_per_warp = 14 << 10
+        most = 8
     elif gathers:  # The rows under way should fit the L2 cache, from which they are read again.
-        bytes_per_warp, most = 2048 * itemsize, 16 if classes >= 1 << 16 else 8
+        bytes_per_warp = 2048 * itemsize
+        most = 16 if classes >= 1 << 16 else 8
         points *= 2 if is_light and itemsize == 2 and classes > 100_000 else 1
     else:  # With 32 warps a thread has 64 registers, which only the lightest kernels can do with.
-        bytes_per_warp, most = 2 << 10, 32 if is_light else 16
+        bytes_per_warp = 2 << 10
+        most = 32 if is_light else 16
         most = 8 if itemsize == 4 else most
     strips = min(_floor_power_of_two(classes * itemsize // bytes_per_warp), most)
     warps = strips if strips > 1 else _WARPS

@@ -105,7 +105,8 @@ class _LaunchList:
         fresh = {result: found[result] for result in call.wanted if result not in self.to_out}
         self.allocators = [(result, _allocator(one, device)) for result, one in fresh.items()]
         order = [*buffers, *numbers, *(one.base or one for one in fresh.values())]
-        self.offsets, size = list[int](), 0
+        self.offsets = list[int]()
+        size = 0
         used = [value.base or value for launch in passes.launches for value in launch.values]
         for buffer in used:
             if isinstance(buffer, Buffer) and buffer not in order:

@@ -117,7 +117,8 @@ def exact_exp(x: Expression, peak: Expression, scale: Expression | None) -> Valu
     peak_whole = _fma(peak - origin, rate, _ROUNDER) - _ROUNDER
     peak_fraction = _fma(peak - origin, rate, -peak_whole)
 
-    gap, rounder = x - peak, _ROUNDER + _EXPONENT_BIAS + _EXACT_EXPONENT_OFFSET
+    gap = x - peak
+    rounder = _ROUNDER + _EXPONENT_BIAS + _EXACT_EXPONENT_OFFSET
     rounded = _fma(gap, rate, rounder)
     fraction = _fma(x - origin, rate, (rounder - peak_whole) - rounded) - peak_fraction
     power = (rounded.view(INT32) << 23).view(FLOAT32)

@@ -21,7 +21,8 @@ from crossent.kernels.gpu.variant import NUMBER, TYPES, GpuVariant, Role, Slot, 
 
 def kernel_source(variant: GpuVariant) -> str:
     """The kernel as the text of a Python function."""
-    source, job = Source(), variant.job
+    source = Source()
+    job = variant.job
     ids = [source.value(f"tl.program_id({axis})", INT32) for axis in (0, 1)]
     if isinstance(job, TotalsJob):
         _record_totals(job, Frame(source, variant, *ids))
@@ -40,7 +41,8 @@ def kernel_source(variant: GpuVariant) -> str:
 
 
 def _record_program(program: Program, tile: Any) -> None:
-    frame, row = tile.frame, Row(tile, program.given)
+    frame = tile.frame
+    row = Row(tile, program.given)
     if (counts := counted(row)) is not None:
         tile.read = tile.read & counts
     if isinstance(tile, PartsTile):

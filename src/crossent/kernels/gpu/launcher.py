@@ -33,7 +33,8 @@ class Pointer:
 
 def with_descriptors(launch: Launch, values: Sequence[Any]) -> list[Any]:
     """A launch's values, with a descriptor in place of each tensor that TMA moves."""
-    variant, found = launch.variant, [*values]
+    variant = launch.variant
+    found = [*values]
     for index, (argument, buffer) in enumerate(zip(variant.arguments, launch.values, strict=True)):
         if isinstance(buffer, Buffer) and (block := tma_block_of(variant, argument.slot)):
             base = found[index]
@@ -75,7 +76,9 @@ def _compiled(launch: Launch, stages: int) -> Any:
 
 def launcher(launch: Launch, device: torch.device) -> Launcher:
     """A function that queues a launch on the current stream, thrice as fast as `kernel[grid]`."""
-    kernel, (programs, parts), integers = compiled(launch), launch.grid, launch.integers
+    kernel = compiled(launch)
+    programs, parts = launch.grid
+    integers = launch.integers
     run, stream_of, index = kernel.run, driver.active.get_current_stream, device.index
     # The last three are for a profiler's hooks.
     fixed = kernel.function, kernel.packed_metadata, None, None, None

@@ -99,7 +99,8 @@ def plan_launch(values: Arguments, program: Program, processors: int) -> Launch:
     """The launch of a kernel that reads rows of classes. The first argument has them."""
     primary, first = next(iter(values.items()))
     assert isinstance(first, Buffer)
-    rows, classes = _RowAxes(values, first.shape[:-1], primary), first.shape[-1]
+    rows = _RowAxes(values, first.shape[:-1], primary)
+    classes = first.shape[-1]
     vector = VECTOR_BYTES // first.dtype.itemsize
     read = [slot for slot in rows.tensors if _has_classes(slot) and slot.role is Role.INPUT]
     arrays = len(read) + max(len(program.per_class) - 1, 0)
@@ -136,10 +137,12 @@ def plan_launch(values: Arguments, program: Program, processors: int) -> Launch:
 
 def plan_product_launch(values: Arguments, program: Program, processors: int) -> Launch:
     """The launch of a kernel that makes its logits from a layer. Each of its blocks is a part."""
-    primary, (hidden, weight) = Slot(LAYER.hidden), (values[Slot(part)] for part in LAYER.parts[:2])
+    primary = Slot(LAYER.hidden)
+    hidden, weight = (values[Slot(part)] for part in LAYER.parts[:2])
     assert isinstance(hidden, Buffer)
     assert isinstance(weight, Buffer)
-    rows, classes = _RowAxes(values, hidden.shape[:1], primary), weight.shape[0]
+    rows = _RowAxes(values, hidden.shape[:1], primary)
+    classes = weight.shape[0]
     shape = blocks.for_product(classes)
     tiles = rows.count_programs(shape) * ceil_div(classes, shape.width)
     grid = min(tiles, processors), 1
@@ -150,7 +153,8 @@ def plan_merging_launch(
     values: Arguments, program: Program, sizes: tuple[int, ...], classes: int, part: int
 ) -> Launch:
     """The launch of a kernel that visits no classes, but may merge their parts' statistics."""
-    rows, shape = _RowAxes(values, sizes), blocks.MERGING if program.sweeps else blocks.ROWS
+    rows = _RowAxes(values, sizes)
+    shape = blocks.MERGING if program.sweeps else blocks.ROWS
     return rows.launch(program, shape, (rows.count_programs(shape), 1), (classes, part))
 
 

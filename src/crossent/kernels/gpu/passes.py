@@ -57,7 +57,8 @@ class Passes:
         if not program.sweeps or (launch.parts == 1 and LAYER.hidden not in inputs):
             self.launches.append(launch)
             return results
-        known, packed = dict(inputs), Results()
+        known = dict(inputs)
+        packed = Results()
         if self.saves_packed:
             results[PACKED] = self.out or _padded(torch.float16, primary.shape)
         if LAYER.hidden in inputs and (room := results.get(PACKED, results.get(LOGITS.gradient))):
@@ -123,7 +124,8 @@ class Passes:
                 layout.plan_totals_launch(arguments, TotalsJob(frozenset(terms)), count, part)
             )
             return self._plan_totals(sums, scalars, inputs)  # type: ignore[arg-type]
-        results, given = _allocate((*terms, *scalars), ()), frozenset((*inputs, *terms))
+        results = _allocate((*terms, *scalars), ())
+        given = frozenset((*inputs, *terms))
         reads = {*schedule_for(scalars, given).reads, *scalars} & inputs.keys()
         arguments = _slots({operand: inputs[operand] for operand in sorted(reads)}, Role.INPUT)
         arguments |= _slots(terms, Role.PARTS) | _slots(results, Role.RESULT)

@@ -47,7 +47,8 @@ def for_each_block(
         The order runs down a band of rows first, which reuses cached factors.
         """
         in_band = parts * blocks.BAND
-        top, index = index // in_band * blocks.BAND, index % in_band
+        top = index // in_band * blocks.BAND
+        index = index % in_band
         height = xp.minimum(rows - top, blocks.BAND)
         return top + index % height, index // height
 
@@ -105,7 +106,8 @@ class ProductTile(RowTile):
         if operand.kind is Kind.PER_CLASS:
             return super().pick(operand, index)
         # Halving takes one instruction a class, where a masked sum takes three.
-        index, width = self.class_index(index), self.shape.width // 2
+        index = self.class_index(index)
+        width = self.shape.width // 2
         low, high = (at[operand] for at in self.points)
         while width > _MIN_TO_HALVE:
             low, high = self._halves(xp.where(index & width != 0, high, low), width := width // 2)
@@ -151,7 +153,8 @@ class _Half:
     def __getitem__(self, operand: Operand) -> Expression:
         if operand is LOGITS:
             return self.logits
-        frame, slot = self.frame, Slot(operand)
+        frame = self.frame
+        slot = Slot(operand)
         address = frame.address(slot, frame.along(slot, frame.first_class), self.indices)
         return frame.load(slot, address, self.inside)
 

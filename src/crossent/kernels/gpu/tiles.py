@@ -68,7 +68,8 @@ class RowTile:
         return split_ratio(xp, p, q, unused)
 
     def pick(self, operand: Operand, index: Expression) -> Expression:
-        frame, inside = self.frame, (index >= 0) & (index < self.classes)
+        frame = self.frame
+        inside = (index >= 0) & (index < self.classes)
         address = frame.address(Slot(operand), frame.along(Slot(operand), index))
         return frame.load(Slot(operand), address, frame.exists & inside)
 
@@ -117,7 +118,8 @@ class ClassTile(RowTile):
         self.iterations = (self.length + (shape.classes - 1)) // shape.classes
 
     def fold(self, summarise: Callable[[Any], Summary], merge: Merge) -> Summary:
-        shape, first = self.shape, self.source.constant(0, INT32)
+        shape = self.shape
+        first = self.source.constant(0, INT32)
         if not shape.loops:
             found = summarise(RegisterBlock(self, self._body(first)))
             return (
@@ -146,7 +148,8 @@ class ClassTile(RowTile):
     def pick(self, operand: Operand, index: Expression) -> Expression:
         if operand.kind is Kind.PER_CLASS:
             return super().pick(operand, index)
-        slot, index = Slot(operand), self.class_index(index)
+        slot = Slot(operand)
+        index = self.class_index(index)
         address = self.frame.address(slot, self.start(slot), index)
         return self.frame.load(slot, address, self.read & (index >= 0))
 
@@ -155,7 +158,8 @@ class ClassTile(RowTile):
             # Compute before writing: the output may be an input.
             for at, values in [(at, formula(at)) for at in points]:
                 for result, value in values.items():
-                    slot, mask = Slot(result, Role.RESULT), at.inside(self.frame.exists)
+                    slot = Slot(result, Role.RESULT)
+                    mask = at.inside(self.frame.exists)
                     self.frame.store(slot, at.address(slot), value, mask, at.eviction)
             return {}
 
@@ -188,7 +192,8 @@ class ClassTile(RowTile):
         shape = self.shape
         start = iteration * shape.classes + self.frame.strip * shape.width
         eviction = eviction if shape.vector > 1 else ""
-        step, end = shape.strips * shape.width, self.length - self.head
+        step = shape.strips * shape.width
+        end = self.length - self.head
         first = start + self.lanes(shape.width)
         return [
             _BlockPoint(self, first + k * step, start + k * step, end, True, eviction)
@@ -197,7 +202,8 @@ class ClassTile(RowTile):
 
     def _edges(self) -> "_BlockPoint":
         """Half a warp of the first strip takes the head, and the other half the tail."""
-        lanes, half = self.lanes(WARP), WARP // 2
+        lanes = self.lanes(WARP)
+        half = WARP // 2
         tail = self.frame.column(self.head + self.in_vectors(self.length - self.head), INT32)
         end = xp.where(self.frame.strip == 0, xp.where(lanes < half, self.head, self.length), 0)
         # In this form Triton sees runs of adjacent classes, and keeps them within a warp.
@@ -217,7 +223,8 @@ class _BlockPoint(NamedTuple):
     eviction: str
 
     def __getitem__(self, operand: Any) -> Any:
-        tile, slot = self.tile, Slot(operand)
+        tile = self.tile
+        slot = Slot(operand)
         eviction = self.eviction if slot.has_rows else ""
         found = tile.frame.load(slot, self.address(slot), self.inside(tile.read), eviction)
         is_packed = operand is LOGITS and _BLOCK_PEAKS in tile.frame.arguments
@@ -246,7 +253,8 @@ class _BlockPoint(NamedTuple):
         return xp.where(self.inside(self.tile.read), term, 0.0)
 
     def address(self, slot: Slot) -> Expression:
-        tile, start = self.tile, self.tile.start(slot)
+        tile = self.tile
+        start = self.tile.start(slot)
         if self.in_body and tile.shape.edges:
             start = start + tile.frame.along(slot, tile.head)
         if self.in_body and tile.frame.arguments[slot].aligned:
@@ -318,7 +326,8 @@ class PartsTile(RowTile):
         parts = (frame.classes - 1) // frame.integer("part_classes") + 1
 
         def summaries(part: Expression) -> State:
-            found, mask = {}, frame.exists & (part < parts)
+            found = {}
+            mask = frame.exists & (part < parts)
             for slot in frame.arguments:
                 if slot.role is Role.PARTS:
                     value = frame.load(slot, frame.address(slot, frame.offset(slot), part), mask)
@@ -344,7 +353,8 @@ class TotalsTile(RowTile):
 
         def add(iteration: Expression, sums: State) -> State:
             row = frame.place + iteration * frame.height
-            at, inside = frame.first_class + row, row < frame.length
+            at = frame.first_class + row
+            inside = row < frame.length
             return {s: sums[s] + frame.load(s, frame.address(s, at), inside) for s in sums}
 
         iterations = ((frame.length + (frame.height - 1)) // frame.height).astype(INT32)

@@ -40,7 +40,8 @@ def packed_shapes(inputs: Values) -> tuple[tuple[int, int], tuple[int, int]]:
 
 def _for_tma(plan: LinearPlan, hidden: Array, weight: Array) -> Results:
     """The factors, each copied unless it is dense and aligned."""
-    device, found = plan.device, {LAYER.hidden: hidden, LAYER.weight: weight}
+    device = plan.device
+    found = {LAYER.hidden: hidden, LAYER.weight: weight}
     for part, factor in found.items():
         is_dense = factor.dtype == plan.factor_type and factor.stride() == (factor.shape[1], 1)
         if not is_dense or factor.data_ptr() % (2 * TMA_ELEMENTS):
@@ -58,11 +59,13 @@ class FusedWholeRoute(WholeRoute):
             self.asked += (PACKED, BLOCK_PEAKS)
 
     def all_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
-        plan, shape = self.plan, inputs[LAYER.hidden].shape[:-1]
+        plan = self.plan
+        shape = inputs[LAYER.hidden].shape[:-1]
         rows = CountedRows(self.device, shape, None, math.prod(shape))
         flat = {operand: rows.of(operand, value) for operand, value in inputs.items()}
         factors = _for_tma(plan, flat[LAYER.hidden], flat[LAYER.weight])
-        given, out = flat | factors, None
+        given = flat | factors
+        out = None
         if plan.is_given_logits:
             given |= {PACKED: saved.logits, BLOCK_PEAKS: saved.block_peaks}
             if plan.settings.may_overwrite:
@@ -141,7 +144,8 @@ class FusedTiledRoute(TiledRoute):
         """Logits that are to be saved are made as one tile."""
         if not self.plan.saves_logits:
             return super().gather_statistics(tiling)
-        device, rows = self.device, slice(0, self.tiles.rows.count)
+        device = self.device
+        rows = slice(0, self.tiles.rows.count)
         shapes = packed_shapes(self.inputs)
         packed = device.empty(shapes[0], device.arrays.xp.float16)
         peaks = device.empty(shapes[1], self.plan.sum_type)

@@ -19,7 +19,8 @@ class PickedClasses:
         self.ids = rows.kept(known[IDS])
         self.upstream = rows.kept(known[PICKED.gradient]) if PICKED.gradient in known else None
         self.types = {result: self.arrays.result_type(result, known) for result in self.wanted}
-        self.count, self.found = known[IDS].shape[-1], dict[tuple[int, int], Results]()
+        self.count = known[IDS].shape[-1]
+        self.found = dict[tuple[int, int], Results]()
 
     def take(self, logits: Array, rows: slice, first: int) -> None:
         """Take the chosen logits out of a tile that starts at class `first`, and mask them."""

@@ -49,7 +49,8 @@ class Products:
 
     def _tile(self, owner: Any, dtype: Any, rows: int, classes: slice) -> Array:
         """A tile in the buffer of `owner`. Its rows are padded, so that each starts aligned."""
-        tiling, width = self.tiling, classes.stop - classes.start
+        tiling = self.tiling
+        width = classes.stop - classes.start
         padded = min(round_up(width, self.device.alignment), tiling.classes)
         return self._matrix(owner, tiling.rows * tiling.classes, dtype, rows, padded)[:, :width]
 

@@ -31,7 +31,10 @@ class CountedRows:
     """
 
     def __init__(self, device: Device, shape: tuple[int, ...], counted: Array, count: int) -> None:
-        self.device, self.shape, self.total, self.count = device, shape, math.prod(shape), count
+        self.device = device
+        self.shape = shape
+        self.total = math.prod(shape)
+        self.count = count
         is_all = count == self.total
         self._positions = None if is_all else device.positions(counted.reshape(-1), count)
 
@@ -95,7 +98,8 @@ def mask_non_finite_rows(arrays: Arrays, inputs: Values) -> Results:
 
     It is for the paths that cannot drop rows, because they are traced with fixed shapes.
     """
-    xp, found = arrays.xp, dict(inputs)
+    xp = arrays.xp
+    found = dict(inputs)
     counted = portable.run(arrays, (COUNTED,), with_placeholder_logits(arrays, inputs))[COUNTED]
     for layer in layers_in(inputs):
         kept = counted | xp.all(xp.isfinite(inputs[layer.hidden]), axis=-1)

@@ -20,7 +20,8 @@ def fit_to_float16(
     plan: LinearPlan, inputs: Values, parts: Values, rows: CountedRows
 ) -> tuple[Results, Array]:
     """The inputs with their upstream gradients scaled, and the factor, as a device array."""
-    xp, bounds = plan.device.arrays.xp, plan.device.run((GRADIENT_BOUND,), inputs)[GRADIENT_BOUND]
+    xp = plan.device.arrays.xp
+    bounds = plan.device.run((GRADIENT_BOUND,), inputs)[GRADIENT_BOUND]
     largest = xp.max(bounds)
     if CLASS_WEIGHTS in inputs and SMOOTHING in inputs:
         largest = largest * xp.clip(xp.max(xp.abs(inputs[CLASS_WEIGHTS])), min=1.0)
@@ -38,7 +39,8 @@ def _product_growth(plan: LinearPlan, parts: Values, rows: CountedRows, bounds: 
 
     The sizes of a row's entries add up to about twice their bound. A column's may all reach it.
     """
-    xp, found = plan.device.arrays.xp, [plan.device.arrays.xp.ones_like(bounds.reshape(-1)[0])]
+    xp = plan.device.arrays.xp
+    found = [plan.device.arrays.xp.ones_like(bounds.reshape(-1)[0])]
     for layer in plan.layers:
         weight = parts[layer.weight]
         if layer.hidden in plan.wrt and weight.shape[1]:

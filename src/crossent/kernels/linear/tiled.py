@@ -61,8 +61,10 @@ class TiledRoute:
         device, plan = self.device, self.plan
         if not program.visits_classes:
             return compute_missing(device.run, program.per_row, known)
-        self.program, self.tiles = program, self.cut(known)
-        count, found = self.tiles.rows.count, Results()
+        self.program = program
+        self.tiles = self.cut(known)
+        count = self.tiles.rows.count
+        found = Results()
         self.saved = self.saved._replace(row_count=count)
         self.statistics = {
             statistic: device.empty((count,), device.arrays.result_type(statistic, known))
@@ -90,7 +92,8 @@ class TiledRoute:
     def _whole_rows(self) -> Tiling:
         """Tiles with all the classes. They are made taller if that spares a float32 sum."""
         plan, count = self.plan, self.tiles.rows.count
-        height, tiles = even_piece_size(count, plan.rows.tile), plan.max_tiles_without_sum
+        height = even_piece_size(count, plan.rows.tile)
+        tiles = plan.max_tiles_without_sum
         if (
             tiles * height < count <= tiles * plan.rows.tile_without_sum
             and not plan.settings.keeps_float32_sums
@@ -132,7 +135,8 @@ class TiledRoute:
 
         Each call of `tiles` gives all their tiles.
         """
-        gathered, peers = Results(), self.plan.peers
+        gathered = Results()
+        peers = self.plan.peers
         for sweep in self.program.sweeps:
             found: Results = {}
             for tile in tiles():
@@ -180,7 +184,8 @@ class TiledRoute:
         scale, and rounded. Only if tiles have all the classes is its sum returned unrounded.
         """
         plan, device, factor = self.plan, self.device, self.tiles.factor
-        count, products = self.tiles.rows.count, Products(plan, tiling, self.tiles.parts)
+        count = self.tiles.rows.count
+        products = Products(plan, tiling, self.tiles.parts)
         weights = [layer.weight for layer in plan.layers if layer.weight in plan.wrt]
         needs_no_sum = count <= tiling.rows * plan.max_tiles_without_sum
         # Products add to a weight's gradient in one type, and the whole of it is kept in another.
@@ -214,7 +219,8 @@ class TiledRoute:
         missing: tuple[Operand, ...] = tuple(s for s in self.statistics if s not in tile)
         # The gradient's kernel can gather them too, unless they are exchanged or needed twice.
         if missing and (self.plan.peers is not None or len(self.program.per_class) > 1):
-            tile, missing = {**tile, **self._gather(rows, lambda: [tile])}, ()
+            tile = {**tile, **self._gather(rows, lambda: [tile])}
+            missing = ()
         # A gradient may overwrite the logits, so it comes last.
         for result in sorted(self.program.per_class, key=lambda one: one.kind is Kind.FULL):
             is_logits = result.kind is Kind.FULL

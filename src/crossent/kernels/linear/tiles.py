@@ -84,7 +84,8 @@ class Tiles:
 
     def hidden(self, rows: slice) -> Results:
         """The hidden states of some counted rows, as factors for a product."""
-        index, dtype = self.index(rows), self.plan.factor_type
+        index = self.index(rows)
+        dtype = self.plan.factor_type
         return {
             layer.hidden: as_factor(self.device, self.parts[layer.hidden][index], dtype)
             for layer in self.plan.layers

@@ -37,10 +37,8 @@ class WholeRoute:
     def __init__(self, plan: LinearPlan) -> None:
         self.plan, self.device = plan, plan.device
         self.asked = as_logits(plan.wanted)
-        """What the kernel must give: the results, and the gradient of the logits in place of the
-        layer's.
-        """
-        if any(layer.weight in plan.wrt for layer in plan.layers):
+        """What the kernel must give. It has the logits' gradient in place of the layer's."""
+        if any(layer.weight in plan.wrt for layer in plan.layers):  # See `add_gradients`.
             self.asked += (COUNTED, total(COUNTED)) if plan.device.is_host else (COUNTED,)
         self.differentiated = [
             layer for layer in plan.layers if layer.side.logits.gradient in self.asked
@@ -55,7 +53,8 @@ class WholeRoute:
 
     def counted_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
         """Run the pass on the rows that count, or on all of them if nearly all do."""
-        shape, asked = inputs[LAYER.hidden].shape[:-1], (COUNTED, total(COUNTED))
+        shape = inputs[LAYER.hidden].shape[:-1]
+        asked = (COUNTED, total(COUNTED))
         flags = placeholder_logits(self.plan, inputs) | options_of(inputs)
         if self.counter is None:
             lacking = tuple(result for result in asked if result not in flags)
@@ -72,10 +71,14 @@ class WholeRoute:
 
     def all_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
         """Run the pass on all rows. The kernel gives zeros for those that do not count."""
-        plan, device, rows = self.plan, self.device, inputs[LAYER.hidden].shape[:-1]
-        factors, given, found = Results(), options_of(inputs), Results()
-        # First the logits: saved ones, which are the first fields of `saved`, or a product.
-        for layer, logits in zip(plan.layers, saved, strict=False):
+        plan = self.plan
+        device = self.device
+        rows = inputs[LAYER.hidden].shape[:-1]
+        factors = Results()
+        given = options_of(inputs)
+        found = Results()
+        # First come the logits, which were saved or else take a product.
+        for layer, logits in zip(plan.layers, (saved.logits, saved.q_logits), strict=False):
             hidden, weight, bias, side = layer
             if not plan.is_given_logits or layer in self.differentiated:
                 states, weights = inputs[hidden], inputs[weight]
@@ -94,7 +97,7 @@ class WholeRoute:
             found, given[LOGITS] = picks.take(
                 device.arrays, plan.wanted, given[LOGITS], inputs[IDS], in_place=in_place
             )
-        # Then the kernel, and the products of its gradient.
+        # Then the kernel runs, and two more products turn its gradient into the layer's.
         found |= given | self.run_kernel(given, given.get(self.overwritten))
         for layer in self.differentiated:
             self.add_gradients(layer, inputs, factors, found)
@@ -116,7 +119,8 @@ class WholeRoute:
         `factors` has its hidden states and its weight, as matrices in the type of the products.
         """
         plan, device, (hidden, weight, bias, side) = self.plan, self.device, layer
-        gradient, xp = found.pop(side.logits.gradient), device.arrays.xp
+        gradient = found.pop(side.logits.gradient)
+        xp = device.arrays.xp
         types = dict.fromkeys(plan.wrt, plan.sum_type) if plan.settings.keeps_float32_sums else {}
         if PICKED.gradient in inputs:
             upstream = as_type(device, inputs[PICKED.gradient], gradient.dtype)
@@ -133,7 +137,8 @@ class WholeRoute:
             product = device.product(gradient, factors[weight], types.get(hidden, like.dtype))
             found[hidden.gradient] = product if like.ndim == 2 else product.reshape(like.shape)
         if weight in plan.wrt:
-            states, count = factors[hidden], found.get(total(COUNTED))
+            states = factors[hidden]
+            count = found.get(total(COUNTED))
             # A row that does not count may hold NaN, which its gradient of 0 would not cancel.
             if count is None or count.item() < states.shape[0]:
                 states = xp.where(found[COUNTED].reshape(-1, 1), states, 0.0)
