@@ -220,7 +220,7 @@ def dry_run(rows, hidden, classes, workspace, product_type=None, counter=None, i
 LAYERS = [(768, 50_257), (896, 151_936), (2304, 256_000), (4096, 128_256), (4096, 32_000)]
 
 
-@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize(("hidden", "classes"), LAYERS)
 def test_memory_is_an_accumulator_and_the_workspace(hidden, classes, is_fused):
     for rows in (8192, 32_768):
@@ -234,13 +234,13 @@ def test_memory_is_an_accumulator_and_the_workspace(hidden, classes, is_fused):
 
 @pytest.mark.parametrize("product_type", [None, torch.bfloat16])
 @pytest.mark.parametrize(("hidden", "classes"), LAYERS)
-@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("is_fused", [False, True])
 def test_a_small_workspace_needs_under_512_mib(hidden, classes, product_type, is_fused):
     assert dry_run(8192, hidden, classes, 256 * MIB, product_type, is_fused=is_fused)[1] < 512 * MIB
 
 
 @pytest.mark.parametrize("workspace", [None, 128 * MIB])
-@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("is_fused", [False, True])
 def test_products_are_aligned_with_an_odd_vocabulary(workspace, is_fused):
     products, _ = dry_run(4001, 768, 50_257, workspace, is_fused=is_fused)
     for matrices in products:
@@ -271,7 +271,7 @@ def test_the_portable_path_keeps_to_its_workspace(function):
     assert 2 * MIB < memory.peak - hidden.nbytes - weight.nbytes <= 8 * MIB
 
 
-@pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.parametrize("is_fused", [False, True])
 def test_a_large_layer_in_a_small_workspace_takes_under_400_launches(is_fused):
     counter = Launches()
     products, _ = dry_run(8192, 4096, 128_256, 256 * MIB, counter=counter, is_fused=is_fused)
