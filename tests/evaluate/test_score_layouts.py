@@ -10,7 +10,7 @@ from scipy import special
 from sklearn.metrics import log_loss
 
 from crossent.evaluate import score
-from crossent.evaluate.questions import Question
+from crossent.evaluate.questions import QuestionError
 
 TWO_CLASSES = [["0", "1"], ["no", "yes"], ["False", "True"], ["-1", "1"], ["NEGATIVE", "POSITIVE"]]
 CLASSES = [["cat", "bobcat", "dog", "ant"], ["0", "1", "2", "3"], ["1", "2", "3", "10"]]
@@ -138,7 +138,7 @@ def outcomes(layout, options, depth=0):
     """The loss, or the losses to which the questions' choices lead."""
     try:
         return [score(layout.path, **options).cross_entropy]
-    except Question as question:
+    except QuestionError as question:
         choices = question.choices if depth < 4 else []
     except ValueError:
         return []

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from crossent.evaluate import score
-from crossent.evaluate.questions import Question
+from crossent.evaluate.questions import QuestionError
 
 
 @pytest.fixture
@@ -163,7 +163,7 @@ OFFERED = [
 
 @pytest.mark.parametrize(("text", "readings"), OFFERED)
 def test_each_offer_gives_the_reading_that_it_claims(csv, text, readings):
-    with pytest.raises(Question) as question:
+    with pytest.raises(QuestionError) as question:
         score(csv(text))
     found = [score(csv(text), **way.options).cross_entropy for way in question.value.choices]
     assert found == [loss(*probabilities) for probabilities in readings]

@@ -7,7 +7,7 @@ from scipy import optimize, special, stats
 from sklearn.metrics import brier_score_loss, log_loss
 
 from crossent.evaluate import score
-from crossent.evaluate.questions import Question
+from crossent.evaluate.questions import QuestionError
 
 NAMES = ["toxic", "very_toxic", "threat"]
 RANDOM = np.random.default_rng(0)
@@ -46,7 +46,7 @@ LAYOUTS = {
 def test_is_asked_about_and_then_scored(tmp_path, layout, suffix):
     (table, options), path = LAYOUTS[layout], tmp_path / f"p.{suffix}"
     getattr(pd.DataFrame(table), f"to_{suffix}")(path, index=False)
-    with pytest.raises(Question) as question:
+    with pytest.raises(QuestionError) as question:
         score(path, **options)
     assert question.value.choices[0].options == {"multi_label": True}
     result = score(path, multi_label=True, **options)

@@ -9,7 +9,7 @@ import sys
 
 from crossent.cli import main
 from crossent.evaluate.language_model import stream
-from crossent.evaluate.language_model.reference.saving import Saving
+from crossent.evaluate.language_model.reference.saving import ReferenceWriter
 from crossent.evaluate.language_model.scorer import Scorer
 
 
@@ -26,5 +26,5 @@ def noted(work):
 
 if __name__ == "__main__":
     stream._RECORDS = 4
-    Scorer.score, Saving.save_part = noted(Scorer.score), noted(Saving.save_part)
+    Scorer.score, ReferenceWriter.save_part = noted(Scorer.score), noted(ReferenceWriter.save_part)
     main(["lm", *sys.argv[1:]])

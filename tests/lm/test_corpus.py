@@ -258,7 +258,7 @@ def test_progress_estimates_the_total():
 
 def test_nothing_is_held_for_each_document(run, tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "_RECORDS", 50)
-    model, add, held = save_model(tmp_path / "model"), stream._Meter.begin, []
+    model, add, held = save_model(tmp_path / "model"), stream._RunProgress.begin, []
 
     def note_memory(meter, group):
         if group[0].number in (3, 11):
@@ -268,7 +268,7 @@ def test_nothing_is_held_for_each_document(run, tmp_path, monkeypatch):
             tracemalloc.start()
         add(meter, group)
 
-    monkeypatch.setattr(stream._Meter, "begin", note_memory)
+    monkeypatch.setattr(stream._RunProgress, "begin", note_memory)
     try:
         run(model, write_records("a.jsonl", *[TEXTS[0]] * 600), "--output", str(OUT), "--json")
     finally:

@@ -15,7 +15,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 import crossent.hf
 from crossent.evaluate import score_text
 from crossent.evaluate.language_model import heads
-from crossent.evaluate.language_model.windows import cut
+from crossent.evaluate.language_model.windows import cut_windows
 from lm.tiny import (
     END,
     TEXT,
@@ -77,7 +77,7 @@ def test_rolling_windows_score_each_token_once():
     rng = random.Random(0)
     for _ in range(500):
         count, context = rng.randint(1, 60), rng.randint(1, 20)
-        windows = list(cut(count, "rolling", context, rng.randint(1, context)))
+        windows = list(cut_windows(count, "rolling", context, rng.randint(1, context)))
         assert [i for w in windows for i in range(w.first, w.stop)] == list(range(1, count))
         assert all(window.length == min(context, count - 1) for window in windows)
 

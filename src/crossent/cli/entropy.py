@@ -25,7 +25,7 @@ from crossent.evaluate.symbols import (
 )
 
 
-class By(StrEnum):
+class SymbolChoice(StrEnum):
     BYTE = "byte"
     CHAR = "char"
     WORD = "word"
@@ -37,7 +37,8 @@ def entropy(
         str | None, typer.Argument(metavar="[FILE]", help="A file; - or none for standard input.")
     ] = None,
     by: Annotated[
-        By | None, typer.Option(help="What a symbol is; a byte by default.", case_sensitive=False)
+        SymbolChoice | None,
+        typer.Option(help="What a symbol is; a byte by default.", case_sensitive=False),
     ] = None,
     column: Annotated[
         list[str] | None,
@@ -87,7 +88,7 @@ def entropy(
                 progress=progress,
             )
     else:
-        kind = by = by or By.BYTE
+        kind = by = by or SymbolChoice.BYTE
         source = sys.stdin.buffer if file is None or file == "-" else file
         with progress_bar("Counting") as progress:
             result = file_entropy(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from crossent.cli.render import printable
-from crossent.evaluate.questions import Question
+from crossent.evaluate.questions import QuestionError
 
 _PLACEHOLDERS = {
     "against": "FILE",
@@ -25,7 +25,7 @@ def mistakes_as_messages() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        message = error.worded(as_flags) if isinstance(error, Question) else str(error)
+        message = error.message(as_flags) if isinstance(error, QuestionError) else str(error)
         if isinstance(error, OSError) and error.filename is not None:
             message = f"{error.filename}: {error.strerror}"
         print("error:", printable(message), file=sys.stderr)

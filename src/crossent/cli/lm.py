@@ -24,19 +24,19 @@ from crossent.evaluate.language_model.reading.records import Record
 from crossent.extras import needs_extra
 
 
-class Protocol(StrEnum):
+class ProtocolChoice(StrEnum):
     ROLLING = "rolling"
     HF = "hf"
     LLAMA_CPP = "llama.cpp"
 
 
-class By(StrEnum):
+class SpanChoice(StrEnum):
     TOKEN = "token"
     WORD = "word"
     CHAR = "char"
 
 
-class Format(StrEnum):
+class FormatChoice(StrEnum):
     TEXT = "text"
     JSONL = "jsonl"
     CSV = "csv"
@@ -57,7 +57,7 @@ def lm(
         typer.Argument(help="Texts, JSON Lines, tables or folders; - for standard input."),
     ] = None,
     protocol: Annotated[
-        Protocol | None,
+        ProtocolChoice | None,
         typer.Option(
             help="The windows of lm-evaluation-harness (the default), of the Hugging Face guide, "
             "or of llama-perplexity.",
@@ -67,7 +67,7 @@ def lm(
     context: Annotated[int | None, _count("Tokens in a window; by default the most.")] = None,
     stride: Annotated[int | None, _count("Tokens between windows; by default the context.")] = None,
     by: Annotated[
-        By | None, typer.Option(help="List the surprisal of each.", case_sensitive=False)
+        SpanChoice | None, typer.Option(help="List the surprisal of each.", case_sensitive=False)
     ] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the text, shaded by surprisal.")
@@ -100,7 +100,7 @@ def lm(
         str | None, typer.Option(metavar="NAME", help="Compare the model, or MODEL2, in this type.")
     ] = None,
     format: Annotated[
-        Format | None,
+        FormatChoice | None,
         typer.Option(help="By default, from the content and name.", case_sensitive=False),
     ] = None,
     field: Annotated[
@@ -190,7 +190,9 @@ def lm(
         lm_report.print_report(result, by, unit)
     if html is not None:
         with html.open("w", encoding="utf-8", errors="backslashreplace", newline="") as page:
-            page.writelines(lm_page.render(result, _title(files or [model]), by or By.TOKEN, unit))
+            page.writelines(
+                lm_page.render(result, _title(files or [model]), by or SpanChoice.TOKEN, unit)
+            )
     if plot is not None:
         lm_plot.draw(result, unit, plot)
 

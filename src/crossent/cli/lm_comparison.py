@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from crossent.cli.options import Unit
 from crossent.cli.render import number
-from crossent.evaluate.language_model.report import Comparison, Figures, TextScore
+from crossent.evaluate.language_model.report import ModelMetrics, TextComparison, TextScore
 
 _SHOWN_TOKENS, _SHOWN_CONTEXT = 5, 32
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -23,7 +23,7 @@ def in_unit(nats: float, unit: Unit) -> float:
     return nats / math.log(unit.base)
 
 
-def comparison_tables(result: TextScore, unit: Unit) -> list[Table]:
+def comparison_tables(result: TextScore, unit: Unit) -> list[ReportTable]:
     """Every model's figures, and then each candidate's worst tokens."""
     if not result.comparisons:
         return []
@@ -31,19 +31,19 @@ def comparison_tables(result: TextScore, unit: Unit) -> list[Table]:
     return [_figures(result, unit), *worst]
 
 
-def candidate_name(result: TextScore, candidate: Comparison) -> str:
+def candidate_name(result: TextScore, candidate: TextComparison) -> str:
     is_recast = candidate.model == result.model and candidate.dtype != result.dtype
     return candidate.model + (f" in {candidate.dtype}" if is_recast else "")
 
 
-def _figures(result: TextScore, unit: Unit) -> Table:
+def _figures(result: TextScore, unit: Unit) -> ReportTable:
     """A column for each model, as there are more figures than a terminal has room for columns."""
-    models: list[Figures] = [result, *result.comparisons]
+    models: list[ModelMetrics] = [result, *result.comparisons]
 
-    def of_all(name: str, cell: Callable[[Figures], str]) -> list[str]:
+    def of_all(name: str, cell: Callable[[ModelMetrics], str]) -> list[str]:
         return [name, *map(cell, models)]
 
-    def row(name: str, cell: Callable[[Comparison], str]) -> list[str]:
+    def row(name: str, cell: Callable[[TextComparison], str]) -> list[str]:
         return [name, "", *map(cell, result.comparisons)]
 
     def amount(nats: float | None) -> str:
@@ -76,10 +76,10 @@ def _figures(result: TextScore, unit: Unit) -> Table:
             row("  to right", lambda each: f"{each.flips_to_right:,}"),
         ]
     title = "Comparison, with KL(first, candidate) for each token"
-    return Table(title, ["", *(model.model for model in models)], rows, "<")
+    return ReportTable(title, ["", *(model.model for model in models)], rows, "<")
 
 
-def _worst_tokens(result: TextScore, candidate: Comparison, unit: Unit) -> Table:
+def _worst_tokens(result: TextScore, candidate: TextComparison, unit: Unit) -> ReportTable:
     rows = [
         [
             f"{token.file or 'document'}:{token.line}",
@@ -92,7 +92,9 @@ def _worst_tokens(result: TextScore, candidate: Comparison, unit: Unit) -> Table
         for token in candidate.worst_tokens[:_SHOWN_TOKENS]
     ]
     header = ["where", "after", "token", "first expects", "candidate expects", f"KL, {unit}"]
-    return Table(f"Worst tokens of {candidate_name(result, candidate)}", header, rows, "<><<<")
+    return ReportTable(
+        f"Worst tokens of {candidate_name(result, candidate)}", header, rows, "<><<<"
+    )
 
 
 def _optional(value: float | None) -> str:

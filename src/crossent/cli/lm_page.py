@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from crossent.cli.lm_comparison import Table, candidate_name, comparison_tables, in_unit
+from crossent.cli.lm_comparison import ReportTable, candidate_name, comparison_tables, in_unit
 from crossent.cli.lm_report import facts
 from crossent.cli.options import Unit
 from crossent.cli.render import number, printable
 from crossent.evaluate.language_model.report import TextScore
-from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion, Span
+from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion, TextSpan
 
 # The scales are fixed, so that two pages can be compared. A divergence's shades each double it.
 _SHADES, _BITS_A_SHADE, _FAINTEST_DIVERGENCE = 11, 2, 2.0**-9
@@ -40,7 +40,7 @@ th, td { padding: .1rem .9rem .1rem 0; text-align: right; white-space: pre }
 label { margin: 0 1rem 0 .3rem } input ~ .key { display: none }
 """
 
-Spans = tuple[Span, ...]
+Spans = tuple[TextSpan, ...]
 """A piece of text with its surprisal, and then with each candidate's divergence."""
 
 
@@ -96,7 +96,7 @@ def _switch(result: TextScore) -> str:
     return "<h2>Shade the text by</h2>\n" + "".join(buttons)
 
 
-def _table(table: Table) -> str:
+def _table(table: ReportTable) -> str:
     def row(tag: str, cells: list[str]) -> str:
         sides = [' class="left"' if side == "<" else "" for side in table.align.ljust(len(cells))]
         pairs = zip(sides, cells, strict=True)

@@ -14,7 +14,7 @@ from crossent.cli.render import (
     printable,
 )
 from crossent.evaluate.language_model.output import document_figures
-from crossent.evaluate.language_model.report import Figures, TextScore
+from crossent.evaluate.language_model.report import ModelMetrics, TextScore
 
 _PROTOCOLS = {
     "rolling": "rolling (lm-evaluation-harness)",
@@ -41,7 +41,7 @@ def print_as_json(result: TextScore, by: str | None, unit: Unit, *, lists_docume
     def converted(values: dict[str, Any]) -> dict[str, Any]:
         return values | {n: in_unit(values[n], unit) for n in _IN_UNIT if values.get(n) is not None}
 
-    def as_dict(figures: Figures) -> dict[str, Any]:
+    def as_dict(figures: ModelMetrics) -> dict[str, Any]:
         values = converted(vars(figures))
         values["cross_entropy"] = in_unit(figures.nats / result.scored_tokens, unit)
         if "worst_tokens" in values:
@@ -109,7 +109,7 @@ def facts(result: TextScore, unit: Unit) -> list[tuple[str, str]]:
     ]
 
 
-def _accuracies(figures: Figures) -> Iterator[tuple[str, str]]:
+def _accuracies(figures: ModelMetrics) -> Iterator[tuple[str, str]]:
     for name, share, error in (
         ("accuracy", figures.accuracy, figures.accuracy_standard_error),
         ("by length", figures.normalized_accuracy, figures.normalized_accuracy_standard_error),
@@ -118,7 +118,7 @@ def _accuracies(figures: Figures) -> Iterator[tuple[str, str]]:
             yield name, f"{share:.2%}" + ("" if error is None else f" (standard error {error:.2%})")
 
 
-def _standard_errors(figures: Figures, unit: Unit) -> Iterator[tuple[str, str]]:
+def _standard_errors(figures: ModelMetrics, unit: Unit) -> Iterator[tuple[str, str]]:
     a_token, a_byte = figures.standard_error, figures.bits_per_byte_standard_error
     if a_token is not None and a_byte is not None:
         both = f"{number(in_unit(a_token, unit))} {unit} a token, {number(a_byte)} bits a byte"

@@ -12,7 +12,7 @@ from crossent.cli.progress import progress_bar
 from crossent.cli.render import print_json, print_note
 
 
-class Kind(StrEnum):
+class KindChoice(StrEnum):
     PROBABILITY = "probability"
     PERCENT = "percent"
     LOGIT = "logit"
@@ -64,7 +64,7 @@ def score(
         bool, _switch("--logits", "The predictions are logits or log-probabilities.")
     ] = False,
     kind: Annotated[
-        Kind | None, typer.Option(help="What they are, whatever they look like.")
+        KindChoice | None, typer.Option(help="What they are, whatever they look like.")
     ] = None,
     classes: Annotated[
         str | None, _option("A,B,C", "The classes, in the order of the predictions.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from crossent.cli.options import Unit
 from crossent.cli.render import print_note, printable, shorten
 from crossent.cli.score_report import costliest
-from crossent.evaluate.predictions.report import Calibration, Comparison, Score
+from crossent.evaluate.predictions.report import Calibration, Score, ScoreComparison
 from crossent.extras import needs_extra
 
 with needs_extra("plot"):
@@ -17,7 +17,7 @@ with needs_extra("plot"):
     from matplotlib.figure import Figure
 
 _BLUE, _GREY, _RED = "#2b6cb0", "#718096", "#c53030"
-_RIVAL_COLOURS = "#38a169", "#805ad5", "#d69e2e", "#d53f8c", "#319795"
+_OTHER_MODEL_COLOURS = "#38a169", "#805ad5", "#d69e2e", "#d53f8c", "#319795"
 _MOST_BARS = 20
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -48,16 +48,16 @@ def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
             f"{_name(title, 50)}: cross-entropy {result.cross_entropy:.4g} {unit} "
             f"on {result.rows:,} rows"
         )
-        rivals = list(zip(result.comparisons, itertools.cycle(_RIVAL_COLOURS)))
-        for other, _ in rivals:
+        others = list(zip(result.comparisons, itertools.cycle(_OTHER_MODEL_COLOURS)))
+        for other, _ in others:
             heading += f"\nagainst {_name(other.file, 50)}: {other.cross_entropy:.4g} {unit}"
         figure.suptitle(heading, fontweight="bold")
         if result.calibration is None:
-            _draw_classes(figure.subplots(), result, rivals, unit)
+            _draw_classes(figure.subplots(), result, others, unit)
         else:
             panels = figure.subplot_mosaic("ac;bc", height_ratios=[5, 1])
-            _draw_calibration(panels["a"], panels["b"], result.calibration, rivals)
-            _draw_classes(panels["c"], result, rivals, unit)
+            _draw_calibration(panels["a"], panels["b"], result.calibration, others)
+            _draw_classes(panels["c"], result, others, unit)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             figure.savefig(path)
@@ -66,13 +66,13 @@ def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
 
 
 def _draw_calibration(
-    curve: Axes, counts: Axes, calibration: Calibration, rivals: list[tuple[Comparison, str]]
+    curve: Axes, counts: Axes, calibration: Calibration, others: list[tuple[ScoreComparison, str]]
 ) -> None:
     predicted = [item.predicted for item in calibration.bins]
     curve.plot([0, 1], [0, 1], "--", color=_GREY, linewidth=1, label="perfectly calibrated")
     observed = [item.observed for item in calibration.bins]
     curve.plot(predicted, observed, "o-", color=_BLUE, clip_on=False, label="observed")
-    for other, colour in rivals:
+    for other, colour in others:
         if (theirs := other.calibration) is not None:
             points = zip(*((b.predicted, b.observed) for b in theirs.bins), strict=True)
             label = f"against {_name(other.file)} (error {theirs.expected_error:.3f})"
@@ -93,7 +93,7 @@ def _draw_calibration(
 
 
 def _draw_classes(
-    axes: Axes, result: Score, rivals: list[tuple[Comparison, str]], unit: Unit
+    axes: Axes, result: Score, others: list[tuple[ScoreComparison, str]], unit: Unit
 ) -> None:
     occurring = [part for part in result.classes if part.rows]
     parts = costliest(occurring, _MOST_BARS)
@@ -102,7 +102,7 @@ def _draw_classes(
     places = {part.name: place for place, part in enumerate(parts)}
     marks = [
         [(p.cross_entropy or 0.0, places[p.name]) for p in other.classes if p.name in places]
-        for other, _ in rivals
+        for other, _ in others
     ]
     ends += [loss for own in marks for loss, _ in own]
     baseline = result.baseline or 0.0
@@ -114,7 +114,7 @@ def _draw_classes(
             axes.text(0.02 * limit, place, "infinite", color="white", va="center")
         if part.interval:
             axes.plot(part.interval, [place, place], color="black", linewidth=1.2)
-    for index, ((_, colour), own) in enumerate(zip(rivals, marks, strict=True)):
+    for index, ((_, colour), own) in enumerate(zip(others, marks, strict=True)):
         points = zip(*((min(loss, limit), place) for loss, place in own), strict=True)
         label = None if index else "against"
         axes.plot(*points, "s", color=colour, markeredgecolor="white", clip_on=False, label=label)

@@ -13,12 +13,12 @@ from crossent.cli.render import (
     shorten,
 )
 from crossent.evaluate.predictions.report import (
-    Comparison,
     GroupDifference,
     Interval,
-    Part,
-    Row,
     Score,
+    ScoreComparison,
+    SubsetScore,
+    WorstRow,
 )
 
 _MOST_LINES = 30
@@ -53,7 +53,7 @@ def print_report(result: Score, unit: Unit, labels_file: str | None, by: str | N
     print_facts(_reading(result, labels_file))
 
 
-def costliest(parts: list[Part], most: int) -> list[Part]:
+def costliest(parts: list[SubsetScore], most: int) -> list[SubsetScore]:
     """All of a few parts, or those of many that add most to the total loss."""
     if len(parts) <= most:
         return parts
@@ -88,7 +88,7 @@ def _known(*figures: tuple[str, float | None]) -> list[tuple[str, str]]:
     return [(name, number(value)) for name, value in figures if value is not None]
 
 
-def _verdict(other: Comparison) -> str | None:
+def _verdict(other: ScoreComparison) -> str | None:
     """How another model compares with the first, where the interval tells."""
     if other.interval is None or other.interval[0] <= 0 <= other.interval[1]:
         return None
@@ -112,7 +112,7 @@ def _print_ranking(result: Score, unit: Unit) -> None:
     )
 
 
-def _print_comparison(other: Comparison, unit: Unit) -> None:
+def _print_comparison(other: ScoreComparison, unit: Unit) -> None:
     verdict = f"{other.file} is {_verdict(other)}"
     if other.interval is None:
         verdict = "none without an interval"
@@ -147,7 +147,7 @@ def _print_differences(groups: list[GroupDifference], title: str, by: str, unit:
         print_line(f"These {len(rows)} of {len(groups):,} differ most in all; --json has all.")
 
 
-def _print_parts(title: str, kind: str, parts: list[Part], unit: Unit) -> None:
+def _print_parts(title: str, kind: str, parts: list[SubsetScore], unit: Unit) -> None:
     shown = costliest(parts, _MOST_LINES)
     print_heading(title)
     rows = [
@@ -165,7 +165,7 @@ def _print_parts(title: str, kind: str, parts: list[Part], unit: Unit) -> None:
         print_line(f"These {len(shown)} of {len(parts):,} add most to the loss; --json has all.")
 
 
-def _print_rows(rows: list[Row], unit: Unit) -> None:
+def _print_rows(rows: list[WorstRow], unit: Unit) -> None:
     names = {
         "id": [row.id for row in rows],
         "label": [row.label for row in rows],

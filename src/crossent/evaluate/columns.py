@@ -10,7 +10,7 @@ import numpy as np
 import crossent
 from crossent.evaluate.progress import Progress, no_progress
 from crossent.evaluate.symbols import SymbolEntropy, count_entropy
-from crossent.evaluate.tables.cells import encode
+from crossent.evaluate.tables.cells import factorize
 from crossent.evaluate.tables.files import Data, opened_files
 from crossent.evaluate.tables.table import Column, Table
 
@@ -52,9 +52,9 @@ def column_entropy(
         raise ValueError("name at least one column")
     with opened_files(encoding) as files:
         found = files.tables(table, "the table")[0]
-        if found.other_reading and not found.find(names[0]):
-            found = found.other_reading()
-        columns, conditions = found.several(names), found.several(known)
+        if found.with_other_header and not found.find(names[0]):
+            found = found.with_other_header()
+        columns, conditions = found.columns_named(names), found.columns_named(known)
         joint = _count_rows(found, columns + conditions, progress)
 
     width, counts, condition_counts = len(columns), Counter[str | Cells](), Counter[Cells]()
@@ -78,7 +78,7 @@ def _count_rows(table: Table, columns: list[Column], progress: Progress) -> Coun
             raise ValueError(f"{table.name}: {column.name!r} holds lists, and not one symbol a row")
     counts = Counter[Cells]()
     for block in table.read(texts=columns):
-        encoded = [encode(block.cells[column]) for column in columns]
+        encoded = [factorize(block.cells[column]) for column in columns]
         combinations = encoded[0][1].astype(np.int64)
         for texts, places in encoded[1:]:  # Numbering them anew each time prevents overflow.
             combinations = np.unique(combinations * len(texts) + places, return_inverse=True)[1]

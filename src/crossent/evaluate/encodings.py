@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 
 
 def reading_codec(encoding: str) -> str:
@@ -19,7 +19,7 @@ def reading_codec(encoding: str) -> str:
     return "utf-8-sig" if name == "utf-8" else name
 
 
-def has_mark(path: Path) -> bool:
+def has_byte_order_mark(path: Path) -> bool:
     """Whether a file starts with the byte-order mark of UTF-8."""
     with path.open("rb") as file:
         return file.read(3) == codecs.BOM_UTF8
@@ -34,7 +34,7 @@ def decoding(name: str, encoding: str) -> Iterator[None]:
         cause = str(error)
         if isinstance(error, UnicodeDecodeError):
             cause = f"{error.reason}, 0x{error.object[error.start : error.end].hex()}"
-        raise Question(
+        raise QuestionError(
             f"{name} cannot be decoded as {encoding} ({cause})",
             choice("to name its encoding, such as cp1252, utf-16 or gb18030", encoding=...),
         ) from None

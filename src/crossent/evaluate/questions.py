@@ -17,14 +17,14 @@ def choice(when: str = "", /, **options: Any) -> Choice:
     return Choice(when, options)
 
 
-class Question(ValueError):
+class QuestionError(ValueError):
     """Input that cannot be read as it is, with the options that select each way to read it."""
 
     def __init__(self, problem: str, *choices: Choice | None) -> None:
         self.problem, self.choices = problem, [way for way in choices if way is not None]
-        super().__init__(self.worded(_as_keywords))
+        super().__init__(self.message(_as_keywords))
 
-    def worded(self, spell: Callable[[dict[str, Any]], str]) -> str:
+    def message(self, spell: Callable[[dict[str, Any]], str]) -> str:
         """The message, with each choice's options written by `spell`."""
         ways = [f"{spell(options)} {when}".rstrip() for when, options in self.choices]
         return f"{self.problem}. Pass {'; or '.join(ways)}" if ways else self.problem

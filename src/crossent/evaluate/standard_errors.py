@@ -3,7 +3,7 @@
 import math
 
 
-def residual_error(squared_residuals: float, units: float, size: float) -> float | None:
+def ratio_standard_error(squared_residuals: float, units: float, size: float) -> float | None:
     """By the delta method, for `ratio = sum(totals) / sum(sizes)` over independent units.
 
     It takes `sum((totals - ratio * sizes)**2)`, the number of units and `sum(sizes)`, which can be

@@ -17,7 +17,7 @@ import numpy as np
 import crossent
 from crossent.evaluate.encodings import decoding, reading_codec
 from crossent.evaluate.progress import Progress, no_progress
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 
 SymbolKind = Literal["byte", "char", "word", "line"]
 _CHUNK_BYTES = 2**20
@@ -167,7 +167,7 @@ def _unpacked(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
             yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         problem = f"{name} is a damaged gzip file ({error})"
-        raise Question(problem, choice("to count it as it is", raw=True)) from None
+        raise QuestionError(problem, choice("to count it as it is", raw=True)) from None
 
 
 def _count_bytes(chunks: Iterable[bytes]) -> dict[int, int]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from crossent.evaluate.language_model.rows import Row, Window, prompt_length
+from crossent.evaluate.language_model.rows import BatchRow, Window, prompt_length
 from crossent.evaluate.language_model.tokens import Ids
 
 
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     """Each decoder row's prompt, where rows share one."""
 
 
-def as_batch(rows: list[Row]) -> Batch:
+def as_batch(rows: list[BatchRow]) -> Batch:
     windows = [window for row in rows for window in row]
     row_of = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
     indices, columns = np.arange(len(windows)), [window.columns for window in windows]
@@ -53,7 +53,7 @@ def as_batch(rows: list[Row]) -> Batch:
     )
 
 
-def _trees(rows: list[Row]) -> tuple[dict[str, Tensor], list[Ids]]:
+def _trees(rows: list[BatchRow]) -> tuple[dict[str, Tensor], list[Ids]]:
     """A row is a prompt and then its branches, each of which sees only the prompt and itself."""
     tokens, positions, branches, columns = [], [], [], []
     for row in rows:

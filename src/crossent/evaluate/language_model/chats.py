@@ -14,7 +14,7 @@ from crossent.evaluate.language_model.tokens import (
     tokenize,
 )
 from crossent.evaluate.language_model.vocabulary import Vocabulary
-from crossent.evaluate.language_model.windows import Bounds
+from crossent.evaluate.language_model.windows import WindowBounds
 
 # Stands in for a reply, to show what a template writes around one.
 _MARK = "CrossentReplyMark"
@@ -120,7 +120,7 @@ def _merged(earlier: TokenizedText, later: TokenizedText) -> TokenizedText:
     scored, (window,) = later.scored.copy(), later.windows
     scored[: len(earlier.scored)] = earlier.scored
     # While the chat fits the context, one window scores all its turns.
-    whole = Bounds(0, earlier.windows[0].first, window.stop)
+    whole = WindowBounds(0, earlier.windows[0].first, window.stop)
     return later._replace(
         scored=scored,
         windows=[*earlier.windows, window] if window.start else [whole],

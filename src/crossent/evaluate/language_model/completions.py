@@ -5,7 +5,7 @@ import numpy as np
 from crossent.evaluate.language_model.texts import TokenizedText, reply_window
 from crossent.evaluate.language_model.tokens import Tokens, joined, shared_length, tokenize
 from crossent.evaluate.language_model.vocabulary import Vocabulary
-from crossent.evaluate.language_model.windows import Bounds
+from crossent.evaluate.language_model.windows import WindowBounds
 
 
 def causal_texts(
@@ -24,7 +24,7 @@ def causal_texts(
         lead = lead if lead or first else [vocabulary.prefix]
         if lead and whole.ids[:1].tolist() == lead[:1]:  # the text has its own start token
             lead, start = [], max(first, 1)
-            text = text if first else text.removeprefix(vocabulary.spell(whole.ids[:1]))
+            text = text if first else text.removeprefix(vocabulary.decode(whole.ids[:1]))
         window = reply_window(len(lead) + start, len(lead) + len(whole.ids), context, what)
         tokenized = _reply_text(vocabulary, lead, whole, window, text)
         texts.append(tokenized._replace(splits_token=splits_token))
@@ -36,7 +36,7 @@ def encoder_decoder_texts(
 ) -> list[TokenizedText]:
     """As `causal_texts`, with the prompt and each completion tokenized apart."""
     tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
-    source = tokenize(tokenizer, stem, framed=True)
+    source = tokenize(tokenizer, stem, add_special_tokens=True)
     if not prompt or not len(source.ids):
         source = Tokens(source.data, np.array([vocabulary.prefix]), np.array([0, len(source.data)]))
     first, texts = len(source.ids), []
@@ -70,7 +70,7 @@ def _spliced(stem: Tokens, whole: Tokens, what: str) -> Tokens:
 
 
 def _reply_text(
-    vocabulary: Vocabulary, lead: list[int], tokens: Tokens, window: Bounds, text: str
+    vocabulary: Vocabulary, lead: list[int], tokens: Tokens, window: WindowBounds, text: str
 ) -> TokenizedText:
     scored = np.arange(len(tokens.ids)) >= window.first - len(lead)
     dropped = vocabulary.dropped_bytes(tokens.ids[scored], text)

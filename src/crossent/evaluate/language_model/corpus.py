@@ -11,7 +11,7 @@ from crossent.evaluate.language_model.output import Output
 from crossent.evaluate.language_model.ranks import Ranks
 from crossent.evaluate.language_model.reading.records import Record
 from crossent.evaluate.language_model.report import SkippedRecord, TextScore
-from crossent.evaluate.language_model.stream import Buffer, buffers, run_buffers
+from crossent.evaluate.language_model.stream import RecordBuffer, buffers, run_buffers
 from crossent.evaluate.language_model.surprisal import ScoredDocument
 from crossent.evaluate.language_model.totals import RunTotals
 from crossent.evaluate.progress import Progress
@@ -40,9 +40,9 @@ def save_reference(
     if is_reference(model):
         raise ValueError(f"{model} is a saved reference already; to have another, copy its folder")
     scorer = open_scorer(model, replace(options, against=[]), resumable=not ranks.rank)
-    from crossent.evaluate.language_model.reference.saving import Saving
+    from crossent.evaluate.language_model.reference.saving import ReferenceWriter
 
-    saving = Saving(scorer, folder)
+    saving = ReferenceWriter(scorer, folder)
     if records is None:
         ranks.serve(saving.save_part)
     else:
@@ -75,7 +75,7 @@ def score_corpus(
         return results.totals.result(documents)
 
 
-def skipped_record(record: Record, error: ValueError, options: Options) -> SkippedRecord:
+def skip_or_raise(record: Record, error: ValueError, options: Options) -> SkippedRecord:
     """Raises the error, unless bad records are skipped."""
     if not options.skip_bad:
         raise error
@@ -93,7 +93,7 @@ class _Results:
         self._recalled: dict[int, int] = {}
         """For each buffer that is being scored, how many of its records are counted already."""
 
-    def unfinished(self, every: Iterator[Buffer], needs_all: bool) -> Iterator[Buffer]:
+    def unfinished(self, every: Iterator[RecordBuffer], needs_all: bool) -> Iterator[RecordBuffer]:
         """Count the records that the output has, and give the buffers that are still needed.
 
         One that was done in part is scored whole, so that its batches are the same as ever.
@@ -106,7 +106,7 @@ class _Results:
         if self._output is not None and self._output.has_more:
             raise self._output.lost_record(None)
 
-    def add(self, buffer: Buffer, found: list[ScoredDocument | ValueError]) -> None:
+    def add(self, buffer: RecordBuffer, found: list[ScoredDocument | ValueError]) -> None:
         recalled = self._recalled.pop(buffer.number)
         for record, result in zip(buffer.records[recalled:], found[recalled:], strict=False):
             if isinstance(result, ValueError):
@@ -138,6 +138,6 @@ class _Results:
         return True
 
     def _skip(self, record: Record, error: ValueError) -> None:
-        skipped = skipped_record(record, error, self._scorer.options)
+        skipped = skip_or_raise(record, error, self._scorer.options)
         self.totals.skip(skipped)
         self._on_skip(skipped)

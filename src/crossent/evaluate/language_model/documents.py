@@ -45,7 +45,7 @@ def as_document(record: Any, place: str, field: str | None = None) -> Document:
         return _string(record, place)
     if not isinstance(record, Mapping):
         raise ValueError(f"{place} is neither a JSON object nor a string")
-    fields = Fields(record, place)
+    fields = RecordFields(record, place)
     if field is not None and isinstance(fields.get(field), list):
         return _chat(fields, field)
     if field is not None:
@@ -60,7 +60,7 @@ def as_document(record: Any, place: str, field: str | None = None) -> Document:
 
 
 @dataclass(frozen=True)
-class Fields:
+class RecordFields:
     """A record's fields in any letter case. A null is absent, as a table's empty cell is."""
 
     record: Mapping[str, Any]
@@ -93,7 +93,7 @@ class Fields:
         return "it has " + (", ".join(names[:20]) or "none")
 
 
-def _kind(fields: Fields) -> tuple[str, ...]:
+def _kind(fields: RecordFields) -> tuple[str, ...]:
     present = [n for n in ("text", "prompt", "completion", "choices", "messages") if fields.has(n)]
     whole = [kind for kind in _KINDS if all(map(fields.has, kind))]
     if not whole and ("text" in present or not present):
@@ -110,7 +110,7 @@ def _kind(fields: Fields) -> tuple[str, ...]:
     raise ValueError(f"{fields.place} has no {missing} ({fields.listed()}). A record has {_FORMS}")
 
 
-def _text(fields: Fields, name: str) -> str:
+def _text(fields: RecordFields, name: str) -> str:
     if fields.key(name) is None:
         raise ValueError(
             f"{fields.place} has no field {name!r}; choose with --field ({fields.listed()})"
@@ -118,7 +118,7 @@ def _text(fields: Fields, name: str) -> str:
     return fields.string(name)
 
 
-def _question(fields: Fields) -> Question:
+def _question(fields: RecordFields) -> Question:
     place, answer = fields.place, fields.get("answer")
     choices = [
         _continuation(choice, f"{place}: choice {index}")
@@ -134,7 +134,7 @@ def _question(fields: Fields) -> Question:
     return Question(place, fields.string("prompt"), choices, int(answer))
 
 
-def _chat(fields: Fields, name: str) -> Chat:
+def _chat(fields: RecordFields, name: str) -> Chat:
     messages = [
         _message(message, f"{fields.place}, message {number}")
         for number, message in enumerate(_list(fields, name), start=1)
@@ -147,7 +147,7 @@ def _chat(fields: Fields, name: str) -> Chat:
 def _message(message: Any, place: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise ValueError(f"{place} is {_shown(message)}, not an object with 'role' and 'content'")
-    fields = Fields(message, place)
+    fields = RecordFields(message, place)
     role = fields.string("role").strip().lower()
     # A template would write any role, and a misspelt assistant's turn would go unscored.
     if role not in _ROLES:
@@ -157,7 +157,7 @@ def _message(message: Any, place: str) -> dict[str, Any]:
     return others | {"role": role, "content": "" if only_calls else fields.string("content")}
 
 
-def _list(fields: Fields, name: str) -> list[Any]:
+def _list(fields: RecordFields, name: str) -> list[Any]:
     value = fields.get(name)
     if not isinstance(value, list | tuple) or not value:
         raise ValueError(f"{fields.place}: {name!r} is {_shown(value)}, not a list with items")

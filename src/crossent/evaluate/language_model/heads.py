@@ -20,7 +20,7 @@ _CPU_WORKSPACE, _ACCELERATOR_WORKSPACE = 16 << 20, 256 << 20
 ROUNDING = 64 * float(np.finfo(np.float32).eps)
 
 
-class Measured(NamedTuple):
+class BatchStats(NamedTuple):
     """`[models, targets]` of each statistic."""
 
     log_prob: NDArray[np.float64]
@@ -31,7 +31,7 @@ class Measured(NamedTuple):
     """Each model's from the first."""
 
 
-Measure = Callable[[Batch], Measured]
+Measure = Callable[[Batch], BatchStats]
 LogitSource = Callable[[Batch, list[slice]], Iterator[Tensor]]
 """Gives the logits of each slice of a batch's targets."""
 
@@ -42,7 +42,7 @@ def piece_rows(classes: int, device: torch.device) -> int:
     return max(factor * _LOGITS_IN_A_PIECE // classes, 1)
 
 
-def from_logits(sources: Sequence[LogitSource], batch: Batch, rows: int) -> Measured:
+def from_logits(sources: Sequence[LogitSource], batch: Batch, rows: int) -> BatchStats:
     pieces = [slice(start, start + rows) for start in range(0, len(batch.targets), rows)]
     found = []
     for piece, *each in zip(pieces, *(source(batch, pieces) for source in sources), strict=True):
@@ -50,10 +50,10 @@ def from_logits(sources: Sequence[LogitSource], batch: Batch, rows: int) -> Meas
         targets = batch.targets[piece].to(logits[0].device)
         stats = [token_stats(values, targets) for values in logits]
         found.append(_measured(stats, [_divergence(logits[0], q) for q in logits[1:]]))
-    return Measured(*(np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True)))
+    return BatchStats(*(np.concatenate(parts, axis=-1) for parts in zip(*found, strict=True)))
 
 
-def from_layer(hidden: Tensor, weight: Tensor, targets: Tensor, **options: Any) -> Measured:
+def from_layer(hidden: Tensor, weight: Tensor, targets: Tensor, **options: Any) -> BatchStats:
     """The head's product and its statistics in one step, which stores no logits."""
     workspace = _CPU_WORKSPACE if hidden.is_cpu else _ACCELERATOR_WORKSPACE
     targets = targets.to(hidden.device)
@@ -67,13 +67,13 @@ def _divergence(p_logits: Tensor, q_logits: Tensor) -> Any:
     return softmax_kl_divergence(p_logits[:, :classes].to(wide), q_logits[:, :classes].to(wide))
 
 
-def _measured(each: Sequence[TokenStats], divergences: Sequence[Tensor] = ()) -> Measured:
+def _measured(each: Sequence[TokenStats], divergences: Sequence[Tensor] = ()) -> BatchStats:
     columns = [list(column) for column in zip(*each, strict=True)]
     columns.append([torch.zeros_like(each[0].log_prob), *divergences])
-    return Measured(*(np.stack([x.cpu().double().numpy() for x in column]) for column in columns))
+    return BatchStats(*(np.stack([x.cpu().double().numpy() for x in column]) for column in columns))
 
 
-def attempt(shortcut: Callable[[], Measured]) -> Measured | None:
+def attempt(shortcut: Callable[[], BatchStats]) -> BatchStats | None:
     """The shortcut's figures, or None if the model cannot take it."""
     try:
         return shortcut()
@@ -81,7 +81,7 @@ def attempt(shortcut: Callable[[], Measured]) -> Measured | None:
         return None
 
 
-def agree(found: Measured | None, own: Measured, rounding: float = ROUNDING) -> bool:
+def agree(found: BatchStats | None, own: BatchStats, rounding: float = ROUNDING) -> bool:
     """Whether a shortcut gave the figures of the plain path."""
     if found is None or found.log_prob.shape != own.log_prob.shape:
         return False

@@ -6,7 +6,7 @@ from crossent.evaluate.language_model.surprisal import ScoredDocument
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelInfo:
     model: str
     dtype: str
     """The type of its weights, such as "bfloat16" or "Q4_K_M"."""
@@ -47,7 +47,7 @@ class WorstToken:
 
 
 @dataclass(frozen=True)
-class Figures(ModelFacts):
+class ModelMetrics(ModelInfo):
     """One model's. A standard error is None where there is too little text to have one."""
 
     nats: float
@@ -70,7 +70,7 @@ class Figures(ModelFacts):
 
 
 @dataclass(frozen=True)
-class Comparison(Figures):
+class TextComparison(ModelMetrics):
     """A candidate on the same tokens. Divergences are KL(first, candidate), in nats a token."""
 
     kl_divergence: float
@@ -103,7 +103,7 @@ class Comparison(Figures):
 
 
 @dataclass(frozen=True)
-class TextScore(Figures):
+class TextScore(ModelMetrics):
     documents: int
     questions: int
     replies: int
@@ -140,10 +140,10 @@ class TextScore(Figures):
     batched: bool
     shared_prompts: bool
     """Whether choices of several tokens were scored after one computation of their prompt."""
-    comparisons: list[Comparison]
+    comparisons: list[TextComparison]
     """One for each candidate, in the order given."""
 
     @property
-    def against(self) -> Comparison | None:
+    def against(self) -> TextComparison | None:
         """The first of `comparisons`."""
         return self.comparisons[0] if self.comparisons else None

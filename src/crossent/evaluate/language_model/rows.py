@@ -36,7 +36,7 @@ class Window(NamedTuple):
         return len(self.source) + len(self.inputs)
 
 
-Row = list[Window]
+BatchRow = list[Window]
 """Its longest window is last."""
 
 
@@ -59,7 +59,7 @@ def windows_of(text: TokenizedText, first_slot: int, decoder_start: int | None) 
 
 def rows_of(
     document: TokenizedDocument, first_slot: int, decoder_start: int | None, context: int
-) -> list[Row]:
+) -> list[BatchRow]:
     distinct = dict(zip(document.slots, document.texts, strict=True))
     windows = [
         window
@@ -83,12 +83,12 @@ def rows_of(
     return rows
 
 
-def prompt_length(row: Row) -> int:
+def prompt_length(row: BatchRow) -> int:
     """How many of their inputs the row's windows share."""
     return int(row[0].columns[0]) + 1
 
 
-def width(row: Row) -> int:
+def width(row: BatchRow) -> int:
     """How many tokens the model reads."""
     if len(row) == 1:
         return row[0].length
@@ -96,7 +96,7 @@ def width(row: Row) -> int:
     return len(row[0].source) + prompt + sum(len(window.inputs) - prompt for window in row)
 
 
-def _fits(row: Row, context: int) -> bool:
+def _fits(row: BatchRow, context: int) -> bool:
     if len(row[0].source):
         return len(row) <= _MOST_DECODED
     return width(row) <= min(context, _WIDEST)

@@ -9,7 +9,7 @@ from crossent.evaluate.language_model.corpus import (
     open_scorer,
     save_reference,
     score_corpus,
-    skipped_record,
+    skip_or_raise,
 )
 from crossent.evaluate.language_model.documents import Document
 from crossent.evaluate.language_model.options import Options, is_reference
@@ -101,7 +101,7 @@ def score_text(
         given = list(records)
         for record in given:
             if isinstance(record.content, ValueError):
-                skipped_record(record, record.content, options)
+                skip_or_raise(record, record.content, options)
         records = checked_start(iter(given), options)
     if save is not None:
         options = save_reference(model, records, options, Path(save), Ranks(), progress)
@@ -152,7 +152,7 @@ def score_documents(
         for buffer, found in run_buffers(scorer.score, waiting, Ranks(), progress):
             for record, result in zip(buffer.records, found, strict=False):
                 if isinstance(result, ValueError):
-                    yield skipped_record(record, result, scorer.options)
+                    yield skip_or_raise(record, result, scorer.options)
                 else:
                     yield result
 

@@ -6,20 +6,20 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from crossent.evaluate.language_model.batcher import Batcher
 from crossent.evaluate.language_model.digests import digest
 from crossent.evaluate.language_model.heads import from_logits, piece_rows
 from crossent.evaluate.language_model.options import Options
 from crossent.evaluate.language_model.reading.records import Record
-from crossent.evaluate.language_model.report import ModelFacts
-from crossent.evaluate.language_model.rows import Row, rows_of
+from crossent.evaluate.language_model.report import ModelInfo
+from crossent.evaluate.language_model.rows import BatchRow, rows_of
 from crossent.evaluate.language_model.runtimes.opening import open_model
 from crossent.evaluate.language_model.runtimes.runtime import Runtime
 from crossent.evaluate.language_model.runtimes.saved import SavedModel
-from crossent.evaluate.language_model.schedule import Schedule
-from crossent.evaluate.language_model.stream import Buffer
+from crossent.evaluate.language_model.stream import RecordBuffer
 from crossent.evaluate.language_model.surprisal import Predictions, ScoredDocument, scored_document
 from crossent.evaluate.language_model.texts import TokenizedDocument
-from crossent.evaluate.language_model.tokenizing import Tokenizing
+from crossent.evaluate.language_model.tokenizing import DocumentTokenizer
 from crossent.evaluate.language_model.tokens import token_edges
 from crossent.evaluate.language_model.vocabulary import Vocabulary
 from crossent.evaluate.language_model.windows import check_windows
@@ -32,10 +32,10 @@ _CONTEXT_IF_UNLIMITED, _LLAMA_CPP_CONTEXT = 2048, 512
 _ACCELERATOR_SCALE, _RELOADING_SCALE = 16, 32
 
 
-class _Checked(NamedTuple):
+class _ModelSummary(NamedTuple):
     """What is kept of a candidate while it is not in memory."""
 
-    facts: ModelFacts
+    facts: ModelInfo
     longest_context: int | None
     digest: str | None
 
@@ -59,8 +59,8 @@ class Scorer:
             self.digest = digest([self.vocabulary.digest(), *(each.digest for each in models)])
         protocol, context, stride = self._windows(models)
         has_encoder = first.decoder_start is not None
-        self.tokenizing = Tokenizing(self.vocabulary, protocol, context, stride, has_encoder)
-        self._schedules = [Schedule(options.batch_size) for _ in options.against or [None]]
+        self.tokenizing = DocumentTokenizer(self.vocabulary, protocol, context, stride, has_encoder)
+        self._batchers = [Batcher(options.batch_size) for _ in options.against or [None]]
 
     @property
     def buffer_scale(self) -> int:
@@ -84,7 +84,7 @@ class Scorer:
         return self.first.reference.records()
 
     def score(
-        self, buffer: Buffer, progress: Progress = no_progress
+        self, buffer: RecordBuffer, progress: Progress = no_progress
     ) -> list[ScoredDocument | ValueError]:
         """A result for each record. Unless bad ones are skipped, the first is the last result."""
         tokenized = list(self._until_bad(map(self.tokenize, buffer.records)))
@@ -101,7 +101,7 @@ class Scorer:
             for each in tokenized
         ]
 
-    def rows(self, documents: list[TokenizedDocument], start: int) -> list[Row]:
+    def rows(self, documents: list[TokenizedDocument], start: int) -> list[BatchRow]:
         """The documents' rows, with slots that count on from `start`."""
         rows, context = [], self.tokenizing.context
         for document in documents:
@@ -127,18 +127,23 @@ class Scorer:
             return [first.reference.predictions(start, count)], first.reference.shortcuts
         rows = self.rows(documents, start)
         predictions = [Predictions.empty(count, compared=i > 0) for i in range(len(self.facts))]
-        done, total = 0, len(self._schedules) * sum(w.length for row in rows for w in row)
+        done, total = 0, len(self._batchers) * sum(w.length for row in rows for w in row)
         if not rows:
             return predictions, frozenset()
         progress(done, total)
-        for index, schedule in enumerate(self._schedules):
-            for tokens in self._run(index, schedule, rows, predictions, start):
+        for index, batcher in enumerate(self._batchers):
+            for tokens in self._run(index, batcher, rows, predictions, start):
                 progress(done := done + tokens, total)
-        shortcuts = [schedule.taken for schedule in self._schedules]
+        shortcuts = [batcher.taken for batcher in self._batchers]
         return predictions, frozenset(["fused"] if first.fused else []).union(*shortcuts)
 
     def _run(
-        self, index: int, schedule: Schedule, rows: list[Row], into: list[Predictions], start: int
+        self,
+        index: int,
+        batcher: Batcher,
+        rows: list[BatchRow],
+        into: list[Predictions],
+        start: int,
     ) -> Iterator[int]:
         """Run the first model, with a candidate if there is any. Yields each batch's tokens."""
         first = self.first
@@ -151,7 +156,7 @@ class Scorer:
         for model in models:
             check_tokens(model, rows)
         with first.running(), models[-1].running():
-            for batch, measured in schedule.run(models, measure, rows):
+            for batch, measured in batcher.run(models, measure, rows):
                 for which, result in enumerate(results):
                     result.surprisal[batch.slots - start] = -measured.log_prob[which]
                     result.top[batch.slots - start] = measured.top[which]
@@ -167,7 +172,7 @@ class Scorer:
             self._open = index, open_model(self.options.against[index], self.options, self.first)
         return self._open[1]
 
-    def _windows(self, models: list[_Checked]) -> tuple[str, int, int]:
+    def _windows(self, models: list[_ModelSummary]) -> tuple[str, int, int]:
         """The protocol, context and stride."""
         options = self.options
         protocol, context, stride = options.protocol or "rolling", options.context, options.stride
@@ -186,7 +191,7 @@ class Scorer:
         return protocol, context, stride or context
 
 
-def check_tokens(model: Runtime, rows: list[Row]) -> None:
+def check_tokens(model: Runtime, rows: list[BatchRow]) -> None:
     parts = (ids for row in rows for w in row for ids in (w.source, w.inputs, w.targets))
     if (largest := max(int(ids.max(initial=0)) for ids in parts)) >= model.token_limit:
         raise ValueError(
@@ -195,5 +200,5 @@ def check_tokens(model: Runtime, rows: list[Row]) -> None:
         )
 
 
-def _checked(model: Runtime, resumable: bool) -> _Checked:
-    return _Checked(model.facts, model.longest_context, model.digest() if resumable else None)
+def _checked(model: Runtime, resumable: bool) -> _ModelSummary:
+    return _ModelSummary(model.facts, model.longest_context, model.digest() if resumable else None)

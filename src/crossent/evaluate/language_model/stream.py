@@ -14,38 +14,38 @@ _RECORDS, _CHARACTERS = 256, 1 << 15
 Result = TypeVar("Result")
 
 
-class Buffer(NamedTuple):
+class RecordBuffer(NamedTuple):
     """Consecutive records, within which windows are sorted by length."""
 
     number: int
     records: list[Record]
 
 
-def buffers(records: Iterable[Record], scale: int = 1) -> Iterator[Buffer]:
+def buffers(records: Iterable[Record], scale: int = 1) -> Iterator[RecordBuffer]:
     """They depend on the input alone, so a resumed run makes the batches of an unbroken one."""
-    buffer, size = Buffer(0, []), 0
+    buffer, size = RecordBuffer(0, []), 0
     for record in records:
         buffer.records.append(record)
         size += record.size
         if len(buffer.records) >= scale * _RECORDS or size >= scale * _CHARACTERS:
             yield buffer
-            buffer, size = Buffer(buffer.number + 1, []), 0
+            buffer, size = RecordBuffer(buffer.number + 1, []), 0
     if buffer.records:
         yield buffer
 
 
 def run_buffers(
-    work: Callable[..., Result], waiting: Iterator[Buffer], ranks: Ranks, progress: Progress
-) -> Iterator[tuple[Buffer, Result]]:
+    work: Callable[..., Result], waiting: Iterator[RecordBuffer], ranks: Ranks, progress: Progress
+) -> Iterator[tuple[RecordBuffer, Result]]:
     """On rank 0: each buffer with its `work(buffer, progress=...)`, one buffer a rank at a time."""
-    meter = _Meter(progress)
+    meter = _RunProgress(progress)
     while group := list(islice(waiting, ranks.count)):
         meter.begin(group)
         yield from zip(group, ranks.map(partial(work, progress=meter), group), strict=True)
     progress(meter.tokens, meter.tokens)
 
 
-class _Meter:
+class _RunProgress:
     """Turns one buffer's progress into the run's, whose total follows from the share read."""
 
     def __init__(self, progress: Progress) -> None:
@@ -55,7 +55,7 @@ class _Meter:
         self._share: float | None = None
         self._ranks_factor = 1.0
 
-    def begin(self, group: list[Buffer]) -> None:
+    def begin(self, group: list[RecordBuffer]) -> None:
         if self._start is None:  # A resumed run begins in the middle of the input.
             self._start = group[0].records[0].share if group[0].number else 0.0
         self._earlier, self._share = self.tokens, group[-1].records[-1].share

@@ -139,11 +139,11 @@ def _worst(
     return [
         {
             "position": at,
-            "context": vocabulary.spell(ids[max(at - _CONTEXT_TOKENS, 0) : at]),
-            "token": vocabulary.spell(ids[at : at + 1]),
+            "context": vocabulary.decode(ids[max(at - _CONTEXT_TOKENS, 0) : at]),
+            "token": vocabulary.decode(ids[at : at + 1]),
             "kl_divergence": float(divergence[at]),
-            "first_likeliest": vocabulary.spell(first.top[at : at + 1].astype(np.int64)),
-            "likeliest": vocabulary.spell(other.top[at : at + 1].astype(np.int64)),
+            "first_likeliest": vocabulary.decode(first.top[at : at + 1].astype(np.int64)),
+            "likeliest": vocabulary.decode(other.top[at : at + 1].astype(np.int64)),
             "first_probability": float(np.exp(-first.surprisal[at])),
             "probability": float(np.exp(-other.surprisal[at])),
         }

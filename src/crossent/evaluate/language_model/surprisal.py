@@ -16,7 +16,7 @@ from crossent.evaluate.language_model.tokens import Tokens, character_edges, joi
 _WORD = re.compile(r" ?\S+|\s+?(?= \S)|\s+")
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     text: str
     """A byte that is only part of a character is spelled as an escape, such as `\\xe6`."""
     start: int
@@ -97,13 +97,13 @@ class ScoredDocument:
 
     def divergence_spans(
         self, by: str = "token", *, whole_characters: bool = False
-    ) -> Iterator[Span]:
+    ) -> Iterator[TextSpan]:
         """Of a candidate: as `spans`, with the KL divergence in place of the surprisal."""
         if self.divergence is None:
             raise ValueError("only the documents in `comparisons` have a divergence")
         return replace(self, surprisal=self.divergence).spans(by, whole_characters=whole_characters)
 
-    def spans(self, by: str = "token", *, whole_characters: bool = False) -> Iterator[Span]:
+    def spans(self, by: str = "token", *, whole_characters: bool = False) -> Iterator[TextSpan]:
         """The text in pieces whose surprisals add up to the document's.
 
         A token that lies across words or characters is shared among them by its bytes.
@@ -126,7 +126,7 @@ class ScoredDocument:
             edges = cuts
         for start, stop, value, counted in zip(edges, edges[1:], nats, scored, strict=False):
             text = data[start:stop].decode(errors="backslashreplace")
-            yield Span(text, int(start), int(stop), float(value) if counted else None)
+            yield TextSpan(text, int(start), int(stop), float(value) if counted else None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from crossent.evaluate.language_model.tokens import Ids, Tokens, token_edges, tokenize
 from crossent.evaluate.language_model.vocabulary import Vocabulary
-from crossent.evaluate.language_model.windows import Bounds, cut
+from crossent.evaluate.language_model.windows import WindowBounds, cut_windows
 
 
 class TokenizedText(NamedTuple):
@@ -19,7 +19,7 @@ class TokenizedText(NamedTuple):
     """Tokens before the text, such as BOS. The windows count them."""
     tokens: Tokens
     scored: NDArray[np.bool_]
-    windows: list[Bounds]
+    windows: list[WindowBounds]
     scored_bytes: int
     dropped_bytes: int
     unknown_tokens: int
@@ -83,7 +83,7 @@ def plain_text(
     lead, tokens = vocabulary.lead(protocol), tokenize(vocabulary.tokenizer, text, literal=True)
     if text and not len(tokens.ids):
         raise ValueError(f"the tokenizer drops all of {place}, so it has no score")
-    windows = list(cut(len(lead) + len(tokens.ids), protocol, context, stride))
+    windows = list(cut_windows(len(lead) + len(tokens.ids), protocol, context, stride))
     scored = np.zeros(len(tokens.ids), bool)
     for window in windows:
         scored[window.first - len(lead) : window.stop - len(lead)] = True
@@ -93,16 +93,16 @@ def plain_text(
     if not scored.all():
         scored_bytes = int(np.diff(token_edges(tokens))[scored].sum())
         if dropped:  # the edges give each dropped byte to a neighbouring token
-            scored_bytes = min(scored_bytes, len(vocabulary.spell(tokens.ids[scored]).encode()))
+            scored_bytes = min(scored_bytes, len(vocabulary.decode(tokens.ids[scored]).encode()))
     unknown = vocabulary.unknown_tokens(tokens.ids, "")
     counts = scored_bytes, dropped, unknown
     return TokenizedText(lead, tokens, scored, windows, *counts, repeats_lead=is_llama_cpp)
 
 
-def reply_window(first: int, stop: int, context: int, what: str) -> Bounds:
+def reply_window(first: int, stop: int, context: int, what: str) -> WindowBounds:
     """The window of a reply and as much of its prompt's end as fits."""
     if stop <= first:
         raise ValueError(f"{what} has no score, as the tokenizer drops all of it")
     if stop - first > context:
         raise ValueError(f"{what} has {stop - first:,} tokens, but the context is {context:,}")
-    return Bounds(max(stop - 1 - context, 0), first, stop)
+    return WindowBounds(max(stop - 1 - context, 0), first, stop)

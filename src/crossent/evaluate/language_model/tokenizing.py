@@ -10,7 +10,7 @@ from crossent.evaluate.language_model.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Tokenizing:
+class DocumentTokenizer:
     """All that decides a document's tokens and windows."""
 
     vocabulary: Vocabulary

@@ -17,12 +17,14 @@ class Tokens(NamedTuple):
     """Token i is `data[edges[i] : edges[i + 1]]`. None if the tokenizer gives no offsets."""
 
 
-def tokenize(tokenizer: Any, text: str, *, literal: bool = False, framed: bool = False) -> Tokens:
-    """`literal` reads a special token's name as text. `framed` adds what the tokenizer adds."""
+def tokenize(
+    tokenizer: Any, text: str, *, literal: bool = False, add_special_tokens: bool = False
+) -> Tokens:
+    """`literal` reads a special token's name as text. `add_special_tokens` adds what the tokenizer adds."""
     data, has_offsets = text.encode(), getattr(tokenizer, "is_fast", False)
     encoded = tokenizer(
         text,
-        add_special_tokens=framed,
+        add_special_tokens=add_special_tokens,
         split_special_tokens=literal and not is_mistral_common(tokenizer),
         return_attention_mask=False,
         return_offsets_mapping=has_offsets,

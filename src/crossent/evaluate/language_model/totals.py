@@ -10,17 +10,17 @@ import numpy as np
 from crossent.evaluate.language_model.quantiles import Quantiles
 from crossent.evaluate.language_model.reading.records import Record
 from crossent.evaluate.language_model.report import (
-    Comparison,
-    Figures,
-    ModelFacts,
+    ModelInfo,
+    ModelMetrics,
     SkippedRecord,
+    TextComparison,
     TextScore,
     WorstToken,
 )
 from crossent.evaluate.language_model.summaries import WORST_TOKENS, Summary, decoded, summarize
 from crossent.evaluate.language_model.surprisal import ScoredDocument, exp
-from crossent.evaluate.language_model.tokenizing import Tokenizing
-from crossent.evaluate.standard_errors import residual_error
+from crossent.evaluate.language_model.tokenizing import DocumentTokenizer
+from crossent.evaluate.standard_errors import ratio_standard_error
 
 _MOST_LISTED = 1000
 _COUNTS = (
@@ -64,16 +64,16 @@ class _Sums:
         products = self._products
         with np.errstate(invalid="ignore"):
             squares = products[x, x] - 2 * ratio * products[x, n] + ratio * ratio * products[n, n]
-        return residual_error(float(np.maximum(squares, 0)), self.units, self.total(per))
+        return ratio_standard_error(float(np.maximum(squares, 0)), self.units, self.total(per))
 
 
 class RunTotals:
-    def __init__(self, models: list[ModelFacts], tokenizing: Tokenizing, device: str) -> None:
+    def __init__(self, models: list[ModelInfo], tokenizing: DocumentTokenizer, device: str) -> None:
         self._models, self._tokenizing, self._device = models, tokenizing, device
         self._counts: Counter[str] = Counter()
         self._shortcuts: set[str] = set()
         self._documents, self._blocks, self._questions = _Sums(), _Sums(), _Sums()
-        self._spreads = [Quantiles() for _ in models[1:]]
+        self._quantiles = [Quantiles() for _ in models[1:]]
         self._worst: list[list[WorstToken]] = [[] for _ in models[1:]]
         self._skipped: list[SkippedRecord] = []
 
@@ -93,7 +93,9 @@ class RunTotals:
         blocks = summary.get("blocks", {})
         for block in zip(*blocks.values(), strict=True):
             self._blocks.add(dict(zip(blocks, block, strict=True)))
-        for spread, divergences in zip(self._spreads, summary.get("divergences", ()), strict=False):
+        for spread, divergences in zip(
+            self._quantiles, summary.get("divergences", ()), strict=False
+        ):
             spread.add(decoded(divergences))
         for worst, tokens in zip(self._worst, summary.get("worst", ()), strict=False):
             worst += [_worst_token(record, fields) for fields in tokens]
@@ -106,7 +108,7 @@ class RunTotals:
             self._skipped.append(skipped)
 
     def close(self) -> None:
-        for spread in self._spreads:
+        for spread in self._quantiles:
             spread.close()
 
     def result(self, by_document: list[ScoredDocument]) -> TextScore:
@@ -154,12 +156,12 @@ class RunTotals:
             return None, None
         return self._questions.ratio(name, "questions"), self._questions.error(name, "questions")
 
-    def _figures(self, number: int, by_document: list[ScoredDocument]) -> Figures:
+    def _figures(self, number: int, by_document: list[ScoredDocument]) -> ModelMetrics:
         mean, error = self._mean(f"{number}.nats")
         a_byte, byte_error = self._mean(f"{number}.nats", "bytes")
         accuracy, accuracy_error = self._share(f"{number}.right")
         by_length, by_length_error = self._share(f"{number}.right_by_length")
-        return Figures(
+        return ModelMetrics(
             **vars(self._models[number]),
             nats=self._documents.total(f"{number}.nats"),
             standard_error=error,
@@ -174,12 +176,12 @@ class RunTotals:
             by_document=by_document,
         )
 
-    def _comparison(self, number: int, by_document: list[ScoredDocument]) -> Comparison:
+    def _comparison(self, number: int, by_document: list[ScoredDocument]) -> TextComparison:
         divergence, divergence_error = self._mean(f"{number}.kl")
         difference, difference_error = self._mean(f"{number}.difference")
         change, change_error = self._mean(f"{number}.change")
-        median, high, higher, most = self._spreads[number - 1].at([0.5, 0.99, 0.999, 1.0])
-        return Comparison(
+        median, high, higher, most = self._quantiles[number - 1].at([0.5, 0.99, 0.999, 1.0])
+        return TextComparison(
             **vars(self._figures(number, by_document)),
             kl_divergence=divergence,
             kl_standard_error=divergence_error,

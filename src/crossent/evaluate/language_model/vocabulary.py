@@ -21,8 +21,10 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self._letter = tokenize(tokenizer, "a").ids.tolist()
         self._letter_length = len(self._decode(self._letter))
-        framed = tokenize(tokenizer, "a", framed=True).ids.tolist()
-        self.opening: list[int] = framed[: framed.index(self._letter[0])] if self._letter else []
+        add_special_tokens = tokenize(tokenizer, "a", add_special_tokens=True).ids.tolist()
+        self.opening: list[int] = (
+            add_special_tokens[: add_special_tokens.index(self._letter[0])] if self._letter else []
+        )
         """The tokens that it puts before any text: BOS for Llama, and none for GPT-2."""
 
     @property
@@ -52,7 +54,7 @@ class Vocabulary:
         # GPT-2's unknown token is also its end of text, which a completion may ask for by name.
         return count and max(count - text.count(self.tokenizer.unk_token), 0)
 
-    def spell(self, ids: Ids) -> str:
+    def decode(self, ids: Ids) -> str:
         # After a letter, since a decoder strips the space that begins a text.
         return self._decode(self._letter + ids.tolist())[self._letter_length :]
 
@@ -64,7 +66,7 @@ class Vocabulary:
         """
         if self.unknown_tokens(ids, text):
             ids = ids[ids != self.tokenizer.unk_token_id]
-        spelled = self.spell(ids)
+        spelled = self.decode(ids)
         if not text[:1].isspace():
             spelled = spelled.removeprefix(" ")  # SentencePiece's own
         # A byte that is left of a broken character comes back as a replacement, which has three.
@@ -94,7 +96,7 @@ def check_same_vocabulary(first: Any, second: Any, names: str) -> None:
             )
 
 
-def real_size(tokenizer: Any) -> int:
+def unpadded_size(tokenizer: Any) -> int:
     """The number of its tokens, without any padding at the end."""
     vocabulary: dict[str, int] = tokenizer.get_vocab()
     return 1 + max(index for token, index in vocabulary.items() if not _PADDING.fullmatch(token))

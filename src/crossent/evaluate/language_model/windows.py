@@ -7,7 +7,7 @@ PROTOCOLS = ("rolling", "hf", "llama.cpp")
 _SHORTEST_CONTEXT = {"rolling": 1, "hf": 2, "llama.cpp": 3}
 
 
-class Bounds(NamedTuple):
+class WindowBounds(NamedTuple):
     """Where a window lies in its text.
 
     The model reads tokens `start` to `stop - 2`, and predicts those from `first` to `stop - 1`.
@@ -38,11 +38,11 @@ def check_windows(protocol: str, context: int | None, stride: int | None) -> Non
         raise ValueError("--protocol llama.cpp has no --stride, as its windows never overlap")
 
 
-def cut(count: int, protocol: str, context: int, stride: int) -> Iterator[Bounds]:
+def cut_windows(count: int, protocol: str, context: int, stride: int) -> Iterator[WindowBounds]:
     """The windows of `count` tokens, a prefix token included."""
     if protocol == "llama.cpp":  # It scores the second half of whole windows only.
         for start in range(0, count - context + 1, context):
-            yield Bounds(start, start + context // 2 + 1, start + context)
+            yield WindowBounds(start, start + context // 2 + 1, start + context)
         return
     # A window of the guide's holds its last target too, so it predicts one token fewer.
     span = context + 1 if protocol == "rolling" else context
@@ -53,7 +53,7 @@ def cut(count: int, protocol: str, context: int, stride: int) -> Iterator[Bounds
             start = max(stop - span, 0)  # the last window is filled with context
         first = max(done, start + 1)
         if first < stop:
-            yield Bounds(start, first, stop)
+            yield WindowBounds(start, first, stop)
         if stop == count:
             return
         done = stop

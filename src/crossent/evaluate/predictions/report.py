@@ -10,7 +10,7 @@ Interval = tuple[float, float] | None
 
 
 @dataclass(frozen=True)
-class Part:
+class SubsetScore:
     """The rows of one class, or of one group. A fractional label counts partly to each class."""
 
     name: str
@@ -21,7 +21,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Row:
+class WorstRow:
     """One row, counted from 1 without the header and empty rows."""
 
     row: int
@@ -85,7 +85,7 @@ class GroupDifference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ScoreComparison:
     """Another model on the same rows. A negative `difference` favours the first model."""
 
     file: str
@@ -101,7 +101,7 @@ class Comparison:
     brier: float | None
     calibration_error: float | None
     calibration: Calibration | None
-    classes: list[Part]
+    classes: list[SubsetScore]
     groups: list[GroupDifference] | None
 
 
@@ -121,12 +121,12 @@ class Score:
     brier: float | None
     """The squared error summed over the classes, and halved if there are two."""
     calibration_error: float | None
-    classes: list[Part]
-    worst: list[Row]
+    classes: list[SubsetScore]
+    worst: list[WorstRow]
     temperature: Temperature | None
     zero_probability: ZeroProbability | None
     calibration: Calibration | None
-    groups: list[Part] | None
+    groups: list[SubsetScore] | None
     label: str
     joined_on: str | None
     logits: bool
@@ -145,8 +145,8 @@ class Score:
     renormalized_rows: int
     ignored_rows: int
     notes: list[str] = field(default_factory=list)
-    against: Comparison | None = None
+    against: ScoreComparison | None = None
     """The first of the `comparisons`."""
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[ScoreComparison] = field(default_factory=list)
     losses: NDArray[np.float64] | None = field(default=None, repr=False, compare=False)
     """Each row's loss, if it was asked for. An ignored row has NaN."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["probability", "percent", "logit", "log-probability", "true-class"]
+ScoreKind = Literal["probability", "percent", "logit", "log-probability", "true-class"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Request:
     repeats: bool
     prob: list[str]
     logits: bool
-    kind: Kind | None
+    kind: ScoreKind | None
     classes: list[str]
     positive: str | None
     predicted: str | None
@@ -36,6 +36,6 @@ class Request:
         return self.kind in ("logit", "log-probability")
 
     @property
-    def says_whose_score(self) -> bool:
+    def names_scored_class(self) -> bool:
         """Whether an option settles which class a lone column speaks of."""
         return bool(self.positive or self.predicted or self.correct or self.kind == "true-class")

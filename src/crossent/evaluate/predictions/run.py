@@ -11,30 +11,30 @@ from typing import get_args
 
 from numpy.typing import ArrayLike
 
-from crossent.evaluate.predictions.decide.doubts import check_reading
+from crossent.evaluate.predictions.decide.ambiguity import ask_if_ambiguous
 from crossent.evaluate.predictions.decide.labels import find_labels
 from crossent.evaluate.predictions.decide.layout import LARGEST_ROUNDING, names_of
+from crossent.evaluate.predictions.decide.long_tables import one_row_per_id
+from crossent.evaluate.predictions.decide.multi_label import MULTI_LABEL, find_label_sets
 from crossent.evaluate.predictions.decide.reading import Reading, decide
-from crossent.evaluate.predictions.long_tables import one_row_an_id
-from crossent.evaluate.predictions.multi_label import MULTI_LABEL, find_label_sets
-from crossent.evaluate.predictions.report import Score
-from crossent.evaluate.predictions.request import Kind, Request
-from crossent.evaluate.predictions.rivals import (
+from crossent.evaluate.predictions.other_models import (
+    other_model_columns,
     read_other_file,
     read_same_file,
-    rival_columns,
-    score_rival,
+    score_other_model,
 )
-from crossent.evaluate.predictions.scoring.comparison import Rival
+from crossent.evaluate.predictions.report import Score
+from crossent.evaluate.predictions.request import Request, ScoreKind
+from crossent.evaluate.predictions.scoring.comparison import PairedComparison
 from crossent.evaluate.predictions.scoring.losses import LossArray, LossFile
+from crossent.evaluate.predictions.scoring.metrics import Metrics
 from crossent.evaluate.predictions.scoring.rows import RowReader
-from crossent.evaluate.predictions.scoring.tally import Tally
 from crossent.evaluate.progress import Progress, no_progress
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.arrays import column_for
 from crossent.evaluate.tables.files import Data, opened_files, paths_in
 from crossent.evaluate.tables.headers import settle_headers
-from crossent.evaluate.tables.names import listing
+from crossent.evaluate.tables.names import quoted_list
 from crossent.evaluate.tables.table import Table
 
 Name = str | int
@@ -51,7 +51,7 @@ def score(
     repeats: bool = False,
     prob: Name | Sequence[Name] = (),
     logits: bool = False,
-    kind: Kind | None = None,
+    kind: ScoreKind | None = None,
     classes: Sequence[Name] = (),
     positive: Name | None = None,
     predicted: Name | None = None,
@@ -158,10 +158,10 @@ def score(
         table, label_table = settle_headers(*given, header)
         for name, values in arrays.items():
             table.attach(name, column_for(predictions, values))
-        table = one_row_an_id(table, request)
+        table = one_row_per_id(table, request)
         label_table = table if labels is None else label_table
 
-        their_columns = [rival_columns(table, other) for other in others]
+        their_columns = [other_model_columns(table, other) for other in others]
         left_out = [name for names in their_columns for name in names]
         own = replace(request, leave_out=request.leave_out + left_out)
         first = _read(table, label_table, own)
@@ -173,20 +173,22 @@ def score(
                 other_table = files.tables(other, "against", None, class_axis)[0]
                 other_table = settle_headers(other_table, label_table, header)[0]
                 second = read_other_file(other_table, first, request)
-            scored = score_rival(second, request, calibration, base, progress)
-            rivals.append(Rival(",".join(names) or second.table.name, first, second, *scored))
+            scored = score_other_model(second, request, calibration, base, progress)
+            rivals.append(
+                PairedComparison(",".join(names) or second.table.name, first, second, *scored)
+            )
             notes += second.table.notes
 
-        reader, tally = RowReader(first, request.ignore), Tally(first, worst, base)
+        reader, metrics = RowReader(first, request.ignore), Metrics(first, worst, base)
         for rows in reader:
-            ours = tally.add(rows)
+            ours = metrics.add(rows)
             theirs = [rival.add(rows, ours) for rival in rivals]
             if loss_file:
                 loss_file.add(rows, ours, theirs, first.layout, reader.group_names)
             if loss_array:
                 loss_array.add(rows, ours)
             progress(int(rows.places[-1]) + 1, table.expected_rows)
-        result = tally.report(reader, calibration)
+        result = metrics.report(reader, calibration)
         notes += reader.group_notes()
         if repeats:
             notes.append("the intervals take repeated rows as independent, and are too narrow")
@@ -210,9 +212,11 @@ def _read(table: Table, label_table: Table, request: Request) -> Reading:
     except ValueError as error:
         if (labels := _several_labels_a_row(table, label_table, request)) is None:
             raise
-        problem = f"{label_table.name}: {listing(labels)} may hold several labels a row, or none"
-        raise Question(problem, MULTI_LABEL, *getattr(error, "choices", ())) from None
-    check_reading(reading, request)
+        problem = (
+            f"{label_table.name}: {quoted_list(labels)} may hold several labels a row, or none"
+        )
+        raise QuestionError(problem, MULTI_LABEL, *getattr(error, "choices", ())) from None
+    ask_if_ambiguous(reading, request)
     return reading
 
 
@@ -239,8 +243,8 @@ def _names(names: object) -> list[str]:
 def _check_options(request: Request, has_second_file: bool) -> None:
     if len(set(request.classes)) < len(request.classes):
         raise ValueError("a class is listed twice")
-    if request.kind not in (None, *get_args(Kind)):
-        raise ValueError(f"kind must be one of {get_args(Kind)}, not {request.kind!r}")
+    if request.kind not in (None, *get_args(ScoreKind)):
+        raise ValueError(f"kind must be one of {get_args(ScoreKind)}, not {request.kind!r}")
     readings = request.positive, request.predicted, request.correct, request.multi_label
     if sum(map(bool, (*readings, request.kind == "true-class"))) > 1:
         raise ValueError("more than one option says whose score the column holds")
@@ -248,4 +252,6 @@ def _check_options(request: Request, has_second_file: bool) -> None:
     if request.in_order and (is_joined or request.repeats):
         raise ValueError("rows cannot be both joined on an id and paired in order")
     if is_joined and not has_second_file:
-        raise Question("there is no second file to join", choice(labels=...), choice(against=...))
+        raise QuestionError(
+            "there is no second file to join", choice(labels=...), choice(against=...)
+        )

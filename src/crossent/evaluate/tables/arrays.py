@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import text_of
 from crossent.evaluate.tables.names import is_label, is_score, words
 from crossent.evaluate.tables.table import Batch, Table
@@ -108,7 +108,7 @@ def row_shape(name: str, arrays: Arrays, labels: Arrays, axis: int | None) -> tu
         if len(fitting) > 1 and scores.ndim > 2 and scores.shape[1] > 1:
             fitting = [i for i in fitting if _holds_classes(scores, i)]
             if len(fitting) != 1:
-                raise Question(
+                raise QuestionError(
                     f"{name}: two axes of the shape {scores.shape} can hold the classes",
                     choice("for [batch, classes, ...], as in PyTorch", class_axis=1),
                     choice("for [batch, ..., classes]", class_axis=-1),

@@ -56,7 +56,7 @@ def text_of(cell: object) -> str:
     return "" if cell is None else str(cell).strip()
 
 
-def number_in(text: str) -> float:
+def parse_number(text: str) -> float:
     """A number as a spreadsheet may have written it, such as `0,25` or `25%`."""
     text = text.translate(_SPREADSHEET_MARKS).strip()
     try:
@@ -65,7 +65,7 @@ def number_in(text: str) -> float:
         return math.nan
 
 
-def encode(cells: pa.Array) -> tuple[list[str], Integers]:
+def factorize(cells: pa.Array) -> tuple[list[str], Integers]:
     """The different cells in the order in which they come, and each row's place among them."""
     encoded = cells.dictionary_encode(null_encoding="encode")
     return list(map(text_of, encoded.dictionary.to_pylist())), _view(encoded.indices)
@@ -81,11 +81,11 @@ def as_numbers(cells: pa.Array) -> Floats:
     if is_text(cells.type):
         with suppress(pa.ArrowInvalid):
             return _spreadsheet_numbers(cells)
-    return np.array([number_in(text_of(cell)) for cell in cells.to_pylist()])
+    return np.array([parse_number(text_of(cell)) for cell in cells.to_pylist()])
 
 
 def _spreadsheet_numbers(cells: pa.Array) -> Floats:
-    """What `number_in` does, at once for cells that are all numbers or empty."""
+    """What `parse_number` does, at once for cells that are all numbers or empty."""
     cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), ",", ".")
     cells = pc.replace_substring(cells, "%", "e-2")
     sizes, numbers = pc.binary_length(cells), np.full(len(cells), np.nan)
@@ -122,14 +122,14 @@ def holds_objects(cells: pa.Array) -> bool:
     )
 
 
-def keys_in(cells: pa.Array) -> tuple[list[str], Integers, Integers]:
+def factorize_keys(cells: pa.Array) -> tuple[list[str], Integers, Integers]:
     """The different names in lists or keys of objects, each one's place, and each row's count."""
     if is_list(cells.type):
-        return *encode(cells.flatten()), lengths(cells)
+        return *factorize(cells.flatten()), lengths(cells)
     text = pc.utf8_trim(pc.replace_substring_regex(cells, _TYPE_NAME, r"\1"), "{}, \t\r\n")
     text = pc.replace_substring_regex(text, r":[^:]*$", "")
     keys = pc.split_pattern_regex(text, r""":\s*["']?[\w.+-]+["']?\s*,""")
-    names, places = encode(keys.flatten())
+    names, places = factorize(keys.flatten())
     return list(map(_unquoted, names)), places, lengths(keys)
 
 
@@ -171,15 +171,15 @@ def _log_likelihoods(pairs: pa.Array) -> Floats:
     """The numbers in lm-evaluation-harness's `[log-likelihood, is greedy]`, or else NaN."""
     if is_text(pairs.type.value_type) and len(pairs) and (lengths(pairs) == 2).all():
         items = pairs.flatten()
-        texts, places = encode(items)
+        texts, places = factorize(items)
         if {texts[place].lower() for place in np.unique(places[1::2])} <= {"false", "true"}:
-            return np.array(list(map(number_in, texts)))[places[::2]]
+            return np.array(list(map(parse_number, texts)))[places[::2]]
     return np.full(len(pairs), np.nan)
 
 
 def sort_by_keys(matrix: Floats, keys: pa.Array, classes: list[str]) -> Floats:
     """Bring rows whose `keys` name each value's class into the order of `classes`."""
-    names, places, found = keys_in(keys)
+    names, places, found = factorize_keys(keys)
     index = {name: place for place, name in enumerate(classes)}
     width = matrix.shape[1]
     fits = found == width

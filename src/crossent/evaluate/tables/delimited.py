@@ -19,9 +19,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from crossent.evaluate.encodings import decoding, has_mark, reading_codec
+from crossent.evaluate.encodings import decoding, has_byte_order_mark, reading_codec
 from crossent.evaluate.tables.chunks import parse_ahead, read_chunks
-from crossent.evaluate.tables.grid import first_of, grid_table, row_batches, usual_width
+from crossent.evaluate.tables.grid import grid_table, head_rows, row_batches, usual_width
 from crossent.evaluate.tables.table import Batch, Table
 
 _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\r\n'))
@@ -46,8 +46,8 @@ _csv = _own_csv_module()
 
 def open_delimited(path: Path, name: str, encoding: str, lines: list[str]) -> Table:
     """The table in a text file that begins with `lines`."""
-    file = _File(path, name, encoding, _separator(lines), lines)
-    return grid_table(name, file.rows, path.stat().st_size // file.bytes_a_line, file.scan)
+    file = _DelimitedFile(path, name, encoding, _separator(lines), lines)
+    return grid_table(name, file.rows, path.stat().st_size // file.bytes_per_line, file.scan)
 
 
 def _separator(lines: list[str]) -> str:
@@ -55,13 +55,13 @@ def _separator(lines: list[str]) -> str:
     starts = {}
     # Commas come last, because decimal commas make a file of semicolons look regular under both.
     for separator in "\t;|,":
-        head = first_of(_rows(lines, separator))
+        head = head_rows(_rows(lines, separator))
         if (width := usual_width(head)) > 1:
             starts[separator] = next(i for i, row in enumerate(head) if len(row) >= width)
     if starts:
         return min(starts, key=starts.__getitem__)
     has_scores = any(re.search(r"\d[.,]\d|\.\d", line) for line in lines)
-    return " " if has_scores and usual_width(first_of(_rows(lines, " "))) > 1 else ","
+    return " " if has_scores and usual_width(head_rows(_rows(lines, " "))) > 1 else ","
 
 
 def _rows(
@@ -88,7 +88,7 @@ def _rows(
 
 
 @dataclass(frozen=True)
-class _File:
+class _DelimitedFile:
     """A delimited file, which begins with `lines`."""
 
     path: Path
@@ -98,7 +98,7 @@ class _File:
     lines: list[str]
 
     @property
-    def bytes_a_line(self) -> int:
+    def bytes_per_line(self) -> int:
         return max(sum(map(len, self.lines)) // len(self.lines), 1)
 
     def rows(self, is_one_column: bool = False) -> Iterator[list[str]]:
@@ -110,7 +110,7 @@ class _File:
         """Read chunks while each has a row a line, and the rest of the file row by row."""
         done = 0
         if reading_codec(self.encoding) == "utf-8-sig" and self.separator != " ":
-            chunks = read_chunks(self.path, size * self.bytes_a_line, self._offset_after(skip))
+            chunks = read_chunks(self.path, size * self.bytes_per_line, self._offset_after(skip))
             for parsed in parse_ahead(partial(self._parse, width, places), chunks):
                 if parsed is None:
                     break
@@ -130,7 +130,9 @@ class _File:
         unread = iter(self.lines)
         list(itertools.islice(_rows(unread, self.separator), rows))
         skipped = self.lines[: len(self.lines) - len(list(unread))]
-        return len("".join(skipped).encode("utf-8-sig" if has_mark(self.path) else "utf-8"))
+        return len(
+            "".join(skipped).encode("utf-8-sig" if has_byte_order_mark(self.path) else "utf-8")
+        )
 
     def _parse(
         self, width: int, places: Mapping[int, bool], chunk: bytes

@@ -19,8 +19,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from crossent.evaluate.encodings import decoding, has_mark, reading_codec
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.encodings import decoding, has_byte_order_mark, reading_codec
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables import formats
 from crossent.evaluate.tables.arrays import (
     Arrays,
@@ -30,7 +30,7 @@ from crossent.evaluate.tables.arrays import (
     row_shape,
 )
 from crossent.evaluate.tables.stacking import stack
-from crossent.evaluate.tables.table import Table, damage_named
+from crossent.evaluate.tables.table import Table, reporting_damage
 
 FilePath = str | os.PathLike[str]
 Data = FilePath | Sequence[FilePath] | Mapping[Any, ArrayLike] | ArrayLike
@@ -105,7 +105,7 @@ class Files:
             if data == "-" or not path.is_file():
                 # A pipe can be read only once, and a file is read several times.
                 path = self._copy(nullcontext(sys.stdin.buffer) if data == "-" else path.open("rb"))
-            with damage_named(name, gzip.BadGzipFile):
+            with reporting_damage(name, gzip.BadGzipFile):
                 found = self._open(path, name)
         else:
             name = role
@@ -162,12 +162,12 @@ class Files:
                 return formats.open_numpy(path, name)
             if len(members) > 1:
                 raise ValueError(f"{name} holds {len(members)} files; unpack the one to score")
-            with damage_named(name, RuntimeError):  # a password, or an unknown compression
+            with reporting_damage(name, RuntimeError):  # a password, or an unknown compression
                 copy = self._copy(archive.open(members[0]))
         return self._open(copy, name, depth + 1)
 
     def _open_text(self, path: Path, name: str) -> Any:
-        from crossent.evaluate.tables import delimited, records
+        from crossent.evaluate.tables import delimited, json_files
 
         codec = reading_codec(self._encoding)
         with decoding(name, self._encoding), path.open(encoding=codec, newline="") as file:
@@ -175,13 +175,13 @@ class Files:
             lines += [file.readline() for _ in range(8 - len(lines))]
             head = "".join(lines)
             if head[:200].count("\0") > 1:
-                raise Question(
+                raise QuestionError(
                     f"{name} is in none of the formats that can be read",
                     choice("if it is UTF-16 text", encoding="utf-16-le"),
                 )
             is_json = re.match(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\[', head)
             if not (is_json or (head and re.search(r"\.(nd)?jsonl?$", name.lower()))):
                 return delimited.open_delimited(path, name, self._encoding, lines)
-            if codec != "utf-8-sig" or has_mark(path):
+            if codec != "utf-8-sig" or has_byte_order_mark(path):
                 path = self._copy(path.open(encoding=codec), "w", encoding="utf-8")
-            return records.open_json(path, name)
+            return json_files.open_json(path, name)

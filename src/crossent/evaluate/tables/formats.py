@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.arrays import arrow_table
 from crossent.evaluate.tables.cells import text_of
 from crossent.evaluate.tables.grid import grid_table
-from crossent.evaluate.tables.names import listing
-from crossent.evaluate.tables.table import Batch, Table, damage_named
+from crossent.evaluate.tables.names import quoted_list
+from crossent.evaluate.tables.table import Batch, Table, reporting_damage
 from crossent.extras import needs_extra
 
 
@@ -27,7 +27,7 @@ def open_parquet(path: Path, name: str) -> Table:
     def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         names, start = [schema.names[p] for p in places if p < len(schema)], 0
         with (
-            damage_named(name, OSError),
+            reporting_damage(name, OSError),
             parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file,
         ):
             for batch in file.iter_batches(rows, columns=names or schema.names[:1]):
@@ -39,7 +39,9 @@ def open_parquet(path: Path, name: str) -> Table:
                 }
 
     if len(set(schema.names)) < len(schema):
-        raise ValueError(f"{name} has several columns of the same name: {listing(schema.names)}")
+        raise ValueError(
+            f"{name} has several columns of the same name: {quoted_list(schema.names)}"
+        )
     return Table(name, [*schema.names, *index], scan, count)
 
 
@@ -64,10 +66,12 @@ def _range_index(schema: pa.Schema) -> dict[str, range]:
 def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    with damage_named(name, CalamineError), path.open("rb") as file:
+    with reporting_damage(name, CalamineError), path.open("rb") as file:
         book = CalamineWorkbook.from_filelike(file)
         if sheet is not None and sheet not in book.sheet_names and book.sheet_names[1:]:
-            raise ValueError(f"{name} has no sheet {sheet!r}; it has {listing(book.sheet_names)}")
+            raise ValueError(
+                f"{name} has no sheet {sheet!r}; it has {quoted_list(book.sheet_names)}"
+            )
         titles = [sheet] if sheet in book.sheet_names else book.sheet_names
         sheets = {
             title: book.get_sheet_by_name(title, load_merged_cells=False).to_python()
@@ -77,7 +81,9 @@ def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
     tables = [title for title, rows in sheets.items() if len(rows) > 1 and len(rows[0]) > 1]
     tables = tables or [title for title, rows in sheets.items() if rows] or list(sheets)[:1]
     if len(tables) > 1:
-        raise Question(f"{name} has several sheets", *(choice(sheet=title) for title in tables))
+        raise QuestionError(
+            f"{name} has several sheets", *(choice(sheet=title) for title in tables)
+        )
     rows = [list(map(_cell_text, row)) for row in sheets[tables[0]] if any(map(text_of, row))]
     return grid_table(name, lambda: iter(rows), len(rows))
 
@@ -110,7 +116,7 @@ def open_safetensors(path: Path, name: str) -> Any:
     import ml_dtypes  # noqa: F401 (gives NumPy bfloat16)
     from safetensors import SafetensorError, numpy
 
-    with damage_named(name, SafetensorError):
+    with reporting_damage(name, SafetensorError):
         return numpy.load_file(path)
 
 
@@ -119,7 +125,7 @@ def open_torch(path: Path, name: str) -> Any:
         import torch
 
     try:
-        with damage_named(name, RuntimeError, IndexError, KeyError), path.open("rb") as file:
+        with reporting_damage(name, RuntimeError, IndexError, KeyError), path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError(

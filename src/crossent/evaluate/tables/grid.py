@@ -8,17 +8,17 @@ from functools import partial
 
 import pyarrow as pa
 
-from crossent.evaluate.tables.cells import number_in
+from crossent.evaluate.tables.cells import parse_number
 from crossent.evaluate.tables.names import is_id, is_label
 from crossent.evaluate.tables.table import Batch, Table
 
-Rows = Callable[[], Iterator[list[str]]]
+RowSource = Callable[[], Iterator[list[str]]]
 """Gives a file's rows from the first, without the empty ones."""
 GridScan = Callable[[int, int, Mapping[int, bool], int], Iterator[Batch]]
 """A `Scan` that first takes the number of columns, and of rows to skip."""
 
 
-def first_of(rows: Iterable[list[str]]) -> list[list[str]]:
+def head_rows(rows: Iterable[list[str]]) -> list[list[str]]:
     """The first rows, without blanks around the cells or empty cells at the end."""
     head, size = [], 0
     for row in rows:
@@ -35,9 +35,11 @@ def usual_width(head: list[list[str]]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def grid_table(name: str, rows: Rows, expected: int | None, scan: GridScan | None = None) -> Table:
+def grid_table(
+    name: str, rows: RowSource, expected: int | None, scan: GridScan | None = None
+) -> Table:
     """The table below any titles. `scan` is a faster way to the same rows."""
-    if not (head := first_of(rows())):
+    if not (head := head_rows(rows())):
         raise ValueError(f"{name} is empty")
     usual = usual_width(head)
     top = next(index for index, row in enumerate(head) if len(row) >= usual)
@@ -65,7 +67,7 @@ def grid_table(name: str, rows: Rows, expected: int | None, scan: GridScan | Non
 
     found = table(is_header)
     if not is_sure:
-        found.other_reading = partial(table, not is_header)
+        found.with_other_header = partial(table, not is_header)
     return found
 
 
@@ -91,7 +93,7 @@ def row_batches(
 
 
 def _scan(
-    name: str, rows: Rows, width: int, skip: int, places: Mapping[int, bool], size: int
+    name: str, rows: RowSource, width: int, skip: int, places: Mapping[int, bool], size: int
 ) -> Iterator[Batch]:
     return row_batches(name, itertools.islice(rows(), skip, None), 0, width, places, size)
 
@@ -112,7 +114,7 @@ def _is_header(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
     """Whether a row names the columns, and whether that is sure. Classes may be named 0, 1, 2."""
     columns = [[r[i] for r in below if i < len(r) and r[i]] for i in range(len(row))]
     texts = [(c, lower) for c, lower in zip(row, columns, strict=True) if c and not _is_number(c)]
-    numbers = [number_in(cell) for cell in row if _is_number(cell)]
+    numbers = [parse_number(cell) for cell in row if _is_number(cell)]
     if not below or any(lower and all(map(_is_number, lower)) for _, lower in texts):
         return bool(below) or not _has_fraction(row), True
     if _has_fraction(row) or len(set(numbers)) < len(numbers):
@@ -133,8 +135,8 @@ def _is_header(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
 
 def _has_fraction(row: list[str]) -> bool:
     # 1.000000000000000000e+00 is how numpy.savetxt writes data, and nobody a class.
-    return any(number_in(cell) % 1 > 0 or ("e+0" in cell and _is_number(cell)) for cell in row)
+    return any(parse_number(cell) % 1 > 0 or ("e+0" in cell and _is_number(cell)) for cell in row)
 
 
 def _is_number(cell: str) -> bool:
-    return not math.isnan(number_in(cell))
+    return not math.isnan(parse_number(cell))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import json as arrow_json
 
 from crossent.evaluate.encodings import decoding
-from crossent.evaluate.tables.cells import number_in, text_of
+from crossent.evaluate.tables.cells import parse_number, text_of
 from crossent.evaluate.tables.chunks import parse_ahead
 from crossent.evaluate.tables.table import HEAD_ROWS, Batch, NoRows, Table
 
@@ -28,12 +28,12 @@ def lines_table(name: str, chunks: Callable[[int], Iterator[bytes]], size: int) 
     # Lines that hold lists or numbers are one column without a name.
     are_objects = any(isinstance(record, dict) and record for record in records)
     fields = list(_written_type(records if are_objects else [{"": value} for value in records]))
-    bytes_a_line = sum(map(len, head)) // len(head) + 1
+    bytes_per_line = sum(map(len, head)) // len(head) + 1
 
     def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         written, done = pa.struct([fields[place] for place in places]), 0
         parse = partial(_parse, written, are_objects)
-        for parsed in parse_ahead(parse, chunks(rows * bytes_a_line)):
+        for parsed in parse_ahead(parse, chunks(rows * bytes_per_line)):
             if isinstance(parsed, bytes):
                 kind = _read_type(written)
                 values = _decode(name, _lines(parsed), done)
@@ -43,7 +43,7 @@ def lines_table(name: str, chunks: Callable[[int], Iterator[bytes]], size: int) 
                 yield dict(zip(places, batch.columns, strict=True))
             done += len(parsed)
 
-    return Table(name, [field.name for field in fields], scan, size // bytes_a_line)
+    return Table(name, [field.name for field in fields], scan, size // bytes_per_line)
 
 
 def _lines(chunk: bytes) -> list[bytes]:
@@ -115,5 +115,5 @@ def _fitted(value: Any, kind: pa.DataType) -> Any:
     if value is None:
         return None
     if pa.types.is_floating(kind):
-        return value if isinstance(value, float) else number_in(text_of(value))
+        return value if isinstance(value, float) else parse_number(text_of(value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -33,7 +33,7 @@ _YES = {"1", "y", "yes", "pos", "positive"}
 _MOST_TOKENS = 40
 
 
-def fold(name: str) -> str:
+def normalized(name: str) -> str:
     """What the spellings of a name share: `Gray Fox` and `gray.fox`, or `1`, `1.0` and `True`."""
     name = unicodedata.normalize("NFKC", name).strip().casefold()
     name = {"false": "0", "true": "1"}.get(name, name)
@@ -45,7 +45,7 @@ def fold(name: str) -> str:
 
 def as_number(name: str) -> float | None:
     """The number that a name spells, if any."""
-    folded = fold(name)
+    folded = normalized(name)
     return float(folded) if _NUMBER.fullmatch(folded) else None
 
 
@@ -56,7 +56,7 @@ def words(name: str) -> list[str]:
 
 def is_row_number(name: str) -> bool:
     """Whether a column's name is that of a data frame's index."""
-    return bool(_ROW_NUMBER.fullmatch(fold(name)))
+    return bool(_ROW_NUMBER.fullmatch(normalized(name)))
 
 
 def is_id(name: str) -> bool:
@@ -79,7 +79,7 @@ def is_prediction(name: str) -> bool:
     return any(_PREDICTION.fullmatch(word) for word in words(name))
 
 
-def is_top(name: str) -> bool:
+def is_top_confidence(name: str) -> bool:
     """Whether a name says that the column is the score of each row's winning class."""
     said = set(words(name))
     is_of_predicted_class = is_prediction(name) and {"class", "label"} & said and "1" not in said
@@ -92,7 +92,7 @@ def is_correctness(name: str) -> bool:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether a name has a word such as `fold`, whose values are never classes."""
+    """Whether a name has a word such as `normalized`, whose values are never classes."""
     return bool(_BOOKKEEPING_WORDS & set(words(name)))
 
 
@@ -100,22 +100,22 @@ def is_true_class(name: str, label_name: str) -> bool:
     """Whether a name such as `p_true` or `gold_prob` may mean each row's own label."""
     # Beside the labels `is_correct`, `p_correct` is the probability of a yes.
     said = set(words(name)) - ({"correct", "chosen"} & set(words(label_name)[-1:]))
-    if fold(name) == fold(label_name) or said & (_YES | _NO) - {"y"}:
+    if normalized(name) == normalized(label_name) or said & (_YES | _NO) - {"y"}:
         return False
     return bool(said & _TRUTH_WORDS or (said & _CLASS_WORDS and not is_prediction(name)))
 
 
-def telling_words(name: str) -> list[str]:
+def distinctive_words(name: str) -> list[str]:
     """The words of a name that may say which class it predicts, as `fraud` does in `p_fraud`."""
     return [word for word in words(name) if not is_score(word) and word not in FILLER_WORDS]
 
 
-def polarity(name: str) -> bool | None:
+def as_boolean(name: str) -> bool | None:
     """Whether a class is a yes or a no, if it is either."""
-    return {**dict.fromkeys(_NO, False), **dict.fromkeys(_YES, True)}.get(fold(name))
+    return {**dict.fromkeys(_NO, False), **dict.fromkeys(_YES, True)}.get(normalized(name))
 
 
-def listing(names: Iterable[str], most: int = 12) -> str:
+def quoted_list(names: Iterable[str], most: int = 12) -> str:
     """Names for a message."""
     names = list(names)
     shown = ", ".join(repr(name[:60]) for name in names[:most])
@@ -127,21 +127,21 @@ class ClassIndex:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._exact = {name: index for index, name in enumerate(classes)}
-        self._sides = {polarity(name): index for index, name in enumerate(classes[:3])}
+        self._sides = {as_boolean(name): index for index, name in enumerate(classes[:3])}
         self._folded: dict[str, int | None] = {}
         for index, name in enumerate(classes):
-            key = fold(name)
+            key = normalized(name)
             self._folded[key] = None if key in self._folded else index
 
     def find(self, label: str) -> int | None:
-        return self._exact[label] if label in self._exact else self._folded.get(fold(label))
+        return self._exact[label] if label in self._exact else self._folded.get(normalized(label))
 
     def find_predicted(self, name: str) -> int | None:
         """As `find`, for a model that may say `LABEL_1` or `POSITIVE` where the labels say 1."""
         found = self.find(name)
-        name = fold(name).removeprefix("label_")
+        name = normalized(name).removeprefix("label_")
         if found is None and self._sides.keys() == {False, True}:
-            return self._sides.get(polarity(name))
+            return self._sides.get(as_boolean(name))
         return self.find(name) if found is None else found
 
 
@@ -160,11 +160,11 @@ class Affix(NamedTuple):
 
 def match_names(names: Iterable[str], labels: Iterable[str]) -> dict[Affix, set[str]]:
     """For each affix that makes a column's name from a label, the folded labels that it finds."""
-    wanted = set(map(fold, labels))
+    wanted = set(map(normalized, labels))
     found: dict[Affix, set[str]] = defaultdict(set)
     for name in names:
         for start, end in _spans(name):
-            if (label := fold(name[start:end])) in wanted:
+            if (label := normalized(name[start:end])) in wanted:
                 found[Affix(name[:start].casefold(), name[end:].casefold())].add(label)
     return found
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.arrays import arrow_table, as_arrow
-from crossent.evaluate.tables.cells import Integers, as_numbers, encode
-from crossent.evaluate.tables.names import is_id, polarity
+from crossent.evaluate.tables.cells import Integers, as_numbers, factorize
+from crossent.evaluate.tables.names import as_boolean, is_id
 from crossent.evaluate.tables.table import Column, Table
 
 # Ids may lack some classes. If each has classes of its own, the result grows as the rows squared.
-_MOST_VALUES, _MOST_VALUES_A_ROW = 2**24, 16
+_MOST_VALUES, _MOST_VALUES_PER_ROW = 2**24, 16
 
 
 def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) -> Table:
@@ -37,7 +37,7 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
     for column, values in cells.items():
         if column is class_column:
             continue
-        codes = as_numbers(values) if column.has_fractions else encode(values)[1]
+        codes = as_numbers(values) if column.has_fractions else factorize(values)[1]
         marked = id_of[:0] if column.has_fractions else _marked_rows(values)
         if np.array_equal(codes, codes[first_rows][id_of], equal_nan=True):
             wide[column.name] = values.take(first_rows)
@@ -50,7 +50,7 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
 
     result = arrow_table(table.name, pa.table(wide))
     result.columns = [replace(c, classes=classes) if c.is_list else c for c in result.columns]
-    result.at, result.notes = lambda row: table.at(int(first_rows[row])), table.notes
+    result.locate, result.notes = lambda row: table.locate(int(first_rows[row])), table.notes
     if lacking := shape[0] * shape[1] - len(id_of):
         result.notes.append(f"{lacking:,} pairs of an id and a class have no row: probability 0")
     return result
@@ -58,19 +58,19 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
 
 def _numbered(table: Table, column: Column, cells: pa.Array) -> tuple[list[str], Integers]:
     """A column's different names in the order in which they come, and each row's place in them."""
-    texts, places = encode(cells)
+    texts, places = factorize(cells)
     names = {name: place for place, name in enumerate(dict.fromkeys(texts))}
     places = np.array([names[text] for text in texts])[places]
     if "" in names:
         row = int((places == names[""]).argmax())
-        raise ValueError(f"{table.at(row)}: {column.name!r} is empty")
+        raise ValueError(f"{table.locate(row)}: {column.name!r} is empty")
     return list(names), places
 
 
 def _marked_rows(cells: pa.Array) -> Integers:
     """The rows that say yes, in a column that says only yes or no."""
-    texts, places = encode(cells)
-    answers = list(map(polarity, texts))
+    texts, places = factorize(cells)
+    answers = list(map(as_boolean, texts))
     return np.flatnonzero(np.array(answers, bool)[places] & (None not in answers))
 
 
@@ -78,16 +78,18 @@ def _check_pairs(
     table: Table, class_column: Column, pairs: Integers, shape: tuple[int, int]
 ) -> None:
     """Each id must have a class at most once, and the ids must share their classes."""
-    if shape[0] * shape[1] > max(_MOST_VALUES, _MOST_VALUES_A_ROW * len(pairs)):
+    if shape[0] * shape[1] > max(_MOST_VALUES, _MOST_VALUES_PER_ROW * len(pairs)):
         raise ValueError(
             f"{table.name}: its {shape[0]:,} ids share few of the {shape[1]:,} classes in "
             f"{class_column.name!r}; number each id's classes from 0"
         )
     if (repeated := np.flatnonzero(np.bincount(pairs)[pairs] > 1)).size:
         first, second = np.flatnonzero(pairs == pairs[repeated[0]])[:2].tolist()
-        raise Question(
-            f"{table.at(second)} has the same id and {class_column.name} as {table.at(first)}",
+        raise QuestionError(
+            f"{table.locate(second)} has the same id and {class_column.name} as {table.locate(first)}",
             choice("to name all the columns of the id, with commas between them", on=...),
         )
     if shape[0] == len(pairs):
-        raise Question(f"{table.name} has one row for each id", choice("to name the id", on=...))
+        raise QuestionError(
+            f"{table.name} has one row for each id", choice("to name the id", on=...)
+        )

@@ -12,15 +12,22 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from crossent.evaluate.tables.cells import is_list
-from crossent.evaluate.tables.names import fold, is_row_number, listing
-from crossent.evaluate.tables.table import Batch, NoRows, Scan, Table, damage_named, row_in
+from crossent.evaluate.tables.names import is_row_number, normalized, quoted_list
+from crossent.evaluate.tables.table import (
+    Batch,
+    NoRows,
+    Scan,
+    Table,
+    describe_row,
+    reporting_damage,
+)
 
 FILE_COLUMN = "file"
 """The column that is added with each row's file, unless the files have one of that name."""
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
-class _Part(NamedTuple):
+class _StackedFile(NamedTuple):
     """What is kept of a file. Its first rows are not, as there may be thousands of files."""
 
     name: str
@@ -32,7 +39,7 @@ class _Part(NamedTuple):
     """Of the list columns whose classes are named once for the file."""
     expected_rows: int
     notes: list[str]
-    other_reading: Callable[[], Table] | None
+    with_other_header: Callable[[], Table] | None
 
 
 def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
@@ -72,8 +79,8 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _part(table: Table, partitions: dict[str, str]) -> _Part:
-    return _Part(
+def _part(table: Table, partitions: dict[str, str]) -> _StackedFile:
+    return _StackedFile(
         table.name,
         table.scan,
         table.fields,
@@ -81,11 +88,11 @@ def _part(table: Table, partitions: dict[str, str]) -> _Part:
         {c.name: c.classes for c in table.columns if c.classes and not c.keys},
         table.expected_rows or 0,
         table.notes,
-        table.other_reading,
+        table.with_other_header,
     )
 
 
-def _stacked(name: str, parts: list[_Part]) -> Table:
+def _stacked(name: str, parts: list[_StackedFile]) -> Table:
     first = parts[0]
     names = [field.name for field in first.fields]
     # pandas saves its index only where that is not the default one, so some files may lack it.
@@ -98,14 +105,14 @@ def _stacked(name: str, parts: list[_Part]) -> Table:
         for column, *kinds in zip(names, *stored_types, strict=True)
     ]
     added = list(first.partitions)
-    if any(names) and FILE_COLUMN not in map(fold, names + added):
+    if any(names) and FILE_COLUMN not in map(normalized, names + added):
         added.append(FILE_COLUMN)
 
     def scan_part(index: int, places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         part, order = parts[index], orders[index]
         stored = {order[p]: is_numeric for p, is_numeric in places.items() if p < len(names)}
         constants = {FILE_COLUMN: part.name} | part.partitions
-        with damage_named(part.name):
+        with reporting_damage(part.name):
             for batch in part.scan(stored or {0: False}, rows):
                 size, found = len(next(iter(batch.values()))), {}
                 for place, is_numeric in places.items():
@@ -124,28 +131,30 @@ def _stacked(name: str, parts: list[_Part]) -> Table:
         for index, part in enumerate(parts[:-1]):
             count = sum(len(batch[0]) for batch in scan_part(index, {0: False}, 2**16))
             if row < count:
-                return row_in(part.name, row)
+                return describe_row(part.name, row)
             row -= count
-        return row_in(parts[-1].name, row)
+        return describe_row(parts[-1].name, row)
 
     table = Table(name, names + added, scan, sum(part.expected_rows for part in parts))
-    table.at, table.notes = at, [note for part in parts for note in part.notes]
+    table.locate, table.notes = at, [note for part in parts for note in part.notes]
     table.columns = [
         replace(column, classes=first.classes.get(column.name, column.classes))
         for column in table.columns
     ]
-    if first.other_reading:
-        table.other_reading = partial(_other_reading, name, parts)
+    if first.with_other_header:
+        table.with_other_header = partial(_other_reading, name, parts)
     return table
 
 
-def _other_reading(name: str, parts: list[_Part]) -> Table:
+def _other_reading(name: str, parts: list[_StackedFile]) -> Table:
     """The table with the first rows that may be headers or data read the other way."""
-    others = [_part(p.other_reading(), p.partitions) if p.other_reading else p for p in parts]
+    others = [
+        _part(p.with_other_header(), p.partitions) if p.with_other_header else p for p in parts
+    ]
     return _stacked(name, others)
 
 
-def _places_in(part: _Part, wanted: list[str], first: _Part) -> list[int]:
+def _places_in(part: _StackedFile, wanted: list[str], first: _StackedFile) -> list[int]:
     """Where a file has each of the `wanted` columns, whose order and spelling may differ."""
     own = [field.name for field in part.fields]
     if part.classes != first.classes:
@@ -153,15 +162,15 @@ def _places_in(part: _Part, wanted: list[str], first: _Part) -> list[int]:
     if part.partitions.keys() == first.partitions.keys():
         if own == wanted:
             return list(range(len(own)))
-        for spell in str, fold:
+        for spell in str, normalized:
             places = {spell(name): place for place, name in enumerate(own)}
             keys = list(map(spell, wanted))
             is_same = places.keys() >= set(keys) and all(map(is_row_number, places.keys() - keys))
             if is_same and len(places) == len(own) and len(set(keys)) == len(keys):
                 return [places[key] for key in keys]
     raise ValueError(
-        f"{part.name} has the columns {listing([*own, *part.partitions])}, but {first.name} has "
-        f"{listing([*wanted, *first.partitions])}"
+        f"{part.name} has the columns {quoted_list([*own, *part.partitions])}, but {first.name} has "
+        f"{quoted_list([*wanted, *first.partitions])}"
     )
 
 
@@ -173,5 +182,5 @@ def _common_type(name: str, column: str, types: set[pa.DataType]) -> pa.DataType
         return pa.large_string()
     if all(is_list(kind) and not pa.types.is_nested(kind.value_type) for kind in types):
         return pa.large_list(pa.large_string())
-    found = listing(sorted(map(str, types)))
+    found = quoted_list(sorted(map(str, types)))
     raise ValueError(f"{name}: the files store {column!r} in different types: {found}")

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from crossent.evaluate.tables import cells
 from crossent.evaluate.tables.cells import Floats
-from crossent.evaluate.tables.names import fold, listing, words
+from crossent.evaluate.tables.names import normalized, quoted_list, words
 
 Batch = dict[int, pa.Array]
 """Some rows of a file's columns, by their place."""
@@ -62,7 +62,7 @@ class Column:
         return self.numbers is not None and bool((abs(np.modf(self.numbers)[0]) > 0).any())
 
 
-class Block(NamedTuple):
+class TableBlock(NamedTuple):
     """Consecutive rows of some columns."""
 
     start: int
@@ -79,7 +79,7 @@ class NoRows(ValueError):
 
 
 @contextmanager
-def damage_named(name: str, *failures: type[Exception]) -> Iterator[None]:
+def reporting_damage(name: str, *failures: type[Exception]) -> Iterator[None]:
     """Report a damaged file by the first line of the library's message."""
     try:
         yield
@@ -96,11 +96,11 @@ class Table:
         self.expected_rows = rows
         """For a progress bar: it may be an estimate."""
         self.notes: list[str] = []
-        self.other_reading: Callable[[], Table] | None = None
+        self.with_other_header: Callable[[], Table] | None = None
         """The table with its first row read the other way, if it may be a header or data."""
-        self.at: Callable[[int], str] = partial(row_in, name)
+        self.locate: Callable[[int], str] = partial(describe_row, name)
         """Where a row is, to start a message."""
-        head, self.head_is_all = self._read_head(len(names))
+        head, self.head_is_complete = self._read_head(len(names))
         self._head_rows = len(head[0])
         self.fields = [pa.field(outer, head[index].type) for index, outer in enumerate(names)]
         """The file's own columns, of which a struct gives several `columns`."""
@@ -128,10 +128,12 @@ class Table:
         return {i: pa.concat_arrays([batch[i] for batch in batches]) for i in batch}, not is_cut
 
     def _batches(self, places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
-        with damage_named(self.name):
+        with reporting_damage(self.name):
             yield from (batch for batch in self.scan(places, rows) if any(map(len, batch.values())))
 
-    def read(self, numbers: Sequence[Column] = (), texts: Sequence[Column] = ()) -> Iterator[Block]:
+    def read(
+        self, numbers: Sequence[Column] = (), texts: Sequence[Column] = ()
+    ) -> Iterator[TableBlock]:
         """Stream some columns as numbers and some as they are, reading one batch ahead."""
         places = {column.place[0]: not column.is_list for column in numbers}
         places |= {column.keys[0]: False for column in numbers if column.keys}
@@ -149,7 +151,7 @@ class Table:
                 }
                 size = len(next(iter(batch.values())))
                 converted = {column: _numbers(column, found) for column in numbers}
-                yield Block(start, size, converted, {c: found[c.place] for c in texts})
+                yield TableBlock(start, size, converted, {c: found[c.place] for c in texts})
                 start += size
 
     def records(self) -> Iterator[dict[str, object]]:
@@ -160,7 +162,7 @@ class Table:
             for row in zip(*(batch[place].to_pylist() for place in places), strict=True):
                 yield dict(zip(names, row, strict=True))
 
-    def whole(self, column: Column) -> pa.ChunkedArray:
+    def all_cells(self, column: Column) -> pa.ChunkedArray:
         """Every cell of a column."""
         return pa.chunked_array([block.cells[column] for block in self.read(texts=[column])])
 
@@ -170,15 +172,17 @@ class Table:
     def distinct(self, column: Column, most: int) -> set[str]:
         """The different cells of a column, until there are more than `most`."""
         found = set(column.texts)
-        for block in () if self.head_is_all else self.read(texts=[column]):
+        for block in () if self.head_is_complete else self.read(texts=[column]):
             if len(found) > most:
                 break
-            found.update(cells.encode(block.cells[column])[0][: most + 1])
+            found.update(cells.factorize(block.cells[column])[0][: most + 1])
         return found
 
-    def always(self, columns: Sequence[Column], test: Callable[[Floats], ArrayLike]) -> bool:
+    def all_rows_satisfy(
+        self, columns: Sequence[Column], test: Callable[[Floats], ArrayLike]
+    ) -> bool:
         """Whether `test` holds throughout numeric columns, given as `[rows, classes]`."""
-        blocks = () if self.head_is_all else self.read(columns)
+        blocks = () if self.head_is_complete else self.read(columns)
         rest = (np.column_stack([block.numbers[c] for c in columns]) for block in blocks)
         with np.errstate(all="ignore"):
             return bool(np.all(test(first_rows(columns))) and all(np.all(test(x)) for x in rest))
@@ -190,24 +194,26 @@ class Table:
 
     def first_row(self, column: Column, text: str) -> int:
         """The first row in which a column holds `text`, as it must somewhere."""
-        blocks = ((b.start, *cells.encode(b.cells[column])) for b in self.read(texts=[column]))
+        blocks = ((b.start, *cells.factorize(b.cells[column])) for b in self.read(texts=[column]))
         start, texts, places = next(block for block in blocks if text in block[1])
         return start + int((places == texts.index(text)).argmax())
 
     def find(self, name: str) -> Column | None:
         """The column of that name, or the only one that is another spelling of it."""
         found = [column for column in self.columns if column.name == name]
-        found = found or [column for column in self.columns if fold(column.name) == fold(name)]
+        found = found or [
+            column for column in self.columns if normalized(column.name) == normalized(name)
+        ]
         return found[0] if len(found) == 1 else None
 
     def column(self, name: str) -> Column:
         """As `find`, but a missing column is an error."""
         if (column := self.find(name)) is None:
-            names = listing(column.name for column in self.columns)
+            names = quoted_list(column.name for column in self.columns)
             raise ValueError(f"{self.name} has no column {name!r}; it has {names}")
         return column
 
-    def several(self, names: Sequence[str]) -> list[Column]:
+    def columns_named(self, names: Sequence[str]) -> list[Column]:
         """As `column`, where a name may also be several with commas between them."""
         parts = (
             part for name in names for part in ([name] if self.find(name) else name.split(","))
@@ -232,7 +238,7 @@ class Table:
         self.columns.append(_describe(name, (place, 0), values[: self._head_rows]))
 
 
-def row_in(name: str, row: int) -> str:
+def describe_row(name: str, row: int) -> str:
     """A file's row, counted from 1 as people do."""
     return f"{name}, row {row + 1}"
 
@@ -255,7 +261,7 @@ def _describe(name: str, place: tuple[int, int], head: pa.Array) -> Column:
     precision = np.finfo(f"f{kind.byte_width if pa.types.is_floating(kind) else 8}")
     values = numbers.astype(np.float64) if is_numeric else None
     if values is not None and width and cells.holds_objects(head):
-        classes = sorted(set(cells.keys_in(head)[0]))
+        classes = sorted(set(cells.factorize_keys(head)[0]))
         ordered = cells.sort_by_keys(values, head, classes)
         return Column(name, place, texts, ordered, float(precision.eps), classes, place)
     return Column(name, place, texts, values, float(precision.eps))
@@ -267,7 +273,7 @@ def _with_keys(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> 
     lists = [c for c in lists if not pa.types.is_nested(head[c.place].type.value_type)]
     for keys in (column for column in lists if not column.has_fractions):
         names = head[keys.place]
-        classes = sorted(set(cells.encode(names.flatten())[0])) if keys.width < 10**4 else []
+        classes = sorted(set(cells.factorize(names.flatten())[0])) if keys.width < 10**4 else []
         is_named = keys.numbers is None or bool({"classes", "indices"} & set(words(keys.name)))
         for scores in (c for c in lists if c.is_list and c is not keys and c in columns):
             is_sibling = scores.place[0] == keys.place[0] and scores.has_fractions

@@ -21,7 +21,7 @@ Source = str | os.PathLike[str] | BinaryIO
 _NOT_DATA = re.compile(r"(README|LICENSE)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
 
 
-class _File(NamedTuple):
+class _InputFile(NamedTuple):
     source: str | BinaryIO
     partitions: dict[str, str]
     """The fields that its folders give, such as `lang=en`."""
@@ -98,15 +98,17 @@ def read_records(
     return records()
 
 
-def _files_in(source: Source, written: set[Path]) -> list[_File]:
+def _files_in(source: Source, written: set[Path]) -> list[_InputFile]:
     # Not at the top, as Arrow would slow the start of every command.
     from crossent.evaluate.tables.stacking import files_at
 
     if not isinstance(source, str | os.PathLike):
-        return [_File(source, {})]
+        return [_InputFile(source, {})]
     if source == "-" or not os.path.isdir(source):
-        return [_File(os.fspath(source), {})]
-    found = [_File(*file) for file in files_at(os.fspath(source)) if _is_data(file[0], written)]
+        return [_InputFile(os.fspath(source), {})]
+    found = [
+        _InputFile(*file) for file in files_at(os.fspath(source)) if _is_data(file[0], written)
+    ]
     if not found:
         raise ValueError(f"the folder {source} has no files to score")
     return found
@@ -118,7 +120,7 @@ def _is_data(name: str, written: set[Path]) -> bool:
     return not (is_written or _NOT_DATA.fullmatch(os.path.basename(name)))
 
 
-def _size(file: _File) -> int | None:
+def _size(file: _InputFile) -> int | None:
     """None for a pipe. A missing file is reported here, before hours of work on the others."""
     if file.path is None:
         return None
@@ -127,7 +129,7 @@ def _size(file: _File) -> int | None:
 
 
 def _read(
-    file: _File, format: str | None, field: str | None, encoding: str, keep: Sequence[str]
+    file: _InputFile, format: str | None, field: str | None, encoding: str, keep: Sequence[str]
 ) -> Iterator[Record]:
     """The records of one file. If it is damaged, all of its rest is one bad record."""
     name, line = file.path or "-", 0

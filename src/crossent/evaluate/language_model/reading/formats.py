@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from crossent.evaluate.encodings import decoding, reading_codec
 from crossent.evaluate.language_model.reading.delimited import csv_rows, from_cells
 from crossent.evaluate.language_model.reading.json_text import json_lines, json_values
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 
 FORMATS = ("text", "jsonl", "csv")
 
@@ -52,9 +52,9 @@ class FileReader:
 
     def values(self) -> Iterator[Value]:
         # Not at the top, as Arrow would slow the start of every command.
-        from crossent.evaluate.tables.table import damage_named
+        from crossent.evaluate.tables.table import reporting_damage
 
-        with ExitStack() as stack, damage_named(self.name, gzip.BadGzipFile, OSError):
+        with ExitStack() as stack, reporting_damage(self.name, gzip.BadGzipFile, OSError):
             stream, head, path = self._unpacked(stack)
             if head.startswith(_TABLES) and self._format is None:
                 path = path or _copied(stream, stack)
@@ -66,7 +66,7 @@ class FileReader:
     def _unpacked(self, stack: ExitStack) -> tuple[BinaryIO, bytes, str | None]:
         """The content, its first bytes, and the path of a file that holds just that content."""
         from crossent.evaluate.tables.files import COMPRESSIONS, archive_members
-        from crossent.evaluate.tables.table import damage_named
+        from crossent.evaluate.tables.table import reporting_damage
 
         stream: Any = self._raw
         path = self._path
@@ -84,7 +84,7 @@ class FileReader:
             if len(members := archive_members(archive)) != 1:
                 return stream, head, path  # A workbook is an archive of several files.
             self._suffixes += Path(members[0].lower()).suffixes
-            with damage_named(self.name, RuntimeError):  # It has a password.
+            with reporting_damage(self.name, RuntimeError):  # It has a password.
                 stream, path = stack.enter_context(archive.open(members[0])), None
         raise ValueError(f"{self.name} is packed more than twice; unpack it")
 
@@ -135,14 +135,14 @@ class FileReader:
         if suffixes & {".csv", ".tsv"} or self._field is not None:
             return "csv"
         if "\0" * 4 in (start[1:8:2], start[0:8:2]) or "\0" * 8 in start:
-            raise Question(
+            raise QuestionError(
                 f"{self.name} is in none of the formats that can be read",
                 choice("if it is UTF-16 text", encoding="utf-16"),
                 choice("to score it as it is", format="text"),
             )
         is_quoted = all(map(_JSON_STRING.fullmatch, lines[:-1])) and lines[1:]
         if is_quoted and lines[-1].startswith('"') and not is_named_text:
-            raise Question(
+            raise QuestionError(
                 f"{self.name} may be JSON Lines of strings, or prose with a quotation a line",
                 choice("for a document a line", format="jsonl"),
                 choice("for one document", format="text"),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from crossent.evaluate.language_model.digests import digest
-from crossent.evaluate.language_model.documents import Document, Fields, as_document
+from crossent.evaluate.language_model.documents import Document, RecordFields, as_document
 from crossent.evaluate.language_model.texts import TokenizedDocument
 
 
@@ -42,7 +42,7 @@ def as_record(
     if isinstance(value, ValueError):
         return Record(file, line, place, value)
     try:
-        fields = Fields(value if isinstance(value, Mapping) else {}, place)
+        fields = RecordFields(value if isinstance(value, Mapping) else {}, place)
         kept = {"id": fields.get("id")} if fields.has("id") else {}
         kept |= {name: fields.get(name) for name in keep if fields.key(name) is not None}
         return Record(file, line, place, as_document(value, place, field), kept)

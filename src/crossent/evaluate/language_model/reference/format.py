@@ -16,7 +16,7 @@ from crossent.evaluate.language_model.options import MANIFEST
 from crossent.evaluate.language_model.reading.records import Record
 from crossent.evaluate.language_model.texts import TokenizedDocument, TokenizedText
 from crossent.evaluate.language_model.tokens import Tokens
-from crossent.evaluate.language_model.windows import Bounds
+from crossent.evaluate.language_model.windows import WindowBounds
 
 VERSION = 1
 HEAD, TOKENIZER, TEMPORARY = "head.safetensors", "tokenizer", ".tmp"
@@ -134,6 +134,6 @@ def _text(arrays: dict[str, Any], key: str, facts: dict[str, Any]) -> TokenizedT
     return TokenizedText(
         tokens=Tokens(arrays[f"{key}.text"].tobytes(), ids, edges),
         scored=arrays[f"{key}.scored"],
-        windows=[Bounds(*bounds) for bounds in arrays[f"{key}.windows"].tolist()],
+        windows=[WindowBounds(*bounds) for bounds in arrays[f"{key}.windows"].tolist()],
         **facts,
     )

@@ -45,7 +45,7 @@ class Head(NamedTuple):
             logits = _OPERATIONS[name](logits, constant)
         return logits
 
-    def measure(self, hidden: Tensor, batch: Batch) -> heads.Measured:
+    def measure(self, hidden: Tensor, batch: Batch) -> heads.BatchStats:
         if self.weight.itemsize < 4:
             return self.measure_logits(hidden, batch)
         options = {"bias": self.bias, "logit_scale": self.logit_scale, "softcap": self.softcap}
@@ -53,7 +53,7 @@ class Head(NamedTuple):
             hidden.to(self.weight.device), self.weight, batch.targets, **options
         )
 
-    def measure_logits(self, hidden: Tensor, batch: Batch) -> heads.Measured:
+    def measure_logits(self, hidden: Tensor, batch: Batch) -> heads.BatchStats:
         rows = heads.piece_rows(len(self.weight), self.weight.device)
         return heads.from_logits(
             [lambda _, pieces: (self.logits(hidden[piece]) for piece in pieces)], batch, rows

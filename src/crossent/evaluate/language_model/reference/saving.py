@@ -14,21 +14,21 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from crossent.evaluate.language_model.batcher import Batcher
 from crossent.evaluate.language_model.batches import Batch
 from crossent.evaluate.language_model.digests import digest, file_digest
-from crossent.evaluate.language_model.heads import Measured
+from crossent.evaluate.language_model.heads import BatchStats
 from crossent.evaluate.language_model.options import MANIFEST
 from crossent.evaluate.language_model.ranks import Ranks
 from crossent.evaluate.language_model.reading.records import Record
 from crossent.evaluate.language_model.reference import format
 from crossent.evaluate.language_model.reference.head import head_of, hidden_states
-from crossent.evaluate.language_model.rows import Row, width
+from crossent.evaluate.language_model.rows import BatchRow, width
 from crossent.evaluate.language_model.runtimes.hugging_face import TransformersModel
-from crossent.evaluate.language_model.schedule import Schedule
 from crossent.evaluate.language_model.scorer import Scorer, check_tokens
-from crossent.evaluate.language_model.stream import Buffer, buffers, run_buffers
+from crossent.evaluate.language_model.stream import RecordBuffer, buffers, run_buffers
 from crossent.evaluate.language_model.texts import TokenizedDocument
-from crossent.evaluate.language_model.vocabulary import real_size
+from crossent.evaluate.language_model.vocabulary import unpadded_size
 from crossent.evaluate.progress import Progress, no_progress
 
 # A long document's states go to several files, so that they need not fit in memory. An
@@ -36,7 +36,7 @@ from crossent.evaluate.progress import Progress, no_progress
 _TOKENS_A_FILE = 1 << 14
 
 
-class Saving:
+class ReferenceWriter:
     """Making one refuses a model whose head cannot be replayed, and writes nothing yet."""
 
     def __init__(self, scorer: Scorer, folder: Path) -> None:
@@ -49,7 +49,7 @@ class Saving:
         self._scorer, self._model, self._folder = scorer, model, folder
         self._parts = 0
         """How many the input has made so far."""
-        self._schedule = Schedule(scorer.options.batch_size)
+        self._schedule = Batcher(scorer.options.batch_size)
         with model.running():
             self._head = head_of(model)
 
@@ -73,7 +73,7 @@ class Saving:
             "model_checksum": self._scorer.digest,
             "windows": self._scorer.tokenizing.windows,
             "classes": len(head.weight),
-            "real_tokens": real_size(model.tokenizer),
+            "real_tokens": unpadded_size(model.tokenizer),
             "decoder_start": model.decoder_start,
             "head": {name: getattr(head, name) for name in ("steps", "logit_scale", "softcap")},
         }
@@ -96,7 +96,9 @@ class Saving:
             "It is left as it was; name another folder, or delete it"
         )
 
-    def _missing(self, every: Iterator[Buffer], finished: list[Any] | None) -> Iterator[Buffer]:
+    def _missing(
+        self, every: Iterator[RecordBuffer], finished: list[Any] | None
+    ) -> Iterator[RecordBuffer]:
         """The buffers whose part is not there yet. `finished` lists a whole reference's parts."""
         other_input = self._refusal("is from another input, or from other --field or --keep")
         for buffer in every:
@@ -121,7 +123,9 @@ class Saving:
         except (FileNotFoundError, SafetensorError):
             return {}
 
-    def save_part(self, buffer: Buffer, progress: Progress = no_progress) -> ValueError | None:
+    def save_part(
+        self, buffer: RecordBuffer, progress: Progress = no_progress
+    ) -> ValueError | None:
         """Gives the error of a record that cannot be scored, unless those are skipped."""
         if not (self._folder / MANIFEST).exists():
             return ValueError(f"--save {self._folder} must be a folder that all machines share")
@@ -147,9 +151,9 @@ class Saving:
         format.write_file(self._folder / format.documents_name(buffer.number), part)
         return None
 
-    def _rows_by_file(self, documents: list[TokenizedDocument]) -> Iterator[list[Row]]:
+    def _rows_by_file(self, documents: list[TokenizedDocument]) -> Iterator[list[BatchRow]]:
         """A file holds neighbouring slots, so a question's rows stay together."""
-        rows: list[Row] = []
+        rows: list[BatchRow] = []
         start = tokens = 0
         for document in documents:
             own = self._scorer.rows([document], start)
@@ -162,7 +166,7 @@ class Saving:
         if rows:
             yield rows
 
-    def _save_states(self, name: str, rows: list[Row], checksum: str) -> Iterator[int]:
+    def _save_states(self, name: str, rows: list[BatchRow], checksum: str) -> Iterator[int]:
         """Yields each batch's tokens."""
         model, head = self._model, self._head
         slots = np.concatenate([window.slots for row in rows for window in row])
@@ -170,7 +174,7 @@ class Saving:
         hidden = torch.empty(count, head.weight.shape[1], dtype=head.weight.dtype)
         surprisal, top = np.zeros(count), np.zeros(count, np.int32)
 
-        def measure(batch: Batch) -> Measured:
+        def measure(batch: Batch) -> BatchStats:
             # After a trial that fails, its rows are run again, which overwrites their states.
             states: Tensor = hidden_states(model, batch)
             hidden[torch.from_numpy(batch.slots - start)] = states.cpu()
@@ -213,5 +217,5 @@ def _states_names(number: int, part: dict[str, Any]) -> list[str]:
     return [format.states_name(number, index) for index in range(len(part.get("states", ())))]
 
 
-def _input_digest(buffer: Buffer) -> str:
+def _input_digest(buffer: RecordBuffer) -> str:
     return digest([record.digest() for record in buffer.records])

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from crossent.evaluate.language_model.batches import Batch
-from crossent.evaluate.language_model.report import ModelFacts
+from crossent.evaluate.language_model.report import ModelInfo
 from crossent.evaluate.language_model.rows import Window
 from crossent.evaluate.language_model.runtimes.gguf_tokenizer import GgufTokenizer
 from crossent.evaluate.language_model.runtimes.loading import choose_device, load_tokenizer
@@ -55,7 +55,7 @@ class GgufModel(Runtime):
         self.files = _shards(Path(name))
         runtime = f"llama-cpp-python {llama_cpp.__version__}{' on a GPU' if on_gpu else ''}"
         size = sum(file.stat().st_size for file in self.files)
-        self.facts = ModelFacts(name, self._file_type(), runtime, size)
+        self.facts = ModelInfo(name, self._file_type(), runtime, size)
         self.longest_context = llama_cpp.llama_model_n_ctx_train(model) or None
         template = self._metadata("tokenizer.chat_template")
         self.tokenizer = own = GgufTokenizer(llama_cpp.llama_model_get_vocab(model), template)

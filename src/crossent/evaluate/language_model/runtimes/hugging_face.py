@@ -15,10 +15,10 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from crossent.evaluate.language_model import heads
 from crossent.evaluate.language_model.batches import Batch, as_batch
-from crossent.evaluate.language_model.heads import Measured
-from crossent.evaluate.language_model.report import ModelFacts
+from crossent.evaluate.language_model.heads import BatchStats
+from crossent.evaluate.language_model.report import ModelInfo
 from crossent.evaluate.language_model.rows import Window
-from crossent.evaluate.language_model.runtimes.loading import Loaded, longest_context
+from crossent.evaluate.language_model.runtimes.loading import LoadedModel, longest_context
 from crossent.evaluate.language_model.runtimes.runtime import (
     CAUSALITY_TOKENS,
     Runtime,
@@ -41,7 +41,7 @@ _SETTINGS = ("config.json", "adapter_config.json", "*.py")
 class TransformersModel(Runtime):
     """Making one tries the model on a few tokens."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self.model = model = language_model_in(loaded.wrapped)
         self._wrapped, self.tokenizer = loaded.wrapped, loaded.tokenizer
         weights = [file for folder in loaded.folders for file in _weight_files(folder)]
@@ -49,7 +49,7 @@ class TransformersModel(Runtime):
         self.files = weights + sorted(settings)
         size = sum(file.stat().st_size for file in weights) or None
         runtime = f"Transformers {transformers.__version__}"
-        self.facts = ModelFacts(loaded.name, _real_type(model), runtime, size)
+        self.facts = ModelInfo(loaded.name, _real_type(model), runtime, size)
         self.longest_context = longest_context(model.config)
         self.decoder_start = _decoder_start(model, loaded.name)
         self.device = model.device if model.device.type != "meta" else torch.device("cpu")
@@ -85,7 +85,7 @@ class TransformersModel(Runtime):
             self._splits = self._head_splits(batch.windows[0])
         return (self._logits_in_pieces if self._splits else self.whole_logits)(batch, pieces)
 
-    def measure(self, batch: Batch) -> Measured:
+    def measure(self, batch: Batch) -> BatchStats:
         if self.fused is None:
             self.fused = self._head_fuses(batch.windows[0])
         return self._fused(batch) if self.fused else super().measure(batch)
@@ -153,15 +153,15 @@ class TransformersModel(Runtime):
                 raise ValueError("the model has no body to tell from its head")
             yield logits
 
-    def _fused(self, batch: Batch) -> Measured:
+    def _fused(self, batch: Batch) -> BatchStats:
         with logits_deferred(self.model):
             logits: DeferredLogits = self.forward(batch)
 
-        def measure(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Measured:
+        def measure(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> BatchStats:
             return heads.from_layer(hidden, weight, batch.targets, bias=bias, **logits.options())
 
         hidden = logits.hidden[batch.rows, batch.columns]
-        measured: Measured = through_head(logits.head, hidden, measure)
+        measured: BatchStats = through_head(logits.head, hidden, measure)
         return measured
 
     def _head_fuses(self, window: Window) -> bool:

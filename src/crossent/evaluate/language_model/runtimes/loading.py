@@ -28,7 +28,7 @@ _TOKENIZER_FILES = (
 )
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     name: str
     wrapped: Any
     """What is called: the model in its PEFT wrapper, which may decide when an adapter acts."""
@@ -44,7 +44,7 @@ def longest_context(config: Any) -> int | None:
 
 def load(
     model: Any, tokenizer: Any, device: str | None, dtype: str | None, trusted: bool
-) -> Loaded:
+) -> LoadedModel:
     """Load those of `model` and `tokenizer` that are names. Loaded ones are used as they are."""
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
@@ -64,7 +64,9 @@ def load(
     if getattr(getattr(wrapped, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError("a learned prompt takes up context, so such a PEFT model is not supported")
     tokenizer = load_tokenizer(tokenizer, name, trusted)
-    return Loaded(name or type(language_model_in(wrapped)).__name__, wrapped, tokenizer, folders)
+    return LoadedModel(
+        name or type(language_model_in(wrapped)).__name__, wrapped, tokenizer, folders
+    )
 
 
 def _folder(name: str, file: str) -> Path:

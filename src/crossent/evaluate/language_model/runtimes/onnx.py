@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from crossent.evaluate.language_model.batches import Batch
-from crossent.evaluate.language_model.report import ModelFacts
+from crossent.evaluate.language_model.report import ModelInfo
 from crossent.evaluate.language_model.runtimes import loading
 from crossent.evaluate.language_model.runtimes.runtime import (
     CAUSALITY_TOKENS,
@@ -44,7 +44,7 @@ class OnnxModel(Runtime):
         self.files = [path, *data_files]
         on_gpu = self._session.get_providers()[0] == "CUDAExecutionProvider"
         runtime = f"ONNX Runtime {onnxruntime.__version__}{' on a GPU' if on_gpu else ''}"
-        self.facts = ModelFacts(name, dtype, runtime, sum(f.stat().st_size for f in self.files))
+        self.facts = ModelInfo(name, dtype, runtime, sum(f.stat().st_size for f in self.files))
 
         folder = path.absolute().parent
         if folder.name == "onnx" and not loading.has_tokenizer(str(folder)):

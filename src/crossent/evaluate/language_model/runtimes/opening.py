@@ -8,7 +8,11 @@ from crossent.evaluate.language_model.options import Options, is_reference, mode
 from crossent.evaluate.language_model.runtimes.hugging_face import TransformersModel
 from crossent.evaluate.language_model.runtimes.loading import has_tokenizer, load
 from crossent.evaluate.language_model.runtimes.runtime import Runtime
-from crossent.evaluate.language_model.vocabulary import check_same_vocabulary, is_padded, real_size
+from crossent.evaluate.language_model.vocabulary import (
+    check_same_vocabulary,
+    is_padded,
+    unpadded_size,
+)
 from crossent.extras import needs_extra
 
 
@@ -56,7 +60,9 @@ def _check_comparable(first: Runtime, candidate: Runtime) -> None:
             "or both be encoder-decoder models whose decoders start from the same token"
         )
     widths = first.classes, candidate.classes
-    if first.classes != candidate.classes and not is_padded(real_size(first.tokenizer), *widths):
+    if first.classes != candidate.classes and not is_padded(
+        unpadded_size(first.tokenizer), *widths
+    ):
         raise ValueError(
             f"{names} predict {first.classes:,} and {candidate.classes:,} tokens, "
             "so their distributions cannot be compared"

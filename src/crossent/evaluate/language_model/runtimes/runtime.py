@@ -11,8 +11,8 @@ from torch import Tensor
 
 from crossent.evaluate.language_model.batches import Batch
 from crossent.evaluate.language_model.digests import digest, file_digest
-from crossent.evaluate.language_model.heads import Measured, from_logits, piece_rows
-from crossent.evaluate.language_model.report import ModelFacts
+from crossent.evaluate.language_model.heads import BatchStats, from_logits, piece_rows
+from crossent.evaluate.language_model.report import ModelInfo
 
 CAUSALITY_TOKENS = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]])
 """Two rows that agree in their first half."""
@@ -21,7 +21,7 @@ CAUSALITY_TOKENS = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]])
 class Runtime(ABC):
     """An open model. A subclass sets the attributes and gives `logits`; the rest is optional."""
 
-    facts: ModelFacts
+    facts: ModelInfo
     tokenizer: Any
     classes: int
     """The width of its logits."""
@@ -40,7 +40,7 @@ class Runtime(ABC):
     def logits(self, batch: Batch, pieces: list[slice]) -> Iterator[Tensor]:
         """The logits of each slice of the batch's targets."""
 
-    def measure(self, batch: Batch) -> Measured:
+    def measure(self, batch: Batch) -> BatchStats:
         return from_logits([self.logits], batch, piece_rows(self.classes, self.device))
 
     def may_batch(self, longest: int) -> bool:

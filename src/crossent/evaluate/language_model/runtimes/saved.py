@@ -10,7 +10,7 @@ from crossent.evaluate.language_model.digests import digest
 from crossent.evaluate.language_model.options import Options
 from crossent.evaluate.language_model.reference.folder import ReferenceFolder
 from crossent.evaluate.language_model.reference.format import TOKENIZER
-from crossent.evaluate.language_model.report import ModelFacts
+from crossent.evaluate.language_model.report import ModelInfo
 from crossent.evaluate.language_model.runtimes.loading import choose_device, load_tokenizer
 from crossent.evaluate.language_model.runtimes.runtime import Runtime
 
@@ -21,7 +21,7 @@ class SavedModel(Runtime):
     def __init__(self, folder: Path, device: str | None, trusted: bool) -> None:
         self.reference = ReferenceFolder(folder)
         manifest = self.reference.manifest
-        self.facts, self.decoder_start = ModelFacts(**manifest["model"]), manifest["decoder_start"]
+        self.facts, self.decoder_start = ModelInfo(**manifest["model"]), manifest["decoder_start"]
         self.tokenizer = load_tokenizer(folder / TOKENIZER, str(folder), trusted)
         self.device = choose_device(device)
         self._head = self.reference.head().to(self.device)

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from crossent.evaluate.predictions.decide.layout import names_of, sum_to_one
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.names import (
     Affix,
     affixes,
-    fold,
     is_bookkeeping,
     is_id,
     is_label,
     is_prediction,
     is_row_number,
     is_score,
-    listing,
     match_names,
+    normalized,
+    quoted_list,
 )
 from crossent.evaluate.tables.table import Column, Table
 
@@ -35,29 +35,29 @@ class Labels:
     """Of shares that name theirs, in their order."""
 
     @property
-    def are_shares(self) -> bool:
+    def are_distributions(self) -> bool:
         return len(self.columns) > 1 or any(column.is_list for column in self.columns)
 
     def values(self, request: Request, room: int) -> set[str]:
         """The classes that occur, where the predictions have `room` for so many at most."""
-        if self.are_shares or request.multi_label or not self.columns:
+        if self.are_distributions or request.multi_label or not self.columns:
             return set(self.classes or map(str, range(sum(c.width for c in self.columns))))
-        column, skipped = self.columns[0], {"", *map(fold, request.ignore)}
-        values = {value for value in column.texts if fold(value) not in skipped}
-        if len(set(map(fold, values))) < room:
+        column, skipped = self.columns[0], {"", *map(normalized, request.ignore)}
+        values = {value for value in column.texts if normalized(value) not in skipped}
+        if len(set(map(normalized, values))) < room:
             # Each class may have several spellings; any more labels cannot match.
             found = self.table.distinct(column, 4 * room + 100)
-            values = {value for value in found if fold(value) not in skipped}
+            values = {value for value in found if normalized(value) not in skipped}
         if not values:
             raise ValueError(f"{self.table.name}: the column {column.name!r} holds no labels")
         # R's NA is reported with its row, and must not pass for a third class before that.
-        return {value for value in values if fold(value) not in ("na", "nan")} or values
+        return {value for value in values if normalized(value) not in ("na", "nan")} or values
 
 
 def find_labels(table: Table, predictions: Table, request: Request) -> Labels:
     """The labels in `table`, which is `predictions` itself or a second file."""
     if request.label is not None:
-        columns = table.several([request.label])
+        columns = table.columns_named([request.label])
         if len(columns) > 1 and any(c.numbers is None or c.is_list for c in columns):
             raise ValueError("several columns of labels must each hold one class's share")
         return _labels(table, columns)
@@ -69,7 +69,9 @@ def find_labels(table: Table, predictions: Table, request: Request) -> Labels:
 
     found = [column for column in columns if is_label(column.name)]
     # A class may be called `y` or `target` too, and `class_true` may stand beside `class_false`.
-    found = [c for c in found if table.find(fold(c.name).replace("true", "false")) in (None, c)]
+    found = [
+        c for c in found if table.find(normalized(c.name).replace("true", "false")) in (None, c)
+    ]
     found = [column for column in found if not column.has_fractions] or found
     shares = _share_columns(columns, predictions, is_apart) if is_apart or not found else []
     shares = [s for s in shares if set(found) <= set(s)]
@@ -91,11 +93,11 @@ def find_labels(table: Table, predictions: Table, request: Request) -> Labels:
     if len(found) == 1 and not shares and len(table.columns) + is_apart > 1:
         return _labels(table, found)
     if len(options := [",".join(names_of(group)) for group in shares] or names_of(found)) > 1:
-        problem = f"{table.name}: which of {listing(options)} holds the labels is not clear"
-        raise Question(problem, *(choice("if that does", label=name) for name in options[:4]))
+        problem = f"{table.name}: which of {quoted_list(options)} holds the labels is not clear"
+        raise QuestionError(problem, *(choice("if that does", label=name) for name in options[:4]))
     shown = [c.name + " (empty)" * (not any(c.texts) and not c.is_list) for c in table.columns]
-    raise Question(
-        f"found no labels in {table.name}, which has {listing(shown)}",
+    raise QuestionError(
+        f"found no labels in {table.name}, which has {quoted_list(shown)}",
         choice("to name their column", label=...),
         choice("to name their file", labels=...),
     )
@@ -106,7 +108,7 @@ def two_class_columns(columns: list[Column]) -> list[Column]:
     return [
         column
         for column in columns
-        if (cells := {fold(text) for text in set(column.texts) if text})
+        if (cells := {normalized(text) for text in set(column.texts) if text})
         and ((len(cells) == 2 and column.numbers is None) or any(cells <= c for c in _CODES))
         and not any(test(column.name) for test in (is_bookkeeping, is_id, is_prediction, is_score))
     ]
@@ -133,7 +135,10 @@ def _share_columns(columns: list[Column], predictions: Table, is_apart: bool) ->
         twin = predictions.find(column.name) if is_apart else None
         if twin is not None and twin.has_fractions:
             groups[Affix("", ""), False].append(column)
-        is_indicator = not column.has_fractions and {fold(t) for t in {*column.texts}} <= {"0", "1"}
+        is_indicator = not column.has_fractions and {normalized(t) for t in {*column.texts}} <= {
+            "0",
+            "1",
+        }
         for affix in affixes(column.name):
             text = " ".join(affix)
             if is_label(text) or (is_indicator and not is_score(text) and not is_prediction(text)):
@@ -159,7 +164,7 @@ def _names_columns(column: Column, predictions: Table) -> bool:
     """Whether a column's cells are the names of other columns, and it is no predicted class."""
     if column.numbers is not None or is_prediction(column.name):
         return False
-    cells = {fold(text) for text in set(column.texts) if text}
+    cells = {normalized(text) for text in set(column.texts) if text}
     numeric = [other for other in predictions.columns if other.numbers is not None]
     names = [name for other in numeric for name in other.classes or [other.name]]
     return any(2 * len(found) > len(cells) for found in match_names(names, cells).values())

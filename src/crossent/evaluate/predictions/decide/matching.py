@@ -11,19 +11,19 @@ from crossent.evaluate.predictions.decide.layout import (
     names_of,
     sum_to_one,
 )
-from crossent.evaluate.predictions.decide.lone import could_be_binary
+from crossent.evaluate.predictions.decide.single_column import could_be_binary
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.names import (
     Affix,
     as_number,
-    fold,
+    distinctive_words,
     is_id,
     is_prediction,
     is_score,
-    listing,
     match_names,
-    telling_words,
+    normalized,
+    quoted_list,
     words,
 )
 from crossent.evaluate.tables.table import Column, Table, first_rows
@@ -34,7 +34,7 @@ _MOST_COLUMNS_TO_COMBINE = 10
 def choose_layout(table: Table, free: list[Column], labels: set[str], request: Request) -> Layout:
     """Find the predictions for `labels` among the `free` columns. A lone one gets no classes."""
     if request.prob:
-        return _given_layout(table, table.several(request.prob), free, labels, request)
+        return _given_layout(table, table.columns_named(request.prob), free, labels, request)
     numeric = [column for column in free if column.numbers is not None]
     scalars = [column for column in numeric if not column.is_list]
     lists = [column for column in numeric if column.is_list]
@@ -43,7 +43,7 @@ def choose_layout(table: Table, free: list[Column], labels: set[str], request: R
     if request.kind == "true-class":
         return _lone_column(table, plain, labels, request)
 
-    wanted = set(map(fold, request.classes or labels))
+    wanted = set(map(normalized, request.classes or labels))
     matches = match_names(names_of(scalars) if table.has_header else [], wanted)
     most = max(map(len, matches.values()), default=0)
     # Sets of columns in which the most labels are found: one, unless there are several models.
@@ -63,7 +63,7 @@ def choose_layout(table: Table, free: list[Column], labels: set[str], request: R
         fitting = [c for c in lists if sum_to_one([c]) != logits and c.has_fractions] or lists
         if len(found := [c for c in fitting if is_score(c.name)] or fitting) > 1:
             choices = [choice(prob=[column.name]) for column in found[:4]]
-            raise Question(f"{table.name} has several lists of numbers", *choices)
+            raise QuestionError(f"{table.name} has several lists of numbers", *choices)
         return _given_layout(table, found, free, labels, request)
     if request.classes and len(request.classes) == len(plain):
         return _given_layout(table, plain, free, labels, request)
@@ -86,7 +86,7 @@ def _lone_column(table: Table, columns: list[Column], labels: set[str], request:
     if len(found := found or columns * (not table.has_header or request.logits)) == 1:
         return Layout(found, [])
     if not found:
-        raise Question(
+        raise QuestionError(
             f"{table.name} has no column of probabilities or logits beside its labels",
             choice("if the labels are in another file", labels=...),
         )
@@ -95,11 +95,11 @@ def _lone_column(table: Table, columns: list[Column], labels: set[str], request:
     if request.kind != "true-class" and (sum_to_one(found) or not could_be_binary(labels)):
         orders = [classes, classes[::-1]] if len(classes) == len(names) == 2 else []
         ways = [choice(f"if {names[0]!r} is {c[0]!r}", prob=names, classes=c) for c in orders]
-        problem = f"the columns {listing(names)} do not match the labels {listing(classes)}"
-        raise Question(f"{table.name}: {problem}", *(ways or [by_hand]))
+        problem = f"the columns {quoted_list(names)} do not match the labels {quoted_list(classes)}"
+        raise QuestionError(f"{table.name}: {problem}", *(ways or [by_hand]))
     ways = [choice("if that is", prob=[name]) for name in names[:4]]
-    problem = f"which of {listing(names)} is the prediction is not clear"
-    raise Question(f"{table.name}: {problem}", *ways, by_hand)
+    problem = f"which of {quoted_list(names)} is the prediction is not clear"
+    raise QuestionError(f"{table.name}: {problem}", *ways, by_hand)
 
 
 def _given_layout(
@@ -123,21 +123,21 @@ def _given_layout(
         if len(request.classes) != width:
             count = len(request.classes)
             raise ValueError(f"{count} classes are listed, but {table.name} predicts {width}")
-        if found == width and [*map(fold, named)] != [*map(fold, request.classes)]:
+        if found == width and [*map(normalized, named)] != [*map(normalized, request.classes)]:
             table.notes.append("the columns are matched to the classes by name, and not in order")
         return Layout(
             columns, named if found == width else request.classes, is_named=found == width
         )
     # A file's own list of classes need not be what its labels count in.
     positions = [str(index) for index in range(width)]
-    are_positions = not columns[1:] and set(map(fold, labels)) <= set(positions)
+    are_positions = not columns[1:] and set(map(normalized, labels)) <= set(positions)
     if found and not (are_positions and found < len(labels)):
         return Layout(columns, named)
     if columns[0].keys or all(as_number(label) is None for label in labels):
-        scores = listing(names) or f"its {width} predictions"
-        raise Question(
+        scores = quoted_list(names) or f"its {width} predictions"
+        raise QuestionError(
             f"{table.name} does not say which of {scores} is which of the labels "
-            f"{listing(sorted(labels))}",
+            f"{quoted_list(sorted(labels))}",
             choice("to list the labels in the predictions' order", classes=...),
         )
     return Layout(columns, positions, is_named=False)
@@ -156,7 +156,7 @@ def _named_layout(
 ) -> Layout:
     """The columns that `affix` makes from the labels, and those that complete their sum."""
     classes = {column: affix.strip(column.name) for column in columns}
-    chosen = {column for column, name in classes.items() if name and fold(name) in wanted}
+    chosen = {column for column, name in classes.items() if name and normalized(name) in wanted}
     if chosen and not request.is_logarithmic:
         others = [column for column in columns if column not in chosen]
         siblings = {column for column in others if classes[column] and any(affix)}
@@ -195,7 +195,7 @@ def _completing_columns(
     # A column of zeros may be a class that is predicted further down, or a counter such as a fold.
     unknown = [column for column in zeros if column not in siblings]
     classes = set(zeros) & siblings
-    for block in table.read(unknown) if unknown and not table.head_is_all else ():
+    for block in table.read(unknown) if unknown and not table.head_is_complete else ():
         classes.update(c for c, x in block.numbers.items() if ((x > 0) & (x < 1)).any())
     return [*min(options, key=error), *classes]
 
@@ -218,7 +218,7 @@ def _only_set(table: Table, layouts: dict[Affix, Layout], logits: bool) -> Affix
     sets = {tuple(layouts[affix].columns): affix for affix in fitting or layouts}
     if len(sets) > 1:
         choices = [choice(prob=names_of(columns)) for columns in list(sets)[:4]]
-        raise Question(f"{table.name} has several sets of predictions", *choices)
+        raise QuestionError(f"{table.name} has several sets of predictions", *choices)
     return next(iter(sets.values()))
 
 
@@ -232,8 +232,8 @@ def _question_logits(table: Table, columns: list[Column], affix: Affix, layout: 
     if unmatched:
         everything = [c for c in columns if c in layout.columns or c in unmatched]
         everything = [column for column in unmatched if column.is_list][:1] or everything
-        raise Question(
-            f"{table.name}: no label matches {listing(names_of(unmatched))}, and logits have no "
+        raise QuestionError(
+            f"{table.name}: no label matches {quoted_list(names_of(unmatched))}, and logits have no "
             "sum that tells a class from another column",
             choice("if these are the classes", prob=names_of(everything)),
             choice("if these are", prob=names),
@@ -242,9 +242,9 @@ def _question_logits(table: Table, columns: list[Column], affix: Affix, layout: 
         # Two classes' logits tend to move apart, and two models' log-odds together.
         head = np.nan_to_num(first_rows(layout.columns), posinf=0, neginf=0)
         together = (head - head.mean(axis=0)).prod(axis=1).sum() > 0
-        if "model" in words(text) or (together and telling_words(text)):
-            raise Question(
-                f"{table.name}: {listing(names)} may be two classes' logits, or two models'",
+        if "model" in words(text) or (together and distinctive_words(text)):
+            raise QuestionError(
+                f"{table.name}: {quoted_list(names)} may be two classes' logits, or two models'",
                 choice("for two classes", prob=names),
                 choice("for two models", prob=names[:1], against=names[1], positive=...),
             )

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import Integers
-from crossent.evaluate.tables.names import fold, is_id, is_row_number, is_score, match_names
+from crossent.evaluate.tables.names import is_id, is_row_number, is_score, match_names, normalized
 from crossent.evaluate.tables.table import Column, Table
 
 # Each step overlooks more of an id's spelling, and is tried only if those before match too few.
@@ -42,7 +42,7 @@ class Pairing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Ids:
+class _IdColumns:
     """A column that may identify a table's rows, or several that do so together."""
 
     table: Table
@@ -58,7 +58,7 @@ class _Ids:
 
     @cached_property
     def cells(self) -> pa.ChunkedArray:
-        parts = [pc.utf8_trim_whitespace(self.table.whole(c).cast(_TEXT)) for c in self.columns]
+        parts = [pc.utf8_trim_whitespace(self.table.all_cells(c).cast(_TEXT)) for c in self.columns]
         return pc.binary_join_element_wise(*parts, pa.scalar(",", _TEXT)) if parts[1:] else parts[0]
 
     @cached_property
@@ -82,16 +82,16 @@ class _Ids:
         return are_codes or is_id(self.column.name)
 
     def describe(self, row: int) -> str:
-        return f"{self.table.at(row)}: the {self.name} {self.cells[row].as_py()!r}"
+        return f"{self.table.locate(row)}: the {self.name} {self.cells[row].as_py()!r}"
 
 
-class _Match:
+class _IdMatch:
     """Two columns of ids, numbered alike: equal ids get equal numbers."""
 
-    def __init__(self, ours: _Ids, theirs: _Ids) -> None:
+    def __init__(self, ours: _IdColumns, theirs: _IdColumns) -> None:
         self.ours, self.theirs = ours, theirs
         names = ours.name, theirs.name
-        self.has_one_name = fold(names[0]) == fold(names[1])
+        self.has_one_name = normalized(names[0]) == normalized(names[1])
         self.on = names[0] if self.has_one_name else "=".join(names)
         keys, split = pa.chunked_array(ours.cells.chunks + theirs.cells.chunks), len(ours.cells)
         self.share, sizes = -1.0, None
@@ -123,19 +123,21 @@ class _Match:
         otherwise = [choice("to name other ids", on=...), _IN_ORDER if is_unrelated else None]
         for ids in ours, theirs:
             if (row := pc.index(ids.cells.fill_null(""), "").as_py()) >= 0:
-                raise Question(f"{ids.table.at(row)}: the {ids.name} is empty")
+                raise QuestionError(f"{ids.table.locate(row)}: the {ids.name} is empty")
         repeats = choice("to score each, as for repeated cross-validation", repeats=True)
         for side, ids, choices in (1, theirs, otherwise), (0, ours, [repeats]):
             again = np.flatnonzero(self.counts[side][self.codes[side]] > 1)
             if again.size and not (ids is ours and request.repeats):
                 first, second = np.flatnonzero(self.codes[side] == self.codes[side][again[0]])[:2]
-                raise Question(f"{ids.describe(second)} is repeated from row {first + 1}", *choices)
+                raise QuestionError(
+                    f"{ids.describe(second)} is repeated from row {first + 1}", *choices
+                )
         subset = choice("to score only the rows that have predictions", subset=True)
         for side, ids, other, choices in (0, ours, theirs, otherwise), (1, theirs, ours, [subset]):
             lost = np.flatnonzero(self.counts[1 - side][self.codes[side]] == 0)
             if lost.size and not (ids is theirs and request.subset):
                 missing = f"is missing from {other.table.name} ({lost.size:,} missing in all)"
-                raise Question(f"{ids.describe(lost[0])} {missing}", *choices)
+                raise QuestionError(f"{ids.describe(lost[0])} {missing}", *choices)
         rows = np.empty(len(self.counts[1]), np.intp)
         rows[self.codes[1]] = np.arange(len(self.codes[1]))
         return Pairing(rows[self.codes[0]], ours.column, self.on)
@@ -153,14 +155,14 @@ def pair_rows(
         return Pairing()
     if request.on is not None:
         names = [request.on] if predictions.find(request.on) else request.on.split("=", 1)
-        return _Match(_named(predictions, names), _named(labels, names[::-1])).join(request)
+        return _IdMatch(_named(predictions, names), _named(labels, names[::-1])).join(request)
 
     sides = [list(_candidates(table, taken, classes)) for table in (predictions, labels)]
     pairs = list(itertools.product(*sides))
-    twins = [(a, b) for a, b in pairs if fold(a.column.name) == fold(b.column.name)]
+    twins = [(a, b) for a, b in pairs if normalized(a.column.name) == normalized(b.column.name)]
     paired = {ids for a, b in twins if not (a.is_row_number or b.is_row_number) for ids in (a, b)}
     others = [pair for pair in pairs if pair not in twins and not paired & set(pair)]
-    match = cache(_Match)
+    match = cache(_IdMatch)
     # Two tables can have the same row numbers and different orders, so those come last.
     for group in twins, others:
         matches = [match(a, b) for a, b in group if not (a.is_counter and b.is_counter)]
@@ -173,14 +175,14 @@ def pair_rows(
     if pairing.order is None:
         if request.subset or request.repeats:
             problem = f"{predictions.name} and {labels.name} share no id, so each row needs a label"
-            raise Question(problem, _NAME_IDS)
+            raise QuestionError(problem, _NAME_IDS)
         if not counters:
             _check_unmatched(match(a, b) for a, b in twins + others if _are_rivals(a, b))
         _check_shared_columns(predictions, labels, taken, classes)
     return pairing
 
 
-def _composite(predictions: Table, labels: Table, taken: Collection[Column]) -> list[_Match]:
+def _composite(predictions: Table, labels: Table, taken: Collection[Column]) -> list[_IdMatch]:
     """Shared columns that each repeat, as a user's and an item's id do, may be unique together."""
     shared = [
         (ours, theirs)
@@ -192,13 +194,13 @@ def _composite(predictions: Table, labels: Table, taken: Collection[Column]) -> 
     if len(shared) < 2 or all(ours.texts == theirs.texts for ours, theirs in shared):
         return []
     columns = list(zip(*shared, strict=True))
-    return [_Match(_Ids(predictions, columns[0]), _Ids(labels, columns[1]))]
+    return [_IdMatch(_IdColumns(predictions, columns[0]), _IdColumns(labels, columns[1]))]
 
 
-def _named(table: Table, names: list[str]) -> _Ids:
+def _named(table: Table, names: list[str]) -> _IdColumns:
     """The table's own side of `A=B`, whichever way round that was given."""
     found = (name for name in names if table.find(name) or table.find(name.split(",")[0]))
-    return _Ids(table, tuple(table.several([next(found, names[0])])))
+    return _IdColumns(table, tuple(table.columns_named([next(found, names[0])])))
 
 
 def _may_be_scores(column: Column, classes: set[str]) -> bool:
@@ -206,7 +208,7 @@ def _may_be_scores(column: Column, classes: set[str]) -> bool:
     return column.has_fractions and (is_score(name) or bool(match_names([name], classes)))
 
 
-def _candidates(table: Table, taken: Collection[Column], classes: set[str]) -> Iterator[_Ids]:
+def _candidates(table: Table, taken: Collection[Column], classes: set[str]) -> Iterator[_IdColumns]:
     for column in table.columns:
         cells = set(column.texts)
         is_unique = 1 < len(cells) == len(column.texts) and not cells <= classes
@@ -215,10 +217,10 @@ def _candidates(table: Table, taken: Collection[Column], classes: set[str]) -> I
         is_named = is_id(column.name) and not (column.has_fractions and is_row_number(column.name))
         is_named = is_named and not _may_be_scores(column, classes)
         if is_named or (is_unique and not column.has_fractions):
-            yield _Ids(table, (column,))
+            yield _IdColumns(table, (column,))
 
 
-def _by_evidence(matches: list[_Match], request: Request) -> Pairing | None:
+def _by_evidence(matches: list[_IdMatch], request: Request) -> Pairing | None:
     """The pairing that the matches agree on, if they hold any that is more than chance."""
     sure, unsure = [], []
     for match in matches:
@@ -241,23 +243,25 @@ def _by_evidence(matches: list[_Match], request: Request) -> Pairing | None:
         return None
     tables = f"{doubts[0].ours.table.name} and {doubts[0].theirs.table.name}"
     choices = [choice("if that identifies the rows", on=match.on) for match in doubts[:4]]
-    raise Question(
+    raise QuestionError(
         f"{tables} have their rows in different orders, going by {doubts[-1].on!r}",
         *choices,
         None if sure else _IN_ORDER,
     )
 
 
-def _are_rivals(ours: _Ids, theirs: _Ids) -> bool:
+def _are_rivals(ours: _IdColumns, theirs: _IdColumns) -> bool:
     """Whether two columns that did not match should have, as both identify their rows."""
     if ours.is_row_number or theirs.is_row_number:
         # One file may count from 0, and the other from 1 and in another order.
         head = (theirs if ours.is_row_number else ours).column.numbers
         return head is not None and bool((np.diff(head) < 0).any())
-    return fold(ours.name) == fold(theirs.name) or (ours.look_like_ids and theirs.look_like_ids)
+    return normalized(ours.name) == normalized(theirs.name) or (
+        ours.look_like_ids and theirs.look_like_ids
+    )
 
 
-def _check_unmatched(matches: Iterable[_Match]) -> None:
+def _check_unmatched(matches: Iterable[_IdMatch]) -> None:
     for match in matches:
         ours, theirs = ends = match.ours, match.theirs
         is_off_by_one = round((1 - match.share) * len(ours.cells)) == 1
@@ -265,7 +269,7 @@ def _check_unmatched(matches: Iterable[_Match]) -> None:
             examples = " and ".join(f"{ids.name} {ids.column.texts[0]!r}" for ids in ends)
             tables = f"{ours.table.name} and {theirs.table.name}"
             problem = f"{tables} both have ids, which must be spelled alike to match ({examples})"
-            raise Question(problem, _IN_ORDER)
+            raise QuestionError(problem, _IN_ORDER)
 
 
 def _check_shared_columns(
@@ -284,6 +288,6 @@ def _check_shared_columns(
             if is_free and not is_score_like and ours.texts[:size] != theirs.texts[:size]:
                 suspects.append((ours, theirs))
     for ours, theirs in sorted(suspects, key=lambda pair: pair[0].has_fractions)[:3]:
-        if _Match(_Ids(predictions, (ours,)), _Ids(labels, (theirs,))).is_shuffled:
+        if _IdMatch(_IdColumns(predictions, (ours,)), _IdColumns(labels, (theirs,))).is_shuffled:
             problem = f"{predictions.name} and {labels.name} differ in the order of {ours.name!r}"
-            raise Question(problem, _NAME_IDS, _IN_ORDER)
+            raise QuestionError(problem, _NAME_IDS, _IN_ORDER)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from crossent.evaluate.predictions.decide.kinds import choose_kind
 from crossent.evaluate.predictions.decide.labels import Labels
 from crossent.evaluate.predictions.decide.layout import Layout
-from crossent.evaluate.predictions.decide.lone import lone_layout
 from crossent.evaluate.predictions.decide.matching import choose_layout
+from crossent.evaluate.predictions.decide.multi_label import multi_label_layout
 from crossent.evaluate.predictions.decide.pairing import Pairing, pair_rows
-from crossent.evaluate.predictions.multi_label import multi_label_layout
-from crossent.evaluate.predictions.request import Kind, Request
+from crossent.evaluate.predictions.decide.single_column import single_column_layout
+from crossent.evaluate.predictions.request import Request, ScoreKind
 from crossent.evaluate.tables.names import is_id, is_row_number
 from crossent.evaluate.tables.table import Column, Table
 
@@ -24,7 +24,7 @@ class Reading:
     labels: Labels
     pairing: Pairing
     layout: Layout
-    kind: Kind
+    kind: ScoreKind
     predicted: Column | None
     """Names in each row the class whose score the layout's one column holds."""
     correct: Column | None
@@ -64,7 +64,7 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
         copy
         for label in labels.columns
         if (copy := table.find(label.name)) and copy.name not in request.prob
-        if label.has_fractions == copy.has_fractions and not labels.are_shares
+        if label.has_fractions == copy.has_fractions and not labels.are_distributions
         if table.has_header and len(scores) > 1
     ]
     free = [c for c in table.columns if c not in (*taken, group, pairing.key)]
@@ -73,7 +73,7 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
     else:
         layout = choose_layout(table, [c for c in free if c not in copies], values, request)
     if sum(column.width for column in layout.columns) == 1:
-        layout = lone_layout(table, layout.columns[0], labels, values, request)
+        layout = single_column_layout(table, layout.columns[0], labels, values, request)
     elif predicted or correct or request.kind == "true-class":
         raise ValueError(f"{table.name} has every class's score, but the options are for one a row")
     unused = [column for column in free if column not in layout.columns]

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from crossent.evaluate.predictions.decide.reading import Reading
-from crossent.evaluate.predictions.report import Comparison, GroupDifference, Score
-from crossent.evaluate.predictions.scoring.rows import Rows
-from crossent.evaluate.predictions.scoring.tally import in_order
-from crossent.evaluate.predictions.scoring.totals import Totals
+from crossent.evaluate.predictions.report import GroupDifference, Score, ScoreComparison
+from crossent.evaluate.predictions.scoring.loss_sums import LossSums
+from crossent.evaluate.predictions.scoring.metrics import in_order
+from crossent.evaluate.predictions.scoring.rows import RowBlock
 from crossent.evaluate.tables.cells import Floats
 
 
-class Rival:
+class PairedComparison:
     """Holds the second model's losses, 8 bytes a row, while the first is scored."""
 
     def __init__(
@@ -30,9 +30,9 @@ class Rival:
                 raise ValueError(self._mismatch)
             losses[our_ranks] = losses[their_ranks]
         self._losses, self._better, self._worse = losses, 0, 0
-        self._all, self._groups = Totals(1, -math.inf), Totals(0, -math.inf)
+        self._all, self._groups = LossSums(1, -math.inf), LossSums(0, -math.inf)
 
-    def add(self, rows: Rows, ours: Floats) -> Floats:
+    def add(self, rows: RowBlock, ours: Floats) -> Floats:
         """Count a block of the first model's losses, and return the second's."""
         if (
             rows.places[-1] >= len(self._losses)
@@ -48,7 +48,7 @@ class Rival:
             self._groups.add(rows.groups, differences, ours < theirs, rows.weights)
         return theirs
 
-    def report(self, first: Score, groups: list[str], base: float) -> Comparison:
+    def report(self, first: Score, groups: list[str], base: float) -> ScoreComparison:
         name, other = self._name, self._result
         whole = self._all.part(0, "", math.log(base))
         if whole.rows != other.rows:
@@ -57,7 +57,7 @@ class Rival:
         if first.weight and abs(gap) > 1e-9 * (first.cross_entropy + other.cross_entropy):
             raise ValueError(f"{name} gives the rows other weights in {first.weight!r}")
         parts = in_order(self._groups.parts(groups, math.log(base)))
-        return Comparison(
+        return ScoreComparison(
             file=name,
             cross_entropy=other.cross_entropy,
             accuracy=other.accuracy,

@@ -15,8 +15,8 @@ from pyarrow import csv, parquet
 
 from crossent.evaluate.predictions.decide.layout import Layout
 from crossent.evaluate.predictions.report import Score
-from crossent.evaluate.predictions.scoring.rows import Rows
-from crossent.evaluate.predictions.scoring.tally import row_classes
+from crossent.evaluate.predictions.scoring.metrics import row_classes
+from crossent.evaluate.predictions.scoring.rows import RowBlock
 from crossent.evaluate.tables.cells import Floats
 
 
@@ -27,7 +27,7 @@ class LossArray:
         self._parts: list[Floats] = []
         self._end = 0
 
-    def add(self, rows: Rows, losses: Floats) -> None:
+    def add(self, rows: RowBlock, losses: Floats) -> None:
         self._parts.append(np.full(rows.places[-1] + 1 - self._end, np.nan))
         self._parts[-1][rows.places - self._end] = losses
         self._end += len(self._parts[-1])
@@ -71,7 +71,7 @@ class LossFile:
 
     def add(
         self,
-        rows: Rows,
+        rows: RowBlock,
         losses: Floats,
         against: list[Floats],
         layout: Layout,
@@ -91,13 +91,13 @@ class LossFile:
             columns["against_loss" + f"_{number}" * (number > 1)] = theirs / self._nats
         table = pa.table({name: cells for name, cells in columns.items() if cells is not None})
         if self._is_csv:
-            table = pa.table(list(map(_defused, table.columns)), table.column_names)
+            table = pa.table(list(map(_escape_formulas, table.columns)), table.column_names)
         writer = csv.CSVWriter if self._is_csv else parquet.ParquetWriter
         self._writer = self._writer or writer(self._file, table.schema)
         self._writer.write_table(table)
 
 
-def _defused(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def _escape_formulas(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         return cells

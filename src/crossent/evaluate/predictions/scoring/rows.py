@@ -7,26 +7,44 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from crossent.evaluate.predictions.decide.multi_label import MULTI_LABEL
 from crossent.evaluate.predictions.decide.reading import Reading
-from crossent.evaluate.predictions.multi_label import MULTI_LABEL
 from crossent.evaluate.predictions.scoring.label_sets import LabelSets
-from crossent.evaluate.predictions.scoring.scores import ScoreReader, Scores, Targets, sum_tolerance
-from crossent.evaluate.questions import Choice, Question, choice
-from crossent.evaluate.tables.cells import Floats, Integers, as_numbers, encode, number_in, text_of
-from crossent.evaluate.tables.names import ClassIndex, as_number, fold, listing, polarity
-from crossent.evaluate.tables.table import Block, Column, first_rows
+from crossent.evaluate.predictions.scoring.scores import (
+    BlockScores,
+    ScoreReader,
+    Targets,
+    sum_tolerance,
+)
+from crossent.evaluate.questions import Choice, QuestionError, choice
+from crossent.evaluate.tables.cells import (
+    Floats,
+    Integers,
+    as_numbers,
+    factorize,
+    parse_number,
+    text_of,
+)
+from crossent.evaluate.tables.names import (
+    ClassIndex,
+    as_boolean,
+    as_number,
+    normalized,
+    quoted_list,
+)
+from crossent.evaluate.tables.table import Column, TableBlock, first_rows
 
 _MOST_GROUPS = 100_000
 _IGNORED, _FRACTION = -1, -2
 
 
-class Rows(NamedTuple):
+class RowBlock(NamedTuple):
     """The rows of a block that count."""
 
     places: Integers
     """In the file, from 0."""
     ids: pa.Array | None
-    scores: Scores
+    scores: BlockScores
     targets: Targets
     weights: Floats | None
     groups: Integers | None
@@ -37,17 +55,17 @@ class RowReader:
 
     def __init__(self, reading: Reading, ignore: list[str]) -> None:
         self._reading, self._labels = reading, reading.labels
-        self._classes, self._skipped = reading.layout.classes, set(map(fold, ignore))
+        self._classes, self._skipped = reading.layout.classes, set(map(normalized, ignore))
         self._index = ClassIndex(self._classes)
         self._codes: dict[object, dict[str, int]] = {}
         self._label_sets = None
         if reading.layout.is_multi_label:
-            self._label_sets = LabelSets(self._labels, self._classes, self._skipped, self._at)
+            self._label_sets = LabelSets(self._labels, self._classes, self._skipped, self._locate)
         self.scores = ScoreReader(reading)
         self.group_names: list[str] = []
         self.ignored = 0
 
-    def __iter__(self) -> Iterator[Rows]:
+    def __iter__(self) -> Iterator[RowBlock]:
         reading = self._reading
         for block in self._blocks():
             targets, weights = self._targets(block), self._weights(block)
@@ -70,7 +88,7 @@ class RowReader:
             elif reading.correct:
                 is_right = self._encode(block, reading.correct, _yes_or_no)
                 predicted = np.where(is_right, targets, 1 - targets)
-            yield Rows(
+            yield RowBlock(
                 places,
                 ids if ids is None or isinstance(kept, slice) else ids.take(kept),
                 self.scores(block, kept, predicted),
@@ -79,13 +97,15 @@ class RowReader:
                 groups,
             )
 
-    def _blocks(self) -> Iterator[Block]:
+    def _blocks(self) -> Iterator[TableBlock]:
         """Blocks of the predictions, with the columns of a second file joined to them."""
         reading, labels, order = self._reading, self._labels, self._reading.pairing.order
         numbers = list(reading.layout.columns)
         extras = reading.id, reading.group, reading.predicted, reading.correct, reading.weight
         texts = list(filter(None, (*extras, reading.copy)))
-        (numbers if labels.are_shares and not self._label_sets else texts).extend(labels.columns)
+        (numbers if labels.are_distributions and not self._label_sets else texts).extend(
+            labels.columns
+        )
         own = set(reading.table.columns)
         blocks = reading.table.read(*([c for c in some if c in own] for some in (numbers, texts)))
         if labels.table is reading.table:
@@ -118,29 +138,29 @@ class RowReader:
                 f"{count:,} labels"
             )
 
-    def _at(self, column: Column, row: int) -> str:
+    def _locate(self, column: Column, row: int) -> str:
         """Where the cell is that `column` gives to a row of the predictions."""
         if column in self._reading.table.columns:
-            return self._reading.table.at(row)
+            return self._reading.table.locate(row)
         order = self._reading.pairing.order
-        return self._labels.table.at(row if order is None else int(order[row]))
+        return self._labels.table.locate(row if order is None else int(order[row]))
 
-    def _encode(self, block: Block, column: Column, number: Callable[[str], int]) -> Integers:
+    def _encode(self, block: TableBlock, column: Column, number: Callable[[str], int]) -> Integers:
         """Number a column's cells, looking at each different one once."""
         known = self._codes.setdefault(number, {})
-        texts, places = encode(block.cells[column])
+        texts, places = factorize(block.cells[column])
         for index, text in enumerate(texts):
             try:
                 known[text] = known[text] if text in known else number(text)
-            except Question as error:
-                where = self._at(column, block.start + int((places == index).argmax()))
-                raise Question(f"{where}: {error.problem}", *error.choices) from None
+            except QuestionError as error:
+                where = self._locate(column, block.start + int((places == index).argmax()))
+                raise QuestionError(f"{where}: {error.problem}", *error.choices) from None
         return np.array([known[text] for text in texts]).take(places)
 
-    def _targets(self, block: Block) -> Targets:
+    def _targets(self, block: TableBlock) -> Targets:
         if self._label_sets:
             return self._label_sets(block)
-        if self._labels.are_shares:
+        if self._labels.are_distributions:
             return self._shares(block)
         if not self._labels.columns:
             return np.zeros(block.size, np.intp)
@@ -150,9 +170,9 @@ class RowReader:
             differing = np.flatnonzero(classes != self._encode(block, copy, self._class))
             for row in differing[:1].tolist():
                 ours, theirs = (text_of(block.cells[c][row].as_py()) for c in (copy, column))
-                raise Question(
-                    f"{self._at(copy, block.start + row)}: the label is {ours!r}, but "
-                    f"{self._at(column, block.start + row)} has {theirs!r}",
+                raise QuestionError(
+                    f"{self._locate(copy, block.start + row)}: the label is {ours!r}, but "
+                    f"{self._locate(column, block.start + row)} has {theirs!r}",
                     choice("to name their id, if the rows are in another order", on=...),
                 )
         if not (is_fraction := classes == _FRACTION).any():
@@ -161,29 +181,29 @@ class RowReader:
         shares = np.where(is_fraction, as_numbers(block.cells[column]), classes)
         return np.column_stack([np.where(classes == _IGNORED, _IGNORED, 1 - shares), shares])
 
-    def _shares(self, block: Block) -> Targets:
+    def _shares(self, block: TableBlock) -> Targets:
         labels, width = self._labels, len(self._classes)
         given = np.column_stack([block.numbers[column] for column in labels.columns])
         places = list(map(self._index.find, labels.classes)) if labels.classes else range(width)
         if given.shape[1] != len(places) or None in places:
-            raise Question(
+            raise QuestionError(
                 f"{labels.table.name} has {given.shape[1]} labels a row, but must have one, or "
-                f"the shares of the classes {listing(self._classes)}",
+                f"the shares of the classes {quoted_list(self._classes)}",
                 MULTI_LABEL,
             )
         sums = given.sum(axis=1, dtype=np.float64)
         tolerance = sum_tolerance(first_rows(labels.columns))
         if not (valid := (abs(sums - 1) <= tolerance) & (given >= 0).all(axis=1)).all():
-            where = self._at(labels.columns[0], block.start + int(valid.argmin()))
+            where = self._locate(labels.columns[0], block.start + int(valid.argmin()))
             problem = f"{where}: the labels must be one-hot, or shares that sum to 1"
-            raise Question(problem, MULTI_LABEL)
+            raise QuestionError(problem, MULTI_LABEL)
         if np.count_nonzero(given) == len(given):
             return np.asarray(np.take(np.array(places), given.argmax(axis=1)))
         shares = np.zeros((len(given), width))
         shares[:, np.array(places)] = given / sums[:, None]
         return shares
 
-    def _weights(self, block: Block) -> Floats | None:
+    def _weights(self, block: TableBlock) -> Floats | None:
         if (column := self._reading.weight) is None:
             return None
         marked = [text for text in column.texts if "," in text]
@@ -195,7 +215,7 @@ class RowReader:
         if not (valid := (weights >= 0) & (weights < np.inf)).all():
             row = int(valid.argmin())
             raise ValueError(
-                f"{self._at(column, block.start + row)}: the weight must be a number from 0 up, "
+                f"{self._locate(column, block.start + row)}: the weight must be a number from 0 up, "
                 f"without thousands marks, and is {block.cells[column][row].as_py() or ''!r}"
             )
         return weights
@@ -204,44 +224,46 @@ class RowReader:
         """Spellings may or may not be one group, so they stay apart and the user is told."""
         seen: dict[str, str] = {}
         for name in self.group_names:
-            if (first := seen.setdefault(fold(name).rstrip("."), name)) != name:
+            if (first := seen.setdefault(normalized(name).rstrip("."), name)) != name:
                 return [f"the groups {first!r} and {name!r} differ only in spelling, and are apart"]
         return []
 
     def _number_group(self, name: str) -> int:
         if len(self.group_names) == _MOST_GROUPS:
-            raise Question(f"there are over {_MOST_GROUPS:,} groups")
+            raise QuestionError(f"there are over {_MOST_GROUPS:,} groups")
         self.group_names.append(name)
         return len(self.group_names) - 1
 
     def _predicted(self, name: str) -> int:
         if (index := self._index.find_predicted(name)) is None:
-            raise Question(f"the predicted class {name!r} is none of {listing(self._classes)}")
+            raise QuestionError(
+                f"the predicted class {name!r} is none of {quoted_list(self._classes)}"
+            )
         return index
 
     def _class(self, label: str) -> int:
-        if fold(label) in self._skipped:
+        if normalized(label) in self._skipped:
             return _IGNORED
         if (index := self._index.find(label)) is not None:
             return index
         may_be_share = self._reading.layout.has_fractional_labels and not self._reading.correct
-        if may_be_share and 0 <= number_in(label) <= 1:
+        if may_be_share and 0 <= parse_number(label) <= 1:
             return _FRACTION
         if not label:
             problem = f"the label in {self._labels.columns[0].name!r} is empty"
-            raise Question(problem, choice("to leave out the rows without one", ignore=[""]))
-        problem = f"the label {label!r} is none of the classes {listing(self._classes)}"
-        raise Question(problem, *self._ways_to_read(label))
+            raise QuestionError(problem, choice("to leave out the rows without one", ignore=[""]))
+        problem = f"the label {label!r} is none of the classes {quoted_list(self._classes)}"
+        raise QuestionError(problem, *self._ways_to_read(label))
 
     def _ways_to_read(self, label: str) -> list[Choice]:
         """A number that is no class marks padding, or shows that the classes count otherwise."""
         width, layout = len(self._classes), self._reading.layout
         found = self._labels.table.distinct(self._labels.columns[0], 4 * width)
-        numbers = {as_number(text) for text in found if fold(text) not in self._skipped}
+        numbers = {as_number(text) for text in found if normalized(text) not in self._skipped}
         known = sorted(number for number in numbers if number is not None)
         ignore = choice("if it marks rows without a label", ignore=[label])
         if (number := as_number(label)) is None:
-            return [ignore] if fold(label) in ("na", "nan", "none", "null", "?") else []
+            return [ignore] if normalized(label) in ("na", "nan", "none", "null", "?") else []
         renumber = choice("to list the classes in the predictions' order", classes=...)
         if len(known) > width or number < -width or layout.positive is not None:
             return [ignore] if number < 0 or number >= 99 else []
@@ -253,8 +275,8 @@ class RowReader:
 
 
 def _yes_or_no(text: str) -> int:
-    if (answer := polarity(text)) is None:
-        raise Question(f"{text!r} does not say whether the model is right")
+    if (answer := as_boolean(text)) is None:
+        raise QuestionError(f"{text!r} does not say whether the model is right")
     return answer
 
 

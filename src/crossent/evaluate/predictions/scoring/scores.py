@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import crossent
-from crossent.evaluate.predictions.decide.kinds import SLACK, rows_sum_to
+from crossent.evaluate.predictions.decide.kinds import RANGE_TOLERANCE, rows_sum_to
 from crossent.evaluate.predictions.decide.layout import LARGEST_ROUNDING, Layout, names_of
+from crossent.evaluate.predictions.decide.multi_label import MULTI_LABEL
 from crossent.evaluate.predictions.decide.reading import Reading
-from crossent.evaluate.predictions.multi_label import MULTI_LABEL
-from crossent.evaluate.predictions.request import Kind
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.predictions.request import ScoreKind
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import Floats, Integers
-from crossent.evaluate.tables.names import listing
-from crossent.evaluate.tables.table import Block, first_rows
+from crossent.evaluate.tables.names import quoted_list
+from crossent.evaluate.tables.table import TableBlock, first_rows
 
 # Three significant digits, or bfloat16, can move a sum this far.
 _SMALLEST_TOLERANCE = 5e-3
@@ -25,7 +25,7 @@ Targets = NDArray[Any]
 """Each row's class, or `[rows, classes]` with each class's share."""
 
 
-class Scores(NamedTuple):
+class BlockScores(NamedTuple):
     """Probabilities as `[rows, classes]`, and each row's largest class.
 
     Multi-label scores have a row for each cell, with the classes no and yes.
@@ -69,12 +69,14 @@ class ScoreReader:
 
     def __init__(self, reading: Reading) -> None:
         self._table, self._layout, self._kind = reading.table, reading.layout, reading.kind
-        self._may_be_multi_label = reading.labels.are_shares
+        self._may_be_multi_label = reading.labels.are_distributions
         self._whole = 100 if reading.kind == "percent" else 1
         self._tolerance = sum_tolerance(first_rows(self._layout.columns) / self._whole)
         self.renormalized = 0
 
-    def __call__(self, block: Block, kept: slice | Integers, classes: Integers | None) -> Scores:
+    def __call__(
+        self, block: TableBlock, kept: slice | Integers, classes: Integers | None
+    ) -> BlockScores:
         """The scores of the rows `kept`. `classes` says whose score a single column holds."""
         columns = [block.numbers[column] for column in self._layout.columns]
         # Class by class in memory, which is how NumPy reduces few classes fastest.
@@ -101,27 +103,27 @@ class ScoreReader:
         if self._kind == "logit":  # the same softmax as (z, 0), and it allows z = inf
             return np.stack([np.minimum(own, 0), np.minimum(-own, 0)])
         if self._kind == "log-probability":
-            own = np.where(own > SLACK, np.nan, np.minimum(own, 0))
+            own = np.where(own > RANGE_TOLERANCE, np.nan, np.minimum(own, 0))
             return np.stack([own, np.log(-np.expm1(own))])
         return np.stack([own, 1 - own])
 
-    def _logits(self, values: Floats) -> tuple[Scores, np.ndarray]:
+    def _logits(self, values: Floats) -> tuple[BlockScores, np.ndarray]:
         top = _top_classes(values)
         peaks = values[np.arange(len(values)), top]
-        return Scores(crossent.softmax(values), top, values), np.isfinite(peaks)
+        return BlockScores(crossent.softmax(values), top, values), np.isfinite(peaks)
 
-    def _probabilities(self, values: Floats) -> tuple[Scores, np.ndarray]:
+    def _probabilities(self, values: Floats) -> tuple[BlockScores, np.ndarray]:
         valid = np.True_
         if not values.min() >= 0:
-            valid, values = values.min(axis=1) >= -SLACK, np.maximum(values, 0)
+            valid, values = values.min(axis=1) >= -RANGE_TOLERANCE, np.maximum(values, 0)
         sums = values.sum(axis=1, dtype=np.float64)
         errors = abs(sums - 1)
         self.renormalized += int(np.count_nonzero(errors > _NOISE))
         values = values / sums[:, None]
-        return Scores(values, _top_classes(values), None), valid & (errors <= self._tolerance)
+        return BlockScores(values, _top_classes(values), None), valid & (errors <= self._tolerance)
 
     def _refuse(self, values: Floats, row: int) -> NoReturn:
-        where, columns = self._table.at(row), self._layout.columns
+        where, columns = self._table.locate(row), self._layout.columns
         bad = np.isnan(values) | (values == np.inf)
         if bad.any():
             column = columns[0] if columns[0].is_list else columns[int(bad.argmax())]
@@ -133,37 +135,37 @@ class ScoreReader:
             raise ValueError(f"{where}: every logit is -inf")
         question = _not_probabilities(where, self._layout, values, self._kind)
         if self._may_be_multi_label and abs(values - 0.5).max() <= 0.5:
-            question = Question(question.problem, MULTI_LABEL, *question.choices)
+            question = QuestionError(question.problem, MULTI_LABEL, *question.choices)
         raise question
 
 
-def _not_probabilities(where: str, layout: Layout, row: Floats, kind: Kind) -> Question:
+def _not_probabilities(where: str, layout: Layout, row: Floats, kind: ScoreKind) -> QuestionError:
     """Say what is wrong with a row, and offer only a kind that the first rows bear out."""
-    names, head = listing(names_of(layout.columns)), first_rows(layout.columns)
+    names, head = quoted_list(names_of(layout.columns)), first_rows(layout.columns)
     head = head[~np.isnan(head).any(axis=1)]
     whole = 100 if kind == "percent" else 1
     if kind == "log-probability":
-        return Question(
+        return QuestionError(
             f"{where}: {row.max():g} in {names} is above 0, so it is no log-probability"
         )
-    if (outside := row[abs(row / whole - 0.5) > 0.5 + SLACK]).size:
+    if (outside := row[abs(row / whole - 0.5) > 0.5 + RANGE_TOLERANCE]).size:
         problem = f"{where}: {outside[0]:g} in {names} is not a {kind.replace('cent', 'centage')}"
     else:
         problem = f"{where}: {names} sum to {row.sum():.6g}, which rounding does not explain"
     is_single = len(row) == 1 or layout.is_multi_label
     # A few values out of range, or many just beyond it, are damage and no other kind of score.
-    is_usual = len(head) and np.mean(((head < -SLACK) | (head > 1.1)).any(axis=1)) > 0.1
+    is_usual = len(head) and np.mean(((head < -RANGE_TOLERANCE) | (head > 1.1)).any(axis=1)) > 0.1
     total = head[:1].sum()
     if total > 1.5 and abs(total - 100) > 2 and len(head) > 2 and rows_sum_to(head, total, 1e-6):
-        return Question(f"{problem}. The first rows all sum to {total:g}: divide them by that")
+        return QuestionError(f"{problem}. The first rows all sum to {total:g}: divide them by that")
     if kind == "percent" or not is_usual:
         fix = choice("to name one model's columns, with every class's", prob=...)
-        return Question(problem, fix if layout.columns[1:] and not outside.size else None)
+        return QuestionError(problem, fix if layout.columns[1:] and not outside.size else None)
     could_be_percent = abs(head - 50).max() <= 50 if is_single else rows_sum_to(head, 100)
     percent = [choice("for percentages", kind="percent")] if could_be_percent else []
     if percent and (not is_single or head.max() > 10):
-        return Question(problem, *percent)
-    return Question(problem, choice("for logits or log-probabilities", logits=True), *percent)
+        return QuestionError(problem, *percent)
+    return QuestionError(problem, choice("for logits or log-probabilities", logits=True), *percent)
 
 
 def _top_classes(values: Floats) -> Integers:
@@ -172,9 +174,9 @@ def _top_classes(values: Floats) -> Integers:
     if not values.flags.f_contiguous or width > 255:
         return np.asarray(values.argmax(axis=1))
     # NumPy's goes row by row. This goes class by class, six times as fast.
-    is_top = (values.max(axis=1) == values.T) | np.isnan(values.T)
+    is_largest = (values.max(axis=1) == values.T) | np.isnan(values.T)
     from_end = np.arange(width, 0, -1, dtype=np.uint8)[:, None]
-    return np.asarray(width - (is_top * from_end).max(axis=0), np.intp)
+    return np.asarray(width - (is_largest * from_end).max(axis=0), np.intp)
 
 
 def sum_tolerance(head: Floats) -> float:

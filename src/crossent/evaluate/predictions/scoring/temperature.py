@@ -7,20 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 import crossent
-from crossent.evaluate.predictions.scoring.rows import Rows
+from crossent.evaluate.predictions.scoring.rows import RowBlock
 
 # The search stays between the temperatures 1/22,000 and 22,000.
 _LARGEST_LOG = 10.0
 
 
-class Fit(NamedTuple):
+class TemperatureFit(NamedTuple):
     value: float
     saved: float
     """Nats a row."""
     rows: int
 
 
-class Sample:
+class TemperatureSample:
     """A uniform random sample of the rows, since a fit needs many passes and a file gets one."""
 
     def __init__(self, classes: int, expected_rows: int | None) -> None:
@@ -32,7 +32,7 @@ class Sample:
         self._parts: list[list[np.ndarray]] = []
         """The draws, logits, targets and weights of each block."""
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: RowBlock) -> None:
         draws, scores = self._random.random(len(rows.targets)), rows.scores
         kept = np.flatnonzero(draws < self._highest_draw)
         if not kept.size:
@@ -56,7 +56,7 @@ class Sample:
             self._highest_draw = float(np.partition(merged[0], self._size)[self._size])
         self._parts = [[array[merged[0] < self._highest_draw] for array in merged]]
 
-    def fit(self) -> Fit | None:
+    def fit(self) -> TemperatureFit | None:
         """`None` if the loss falls without end, as when every row is right."""
         if not self._parts:
             return None
@@ -75,7 +75,9 @@ class Sample:
 
         if (root := _rising_root(slope)) is None:
             return None
-        return Fit(math.exp(root), max(loss(1.0) - loss(math.exp(root)), 0.0), len(logits))
+        return TemperatureFit(
+            math.exp(root), max(loss(1.0) - loss(math.exp(root)), 0.0), len(logits)
+        )
 
 
 def _rising_root(function: Callable[[float], float]) -> float | None:

@@ -10,18 +10,18 @@ import numpy as np
 from crossent.evaluate.predictions.decide.layout import names_of
 from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import Floats, Integers, text_of
 from crossent.evaluate.tables.names import (
     ClassIndex,
+    as_boolean,
     as_number,
-    fold,
     is_bookkeeping,
     is_id,
     is_label,
     is_prediction,
-    listing,
-    polarity,
+    normalized,
+    quoted_list,
     words,
 )
 from crossent.evaluate.tables.table import Column, first_rows
@@ -43,8 +43,8 @@ class Evidence:
         self.scores = first_rows(self._layout.columns).clip(-1e9, 1e9)
         labels, order, rows = reading.labels, reading.pairing.order, len(self.scores)
         texts = [*self.label.texts, *[""] * rows][:rows]
-        if order is not None and not labels.are_shares:
-            texts = labels.table.whole(self.label).take(order[:rows]).to_pylist()
+        if order is not None and not labels.are_distributions:
+            texts = labels.table.all_cells(self.label).take(order[:rows]).to_pylist()
         self.truth = np.where(np.isnan(self.scores).any(axis=1), -1, self._codes(texts))
         self._is_label_assumed = labels.table is reading.table and request.label is None
         self.may_be_predicted = self._is_label_assumed and (
@@ -63,7 +63,9 @@ class Evidence:
 
     @cached_property
     def is_never_below_half(self) -> bool:
-        return self._table.always(self._layout.columns, lambda x: ~(x < self.even_odds - 1e-6))
+        return self._table.all_rows_satisfy(
+            self._layout.columns, lambda x: ~(x < self.even_odds - 1e-6)
+        )
 
     @property
     def is_lower_for_positive(self) -> bool:
@@ -90,15 +92,15 @@ class Evidence:
             if not self.is_threshold(self._codes(block.cells[self.label].to_pylist()), scores):
                 return
         if rivals:
-            raise Question(
+            raise QuestionError(
                 f"{self._table.name}: {self.label.name!r} is the predicted class in every row",
                 *(choice("if that holds the true classes", label=c.name) for c in rivals[:4]),
                 choice("if the model is always right", label=self.label.name),
             )
 
     def _could_be_truth(self, column: Column) -> bool:
-        cells, rows = {fold(text) for text in set(column.texts)}, len(column.texts)
-        is_copy = self._table.head_is_all and np.array_equal(self.others[column], self.truth)
+        cells, rows = {normalized(text) for text in set(column.texts)}, len(column.texts)
+        is_copy = self._table.head_is_complete and np.array_equal(self.others[column], self.truth)
         if is_copy or is_prediction(column.name) or (is_id(column.name) and len(cells) == rows):
             return False
         is_long, has_classes = rows >= ROWS_BEYOND_LUCK, column in self.class_columns
@@ -107,7 +109,7 @@ class Evidence:
             are_positions = cells <= set(map(str, range(width)))
             return has_classes or are_positions or (is_long and len(cells) == width)
         # Any feature may be 0 or 1, but few hold the classes' own names.
-        are_names = all(as_number(cell) is None and polarity(cell) is None for cell in cells)
+        are_names = all(as_number(cell) is None and as_boolean(cell) is None for cell in cells)
         is_vague = set(words(self.label.name)) <= {"y", "target", "targets"}
         return is_vague and has_classes and (are_names or is_long)
 
@@ -118,7 +120,7 @@ class Evidence:
             order = dict(pairs := set(zip(top.tolist(), self.others[column].tolist(), strict=True)))
             is_one_to_one = 1 < len(pairs) == len(order) == len(set(order.values()) - {-1})
             if is_one_to_one and any(place != named for place, named in pairs):
-                raise Question(
+                raise QuestionError(
                     f"{self._table.name}: {column.name!r} gives the scores other classes",
                     choice(classes=self._reordered(order)),
                     choice("if it is not this model's", leave_out=[column.name]),
@@ -127,25 +129,27 @@ class Evidence:
             return
         truth, keep = self.truth, choice("if the order is right", classes=classes)
         problem = (
-            f"{self._table.name}: the labels do not seem to count {listing(names_of(columns))}"
+            f"{self._table.name}: the labels do not seem to count {quoted_list(names_of(columns))}"
         )
         if len(columns) == 1:
             fits_from_one = np.mean(top == truth - 1) > max(np.mean(top == truth), 0.5)
             labels = (
                 self.reading.labels.table.distinct(self.label, 10**6) if fits_from_one else {"0"}
             )
-            if 0 not in truth and "0" not in map(fold, labels):
+            if 0 not in truth and "0" not in map(normalized, labels):
                 from_one = [str(index + 1) for index in range(len(classes))]
-                raise Question(f"{problem} from 0", choice("if from 1", classes=from_one), keep)
+                raise QuestionError(
+                    f"{problem} from 0", choice("if from 1", classes=from_one), keep
+                )
             return
         found = set(truth.tolist()) - {-1}
         order = {int(self.scores[truth == label].mean(axis=0).argmax()): label for label in found}
-        sides = [{polarity(word) for word in words(c.name)} - {None} for c in columns]
+        sides = [{as_boolean(word) for word in words(c.name)} - {None} for c in columns]
         if len(columns) == 2 and (sides[0] == {True} or False in sides[1]):
             order = {0: 1, 1: 0}
         if len(order) >= len(found) and any(place != label for place, label in order.items()):
             other = choice("for the order that fits", classes=self._reordered(order))
-            raise Question(f"{problem} in this order", other, keep)
+            raise QuestionError(f"{problem} in this order", other, keep)
 
     def _reordered(self, order: dict[int, int]) -> object:
         """The classes, where column `i` is class `order[i]`; `...` if that leaves a choice."""

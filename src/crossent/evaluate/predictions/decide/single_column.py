@@ -5,17 +5,17 @@ from collections import Counter
 from crossent.evaluate.predictions.decide.labels import Labels, two_class_columns
 from crossent.evaluate.predictions.decide.layout import Layout
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.questions import Question, choice
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.names import (
     FILLER_WORDS,
     ClassIndex,
     as_number,
-    fold,
-    is_top,
+    distinctive_words,
+    is_top_confidence,
     is_true_class,
-    listing,
     match_names,
-    telling_words,
+    normalized,
+    quoted_list,
     words,
 )
 from crossent.evaluate.tables.table import Column, Table
@@ -38,14 +38,14 @@ NO_TOP_1 = (
 
 def could_be_binary(labels: set[str]) -> bool:
     """Whether there are at most two classes, or the labels are fractions."""
-    return len(set(map(fold, labels))) <= 2 or _are_fractions(labels)
+    return len(set(map(normalized, labels))) <= 2 or _are_fractions(labels)
 
 
-def lone_layout(
+def single_column_layout(
     table: Table, column: Column, labels: Labels, values: set[str], request: Request
 ) -> Layout:
     """The two classes and the positive one. `doubts.py` asks where that is only assumed."""
-    spelled = {fold(label): label for label in sorted(values, reverse=True)}
+    spelled = {normalized(label): label for label in sorted(values, reverse=True)}
     if request.kind == "true-class":
         return Layout([column], sorted(spelled.values()), is_true_class=True)
     if not could_be_binary(values) or request.classes[2:]:
@@ -54,40 +54,47 @@ def lone_layout(
     if _are_fractions(values) or (pair == ("0", "1") and any(v[0].isdigit() for v in values)):
         pair, spelled = ("0", "1"), {}
     listed = request.classes
-    if not listed and column.classes and spelled.keys() <= set(map(fold, column.classes)):
+    if not listed and column.classes and spelled.keys() <= set(map(normalized, column.classes)):
         listed = column.classes
     classes = listed or [spelled.get(key, key) for key in pair or sorted(spelled)]
 
     named = _class_in_name(column.name if table.has_header else "", classes)
     positive = request.positive or named or classes[-1]
-    if named and as_number(named) is None and fold(named) != fold(positive):
+    if named and as_number(named) is None and normalized(named) != normalized(positive):
         raise ValueError(
             f"{table.name}: {column.name!r} is named after {named!r}, not {positive!r}"
         )
     if len(classes) == 1:
-        is_positive = fold(positive) == fold(classes[0])
+        is_positive = normalized(positive) == normalized(classes[0])
         classes = [f"not {positive}", classes[0]] if is_positive else [classes[0], positive]
     if (index := ClassIndex(classes).find(positive)) is None:
-        problem = f"the positive class is {positive!r}, but the classes are {listing(classes)}"
+        problem = f"the positive class is {positive!r}, but the classes are {quoted_list(classes)}"
         raise ValueError(problem)
     return Layout([column], classes, index, is_named=named is not None)
 
 
-def _third_class(table: Table, column: Column, labels: Labels, values: set[str]) -> Question:
+def _third_class(table: Table, column: Column, labels: Labels, values: set[str]) -> QuestionError:
     """Say why one column is too few: for a stray label, or for a real third class."""
     is_own = is_true_class(column.name, labels.columns[0].name)
-    if is_own or is_top(column.name) or labels.are_shares or not 2 < len(values) < 6:
+    if (
+        is_own
+        or is_top_confidence(column.name)
+        or labels.are_distributions
+        or not 2 < len(values) < 6
+    ):
         problem = f"{table.name} has one column of scores, {column.name!r}, for over two classes"
         if is_own:
-            return Question(problem, TRUE_CLASS)
-        return Question(f"{problem}. {NO_TOP_1}", None if is_top(column.name) else TRUE_CLASS)
+            return QuestionError(problem, TRUE_CLASS)
+        return QuestionError(
+            f"{problem}. {NO_TOP_1}", None if is_top_confidence(column.name) else TRUE_CLASS
+        )
     label = labels.columns[0]
     counts = Counter(text for text in [*label.texts, *sorted(values)] if text in values)
     *usual, stray = (text for text, _ in counts.most_common())
     others = two_class_columns(labels.table.columns)
-    return Question(
-        f"{labels.table.at(labels.table.first_row(label, stray))}: the label {stray!r} is one more "
-        f"beside {listing(usual)}, but one column, {column.name!r}, can score only two classes",
+    return QuestionError(
+        f"{labels.table.locate(labels.table.first_row(label, stray))}: the label {stray!r} is one more "
+        f"beside {quoted_list(usual)}, but one column, {column.name!r}, can score only two classes",
         *(choice("if that holds the labels", label=other.name) for other in others),
         choice("if it marks rows without a label", ignore=[stray]),
         TRUE_CLASS,
@@ -106,8 +113,8 @@ def _class_in_name(name: str, classes: list[str]) -> str | None:
         label
         for label in classes
         for affix in match_names([name], [label])
-        if not telling_words(text := " ".join(affix))
+        if not distinctive_words(text := " ".join(affix))
         and not ("model" in words(text) and as_number(label) is not None)
-        and fold(label) not in FILLER_WORDS
+        and normalized(label) not in FILLER_WORDS
     }
     return named.pop() if len(named) == 1 and "true" not in words(name) else None

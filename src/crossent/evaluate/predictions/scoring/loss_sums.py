@@ -5,14 +5,14 @@ from statistics import NormalDist
 
 import numpy as np
 
-from crossent.evaluate.predictions.report import Part
-from crossent.evaluate.standard_errors import residual_error
+from crossent.evaluate.predictions.report import SubsetScore
+from crossent.evaluate.standard_errors import ratio_standard_error
 from crossent.evaluate.tables.cells import Floats, Integers
 
 _Z_95 = NormalDist().inv_cdf(0.975)
 
 
-class Totals:
+class LossSums:
     """Weighted sums for each of some numbered parts, of values that are at least `lowest`."""
 
     def __init__(self, parts: int = 0, lowest: float = 0.0) -> None:
@@ -51,21 +51,21 @@ class Totals:
                 terms = None, weights, loss, weights * correct, weights**2, weights * loss, loss**2
                 self._sums += list(map(total, terms))
 
-    def part(self, index: int, name: str, nats: float) -> Part:
+    def part(self, index: int, name: str, nats: float) -> SubsetScore:
         """The means of one part, in a unit that is worth `nats`."""
         rows, weight, loss, correct, squared_weight, cross, square = self._sums[:, index].tolist()
         if not rows:
-            return Part(name, 0, None, None, None)
+            return SubsetScore(name, 0, None, None, None)
         mean, interval = loss / weight, None
         if math.isfinite(square):
             squared_residuals = max(square - 2 * mean * cross + mean * mean * squared_weight, 0)
-            if (error := residual_error(squared_residuals, rows, weight)) is not None:
+            if (error := ratio_standard_error(squared_residuals, rows, weight)) is not None:
                 margin = _Z_95 * error
                 interval = max(mean - margin, self._lowest) / nats, (mean + margin) / nats
         count = int(rows) if rows.is_integer() else rows
-        return Part(
+        return SubsetScore(
             name, count, mean / nats, interval, None if math.isnan(correct) else correct / weight
         )
 
-    def parts(self, names: list[str], nats: float) -> list[Part]:
+    def parts(self, names: list[str], nats: float) -> list[SubsetScore]:
         return [self.part(i, name, nats) for i, name in enumerate(names[: len(self.weights)])]

@@ -6,17 +6,17 @@ from functools import partial
 import numpy as np
 
 from crossent.evaluate.language_model.batches import Batch, as_batch
-from crossent.evaluate.language_model.heads import Measure, Measured, agree, attempt
-from crossent.evaluate.language_model.rows import Row, width
+from crossent.evaluate.language_model.heads import BatchStats, Measure, agree, attempt
+from crossent.evaluate.language_model.rows import BatchRow, width
 from crossent.evaluate.language_model.runtimes.runtime import Runtime
 
 # Of a full batch. More padding than this takes longer than one more call of the model.
 _PADDING_SHARE = 1 / 16
 # A row that is shorter shows too little of how positions are treated.
-_TELLING_WIDTH = 4
+_SHORTEST_USEFUL_ROW = 4
 
 
-class Schedule:
+class Batcher:
     """Serves one model, or one pair, for a whole run.
 
     A batch is tried against its rows run alone whenever it has a harder row than any that passed.
@@ -32,8 +32,8 @@ class Schedule:
         """The shortcuts that the latest call of `run` took."""
 
     def run(
-        self, models: Sequence[Runtime], measure: Measure, rows: list[Row]
-    ) -> Iterator[tuple[Batch, Measured]]:
+        self, models: Sequence[Runtime], measure: Measure, rows: list[BatchRow]
+    ) -> Iterator[tuple[Batch, BatchStats]]:
         self.taken = set()
         longest = max((row[-1].length for row in rows), default=0)
         may_batch = all(model.may_batch(longest) for model in models)
@@ -53,8 +53,8 @@ class Schedule:
             yield from self._run_groups(measure, list(_grouped(single, 1, tokens)), {})
 
     def _run_groups(
-        self, measure: Measure, groups: list[list[Row]], tried: dict[int, Measured]
-    ) -> Iterator[tuple[Batch, Measured]]:
+        self, measure: Measure, groups: list[list[BatchRow]], tried: dict[int, BatchStats]
+    ) -> Iterator[tuple[Batch, BatchStats]]:
         for index, group in enumerate(groups):
             if len(group) > 1:
                 self.taken.add("batched")
@@ -64,8 +64,8 @@ class Schedule:
             yield batch, tried[index] if index in tried else measure(batch)
 
     def _try(
-        self, shortcut: str, measure: Measure, groups: list[list[Row]]
-    ) -> dict[int, Measured] | None:
+        self, shortcut: str, measure: Measure, groups: list[list[BatchRow]]
+    ) -> dict[int, BatchStats] | None:
         """The figures of the groups that had to be tried, by their index. None on a failure."""
         if shortcut in self._failed:
             return None
@@ -77,7 +77,7 @@ class Schedule:
             found[index] = measured
         return found
 
-    def _hardest(self, shortcut: str, groups: list[list[Row]]) -> dict[int, list[Row]]:
+    def _hardest(self, shortcut: str, groups: list[list[BatchRow]]) -> dict[int, list[BatchRow]]:
         """The rows that are harder in some way than all before, by their group's index."""
         combined = [
             (_difficulty(row, group), index, row)
@@ -85,7 +85,7 @@ class Schedule:
             for row in group
             if len(group) > 1 or len(row) > 1
         ]
-        hardest: dict[int, list[Row]] = {}
+        hardest: dict[int, list[BatchRow]] = {}
         passed = self._passed.get(shortcut, (0, 0, 0, 0))
         for kind in range(len(passed)) if combined else ():
             difficulty, index, row = max(combined, key=lambda each: each[0][kind])
@@ -97,23 +97,23 @@ class Schedule:
         return hardest
 
 
-def _difficulty(row: Row, group: list[Row]) -> tuple[int, ...]:
+def _difficulty(row: BatchRow, group: list[BatchRow]) -> tuple[int, ...]:
     """What makes a row likely to show a difference.
 
     That is its longest window; its width; the tokens that its last branch follows and must not
     see; and whether it is padded.
     """
-    is_padded = _TELLING_WIDTH <= width(row) < width(group[0])
+    is_padded = _SHORTEST_USEFUL_ROW <= width(row) < width(group[0])
     return row[-1].length, width(row), width(row) - row[-1].length, int(is_padded)
 
 
-def _neighbour(row: Row, group: list[Row]) -> list[Row]:
+def _neighbour(row: BatchRow, group: list[BatchRow]) -> list[BatchRow]:
     """The narrowest other row, if any. If one row sets a batch's scale, only another shows it."""
     others = [each for each in group if each is not row]
-    return ([each for each in others if width(each) >= _TELLING_WIDTH] or others)[-1:]
+    return ([each for each in others if width(each) >= _SHORTEST_USEFUL_ROW] or others)[-1:]
 
 
-def _grouped(rows: list[Row], size: int | None, tokens: int) -> Iterator[list[Row]]:
+def _grouped(rows: list[BatchRow], size: int | None, tokens: int) -> Iterator[list[BatchRow]]:
     """Widest first: little is padded, and a lack of memory shows at once."""
     rows = sorted(rows, key=width, reverse=True)
     start = 0
@@ -126,13 +126,13 @@ def _grouped(rows: list[Row], size: int | None, tokens: int) -> Iterator[list[Ro
         start += count
 
 
-def _checked(measure: Measure, group: list[Row], rows: list[Row]) -> Measured | None:
+def _checked(measure: Measure, group: list[BatchRow], rows: list[BatchRow]) -> BatchStats | None:
     """The group's figures, if the longest window of each of `rows` has the same on its own."""
     batch = as_batch(group)
     if (found := attempt(partial(measure, batch))) is None:
         return None
     for row in rows:
-        part = Measured(*(values[:, np.isin(batch.slots, row[-1].slots)] for values in found))
+        part = BatchStats(*(values[:, np.isin(batch.slots, row[-1].slots)] for values in found))
         if not agree(part, measure(as_batch([row[-1:]]))):
             return None
     return found

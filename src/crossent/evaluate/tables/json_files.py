@@ -16,7 +16,7 @@ from crossent.evaluate.tables.cells import text_of
 from crossent.evaluate.tables.chunks import read_chunks
 from crossent.evaluate.tables.json_lines import DECODER, lines_table
 from crossent.evaluate.tables.names import is_label, is_score
-from crossent.evaluate.tables.table import Table, damage_named
+from crossent.evaluate.tables.table import Table, reporting_damage
 
 _VALUE_START = re.compile(r"\S")
 _NEXT_LINE = re.compile(r"[ \t]*\n\s*\S")
@@ -27,7 +27,7 @@ def open_json(path: Path, name: str) -> Any:
     """The records in a UTF-8 file, or the named columns of its one object."""
     with (
         path.open(encoding="utf-8") as file,
-        damage_named(f"{name}, as JSON,", json.JSONDecodeError, RecursionError),
+        reporting_damage(f"{name}, as JSON,", json.JSONDecodeError, RecursionError),
     ):
         text = file.read(2**24)
         if _has_a_value_a_line(text.lstrip()):

@@ -10,16 +10,16 @@ from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.report import (
     Calibration,
     CalibrationBin,
-    Part,
-    Row,
     Score,
+    SubsetScore,
     Temperature,
+    WorstRow,
     ZeroProbability,
 )
-from crossent.evaluate.predictions.scoring.rows import RowReader, Rows
-from crossent.evaluate.predictions.scoring.scores import Scores, Targets
-from crossent.evaluate.predictions.scoring.temperature import Sample
-from crossent.evaluate.predictions.scoring.totals import Totals
+from crossent.evaluate.predictions.scoring.loss_sums import LossSums
+from crossent.evaluate.predictions.scoring.rows import RowBlock, RowReader
+from crossent.evaluate.predictions.scoring.scores import BlockScores, Targets
+from crossent.evaluate.predictions.scoring.temperature import TemperatureSample
 from crossent.evaluate.tables.cells import Floats, Integers, text_of
 from crossent.evaluate.tables.names import as_number
 
@@ -27,26 +27,26 @@ _BINS = 10
 _MOST_ZERO_ROWS = 100
 
 
-class Tally:
+class Metrics:
     """Takes blocks of rows, and reports in the unit of `base`."""
 
     def __init__(self, reading: Reading, worst: int, base: float) -> None:
         self._reading, self._names = reading, reading.layout.classes
         self._base, self._nats, self._wanted = base, math.log(base), worst
         self._epsilon = min(column.epsilon for column in reading.layout.columns)
-        self._all, self._classes, self._groups = Totals(1), Totals(len(self._names)), Totals()
+        self._all, self._classes, self._groups = LossSums(1), LossSums(len(self._names)), LossSums()
         width, expected = len(self._names), reading.table.expected_rows
         self._is_yes_or_no = width == 2 or reading.layout.is_multi_label
-        self._sample = Sample(max(width, 1), expected)
+        self._sample = TemperatureSample(max(width, 1), expected)
         if reading.layout.is_multi_label:
-            self._sample = Sample(2, expected and expected * width)
+            self._sample = TemperatureSample(2, expected and expected * width)
         self._yes_weights = np.zeros(width)
         self._bins = np.zeros((3, _BINS))
         self._brier = self._clipped = 0.0
         self._zero_count, self._zero_rows = 0, list[int]()
-        self._worst: list[Row] = []
+        self._worst: list[WorstRow] = []
 
-    def add(self, rows: Rows) -> Floats:
+    def add(self, rows: RowBlock) -> Floats:
         """Count a block, and return its rows' losses in nats."""
         scores, targets, weights = rows.scores, rows.targets, rows.weights
         if self._reading.layout.is_true_class:
@@ -78,7 +78,7 @@ class Tally:
         self._add_calibration(rows, correct)
         return losses
 
-    def _add_true_class(self, rows: Rows) -> Floats:
+    def _add_true_class(self, rows: RowBlock) -> Floats:
         """The label's own probability comes first in the scores, whichever class it is."""
         losses = rows.scores.losses(np.zeros_like(rows.targets))
         unknown = np.full(len(losses), np.nan)
@@ -86,12 +86,12 @@ class Tally:
         self._add_losses(rows, losses, self._clip(losses), unknown)
         return losses
 
-    def _add_multi_label(self, rows: Rows) -> Floats:
+    def _add_multi_label(self, rows: RowBlock) -> Floats:
         """Each known cell is a prediction of two classes, and a row has its cells' means."""
         known = np.flatnonzero(~np.isnan(rows.targets))
         places, labels = np.divmod(known, len(self._names))
         sizes, shares = np.bincount(places), rows.targets.ravel()[known]
-        scores = Scores(*(None if part is None else part[known] for part in rows.scores))  # type: ignore[arg-type]
+        scores = BlockScores(*(None if part is None else part[known] for part in rows.scores))  # type: ignore[arg-type]
         weights = _weighted(1 / sizes, rows.weights)[places]
         each, correct = scores.binary_losses(shares), abs(1 - scores.predicted - shares)
         self._classes.add(labels, each, correct, weights)
@@ -101,7 +101,7 @@ class Tally:
         )
         self._add_losses(rows, losses, clipped, row_correct)
         self._brier += 2 * float(weights @ np.square(scores.probabilities[:, 1] - shares))
-        cells = Rows(places, None, scores, np.column_stack([1 - shares, shares]), weights, None)
+        cells = RowBlock(places, None, scores, np.column_stack([1 - shares, shares]), weights, None)
         if not self._zero_count:
             self._sample.add(cells)
         self._add_calibration(cells, correct)
@@ -116,7 +116,9 @@ class Tally:
         each = crossent.entropy(counts[weights > 0], normalize=True, base=self._base)
         return float(np.average(each, weights=weights[weights > 0]))
 
-    def _add_losses(self, rows: Rows, losses: Floats, clipped: Floats, correct: np.ndarray) -> None:
+    def _add_losses(
+        self, rows: RowBlock, losses: Floats, clipped: Floats, correct: np.ndarray
+    ) -> None:
         self._all.add(None, losses, correct, rows.weights)
         if rows.groups is not None:
             self._groups.add(rows.groups, losses, correct, rows.weights)
@@ -130,7 +132,7 @@ class Tally:
     def _clip(self, losses: Floats) -> Floats:
         return losses.clip(-math.log1p(-self._epsilon), -math.log(self._epsilon))
 
-    def _add_calibration(self, rows: Rows, happened: np.ndarray) -> None:
+    def _add_calibration(self, rows: RowBlock, happened: np.ndarray) -> None:
         if self._is_yes_or_no:
             probability = rows.scores.probabilities[:, 1]
             happened = rows.targets if rows.targets.ndim == 1 else rows.targets[:, 1]
@@ -141,7 +143,7 @@ class Tally:
         terms = rows.weights, *(_weighted(x, rows.weights) for x in (probability, happened))
         self._bins += [np.bincount(bins, term, _BINS) for term in terms]
 
-    def _add_worst(self, rows: Rows, losses: Floats) -> None:
+    def _add_worst(self, rows: RowBlock, losses: Floats) -> None:
         if not (wanted := self._wanted):
             return
         bar = self._worst[-1].loss if len(self._worst) == wanted else -math.inf
@@ -152,7 +154,7 @@ class Tally:
             row, loss = int(rows.places[place]) + 1, float(losses[place])
             key = None if rows.ids is None else text_of(rows.ids[place].as_py())
             label, guess = (names[index] if names else None for names in (labels, guesses))
-            self._worst.append(Row(row, key, label, guess, math.exp(-loss), loss / self._nats))
+            self._worst.append(WorstRow(row, key, label, guess, math.exp(-loss), loss / self._nats))
         self._worst = sorted(self._worst, key=lambda row: -row.loss)[:wanted]
 
     def report(self, reader: RowReader, with_bins: bool) -> Score:
@@ -215,7 +217,7 @@ class Tally:
 
 
 def row_classes(
-    rows: Rows, layout: Layout, chosen: Integers | slice
+    rows: RowBlock, layout: Layout, chosen: Integers | slice
 ) -> tuple[list[str] | None, list[str] | None]:
     """The labels and the predicted classes of the `chosen` rows, as far as they are known."""
     if layout.is_multi_label:
@@ -242,10 +244,10 @@ def _class_names(targets: Targets, names: list[str]) -> list[str]:
     return [names[index] for index in classes.tolist()]
 
 
-def in_order(groups: list[Part]) -> list[Part]:
+def in_order(groups: list[SubsetScore]) -> list[SubsetScore]:
     """The groups that have rows, numbers first."""
 
-    def place(part: Part) -> tuple[bool, float, str]:
+    def place(part: SubsetScore) -> tuple[bool, float, str]:
         number = as_number(part.name)
         return number is None, number or 0.0, part.name
 

@@ -7,28 +7,28 @@ could change that, and no id repeats, which `long_tables.py` has checked before.
 
 import numpy as np
 
-from crossent.evaluate.predictions.decide.evidence import ROWS_BEYOND_LUCK, Evidence
-from crossent.evaluate.predictions.decide.lone import NO_TOP_1, TRUE_CLASS
 from crossent.evaluate.predictions.decide.reading import Reading
+from crossent.evaluate.predictions.decide.sample import ROWS_BEYOND_LUCK, Evidence
+from crossent.evaluate.predictions.decide.single_column import NO_TOP_1, TRUE_CLASS
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.questions import Choice, Question, choice
+from crossent.evaluate.questions import Choice, QuestionError, choice
 from crossent.evaluate.tables.names import (
-    fold,
+    as_boolean,
+    distinctive_words,
     is_correctness,
     is_label,
     is_prediction,
     is_score,
-    is_top,
+    is_top_confidence,
     is_true_class,
     match_names,
-    polarity,
-    telling_words,
+    normalized,
     words,
 )
 
 
-def check_reading(reading: Reading, request: Request) -> None:
-    """Raise a `Question` if the file can be read in another way, or must be."""
+def ask_if_ambiguous(reading: Reading, request: Request) -> None:
+    """Raise a `QuestionError` if the file can be read in another way, or must be."""
     if request.kind == "true-class" or request.multi_label or request.predicted or request.correct:
         return
     evidence = Evidence(reading, request)
@@ -43,11 +43,11 @@ def check_reading(reading: Reading, request: Request) -> None:
 
 
 def _check_lone_column(evidence: Evidence) -> None:
-    """Raise a `Question` that offers each possible reading, the likeliest first."""
+    """Raise a `QuestionError` that offers each possible reading, the likeliest first."""
     layout, name = evidence.reading.layout, evidence.reading.layout.columns[0].name
     where, label = f"{evidence.reading.table.name}: {name!r}", evidence.label.name
     guesses = [c for c in evidence.others if is_prediction(c.name) or is_label(c.name)]
-    if is_top(name) and any(len(set(column.texts)) > 2 for column in guesses):
+    if is_top_confidence(name) and any(len(set(column.texts)) > 2 for column in guesses):
         raise ValueError(f"{where} is for more than two classes. {NO_TOP_1}")
 
     positive, negative = (
@@ -64,16 +64,20 @@ def _check_lone_column(evidence: Evidence) -> None:
     if (winners := _winners(evidence)) and evidence.is_never_below_half:
         problem = f"{where} looks like a top-1 confidence: it is never below one half"
         ways = [TRUE_CLASS, *winners] if is_own else winners
-        raise Question(problem, *ways, None if is_top(name) or against else positive)
-    is_about_label = is_own or evidence.request.prob or {*telling_words(name)} & {*words(label)}
+        raise QuestionError(
+            problem, *ways, None if is_top_confidence(name) or against else positive
+        )
+    is_about_label = is_own or evidence.request.prob or {*distinctive_words(name)} & {*words(label)}
     is_unlikely = not is_about_label and np.sum(evidence.truth == 0) >= ROWS_BEYOND_LUCK
     if is_unlikely and np.ptp(evidence.scores) > 0 and evidence.is_never_below_half:
-        raise Question(f"{where} is never below one half. {NO_TOP_1}", positive)
+        raise QuestionError(f"{where} is never below one half. {NO_TOP_1}", positive)
     if witness := _true_class_witness(evidence):
         problem = f"{where} is above one half just where {witness!r} says that the model is right"
-        raise Question(problem, TRUE_CLASS, None if is_own else positive)
+        raise QuestionError(problem, TRUE_CLASS, None if is_own else positive)
     if is_own:
-        raise Question(f"{where} may be named after the true class", TRUE_CLASS, positive, negative)
+        raise QuestionError(
+            f"{where} may be named after the true class", TRUE_CLASS, positive, negative
+        )
 
     if against:
         problem = f"{where} is not highest where {against[0]!r} is {layout.classes[-1]!r}"
@@ -82,26 +86,30 @@ def _check_lone_column(evidence: Evidence) -> None:
     else:
         return
     sides = [negative, positive] if evidence.is_lower_for_positive else [positive, negative]
-    raise Question(problem, *sides, TRUE_CLASS)
+    raise QuestionError(problem, *sides, TRUE_CLASS)
 
 
 def _says_positive(evidence: Evidence) -> bool:
     """Whether the column's name, or `prob`, makes it a prediction of the second class."""
     request, table, layout = evidence.request, evidence.reading.table, evidence.reading.layout
     column, label = layout.columns[0], evidence.label.name
-    if not (request.classes or column.classes or polarity(layout.classes[-1])):
+    if not (request.classes or column.classes or as_boolean(layout.classes[-1])):
         return False  # Neither of `ham` and `spam` is the positive one.
     # A Kaggle submission calls its predictions as the solution calls its labels.
-    if not table.has_header or fold(column.name) == fold(label):
+    if not table.has_header or normalized(column.name) == normalized(label):
         return True
     # `model_0` may be the first model, or class 0's probability.
-    if match_names([column.name], layout.classes[:1]) or False in map(polarity, words(column.name)):
+    if match_names([column.name], layout.classes[:1]) or False in map(
+        as_boolean, words(column.name)
+    ):
         return False
-    is_named_so = is_score(column.name) or is_prediction(column.name) or fold(column.name) == "oof"
-    if not (request.prob or (is_named_so and not is_top(column.name))):
+    is_named_so = (
+        is_score(column.name) or is_prediction(column.name) or normalized(column.name) == "oof"
+    )
+    if not (request.prob or (is_named_so and not is_top_confidence(column.name))):
         return False
     # `p_fraud` or `p_real` may mean anything, so the scores must bear out the positive class.
-    unknown = {word for word in telling_words(column.name) if not polarity(word)} - {
+    unknown = {word for word in distinctive_words(column.name) if not as_boolean(word)} - {
         *words(label),
         "hat",
     }
@@ -124,7 +132,7 @@ def _winners(evidence: Evidence) -> list[Choice]:
                 ways.append(choice(when, label=name, predicted=label))
             ways.append(choice("if it is the score of the class in that column", predicted=name))
     name = evidence.reading.layout.columns[0].name
-    is_vague = is_top(name) or words(name) == ["score"]
+    is_vague = is_top_confidence(name) or words(name) == ["score"]
     if not ways and is_vague and evidence.may_be_predicted and (evidence.truth == 0).any():
         ways.append(choice("to name the file of the true classes", labels=..., predicted=label))
     return ways
@@ -137,7 +145,7 @@ def _true_class_witness(evidence: Evidence) -> str | None:
         is_high = evidence.scores[known, 0] > evidence.even_odds
         for column, classes in evidence.others.items():
             if is_correctness(column.name):
-                is_right = np.array([polarity(text) is True for text in column.texts])
+                is_right = np.array([as_boolean(text) is True for text in column.texts])
             elif column in evidence.class_columns and not is_high.all():
                 is_right = classes == evidence.truth
             else:
