@@ -1,4 +1,4 @@
-"""The models that the first is compared with: in its own file, or in another."""
+"""Reads and scores the models of `against`, which lie in the first model's table or in their own."""
 
 import os
 from dataclasses import replace
@@ -19,14 +19,14 @@ from crossent.evaluate.tables.table import Table
 
 
 def other_model_columns(table: Table, against: Data) -> list[str]:
-    """The other model's columns, if `against` names some and no file."""
+    """Return the columns of `table` that `against` names, or none if it is a file or an array."""
     if isinstance(against, list | tuple):
         names = [name for name in against if isinstance(name, str) and not os.path.isfile(name)]
         return names_of(table.columns_named(names)) if len(names) == len(against) else []
     if not isinstance(against, str) or against == "-":
         return []
     is_column = table.find(against) or table.find(against.split(",")[0])
-    # A model's folder is often named as its column is.
+    # A column wins over a folder, since a model's folder often has the name of its column.
     if os.path.exists(against) and not (is_column and os.path.isdir(against)):
         return []
     if not is_column:
@@ -35,7 +35,8 @@ def other_model_columns(table: Table, against: Data) -> list[str]:
 
 
 def read_same_file(first: Reading, request: Request, columns: list[str]) -> Reading:
-    # The file's predicted classes are the first model's.
+    """Return the reading of another model whose scores are `columns` of the first one's table."""
+    # Any predicted classes in the table are the first model's, so they say nothing of this one.
     request = replace(request, prob=columns, predicted=None, correct=None)
     second = replace(decide(first.table, first.labels, request), pairing=first.pairing)
     label = ",".join(names_of(first.labels.columns))
@@ -44,21 +45,26 @@ def read_same_file(first: Reading, request: Request, columns: list[str]) -> Read
 
 
 def read_other_file(table: Table, first: Reading, request: Request) -> Reading:
+    """Return the reading of another model's own `table`, against the first model's labels."""
     table, on = one_row_per_id(table, request), request.on
     if on is not None and first.labels.table is first.table and not table.find(on):
-        on = "=".join(reversed(on.split("=", 1)))  # the first name is the first file's
-    left_out = [*request.leave_out, *filter(None, [request.by])]
-    second = decide(table, first.labels, replace(request, on=on, by=None, leave_out=left_out))
+        # In `A=B`, A is the first model's id, and that table now plays the part of the labels.
+        on = "=".join(reversed(on.split("=", 1)))
+    # The rows are grouped as the first model's are, so this table's own groups are not needed.
+    leave_out = [*request.leave_out, request.by] if request.by else request.leave_out
+    second = decide(table, first.labels, replace(request, on=on, by=None, leave_out=leave_out))
     ask_if_ambiguous(second, request)
-    is_one_class = not (first.labels.are_distributions or request.multi_label)
-    copies = [table.find(column.name) for column in first.labels.columns if is_one_class]
-    return replace(second, copy=copies[0]) if copies and copies[0] in second.unused else second
+
+    if first.labels.are_distributions or request.multi_label or not first.labels.columns:
+        return second
+    copy = table.find(first.labels.columns[0].name)
+    return replace(second, label_copy=copy) if copy in second.unused else second
 
 
 def score_other_model(
-    second: Reading, request: Request, bins: bool, base: float, progress: Progress
+    second: Reading, request: Request, with_bins: bool, base: float, progress: Progress
 ) -> tuple[Score, Floats]:
-    """Its result, and each row's loss in nats."""
+    """Return another model's own result, and the loss in nats of each row of its table."""
     reader, metrics, losses = (
         RowReader(second, request.ignore),
         Metrics(second, 0, base),
@@ -66,6 +72,6 @@ def score_other_model(
     )
     for rows in reader:
         losses.add(rows, metrics.add(rows))
-        progress(int(rows.places[-1]) + 1, second.table.expected_rows)
-    result = metrics.report(reader, bins)
+        progress(int(rows.indices[-1]) + 1, second.table.expected_rows)
+    result = metrics.report(reader, with_bins)
     return result, losses.whole(result)

@@ -1,14 +1,19 @@
-"""The options that say how to read the predictions."""
+"""The user's options that say how a table of predictions is to be read."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 ScoreKind = Literal["probability", "percent", "logit", "log-probability", "true-class"]
+"""What the scores are. "true-class" is one column with the probability of each row's own label."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """Keyword arguments of `score`, which describes them."""
+    """The keyword arguments of `score` that `decide/` needs, with every name turned into text.
+
+    The docstring of `score` describes each of them. An option that the user left out is `None`,
+    `False` or an empty list, and `decide/` then works it out from the table.
+    """
 
     label: str | None
     on: str | None
@@ -31,11 +36,12 @@ class Request:
 
     @property
     def is_logarithmic(self) -> bool:
+        """Whether the user says that the scores are logits or log-probabilities."""
         if self.kind in (None, "true-class"):
             return self.logits
         return self.kind in ("logit", "log-probability")
 
     @property
     def names_scored_class(self) -> bool:
-        """Whether an option settles which class a lone column speaks of."""
+        """Whether an option says which class a single column of scores belongs to."""
         return bool(self.positive or self.predicted or self.correct or self.kind == "true-class")

@@ -1,4 +1,4 @@
-"""`score`: reads, decides and scores."""
+"""The function `score`, which opens the input, decides how to read it, and scores its rows."""
 
 import itertools
 import math
@@ -38,6 +38,10 @@ from crossent.evaluate.tables.names import quoted_list
 from crossent.evaluate.tables.table import Table
 
 Name = str | int
+"""A column or a class. Numbers are allowed because data frames and labels often use them."""
+
+# Arrays of weights or groups become columns, under names that no file is likely to have.
+_WEIGHT_COLUMN, _GROUP_COLUMN = "(weight)", "(group)"
 
 
 def score(
@@ -74,56 +78,71 @@ def score(
     base: float = math.e,
     progress: Progress = no_progress,
 ) -> Score:
-    """Score predictions against their labels. Each option is the flag of the same name.
+    """Score predictions against their labels, as `crossent score` does.
+
+    The columns are matched to the classes by name. Scores are taken for probabilities, so pass
+    `logits=True` for a model's raw outputs. Note that `label` names a column, while `labels` is a
+    second file or array.
 
     Args:
-        predictions: A file, a folder or a list of them; named columns such as a data frame; or
-            an array or tensor.
-        label: The column of true classes, or a column for each class's share.
+        predictions: A file, a folder or a list of them; named columns, such as a dict or a data
+            frame; or an array or tensor.
+        label: The column of true classes, or a column for each class of one-hot or soft labels. By
+            default it is found by its name or its values.
         labels: A second file or array that holds the labels.
-        on: The id on which a second file is joined; `"A=B"` if it has two names. Also the id
-            beside `class_column`.
-        in_order: Pair the rows of two files as they stand, whatever ids they have.
-        subset: Some labels have no prediction.
-        repeats: Some labels have several, as in repeated cross-validation.
-        prob: The columns of predictions, if they cannot be told from the labels.
-        logits: The predictions are logits or log-probabilities.
-        kind: What the predictions are, whatever they look like.
-        classes: The classes in the order of the predictions, where these do not name them.
-        positive: The class that a single column predicts.
-        predicted: Or the column that names that class row by row.
-        correct: Or the column that says whether that class, the winner, is the label.
-        class_column: The column of classes in a table with a row for each id and class.
-        multi_label: Each score answers a yes-or-no question of its own.
-        class_axis: The axis of an array that holds the classes.
-        ignore: Labels whose rows are left out, such as -100.
+        on: The id on which a second file is joined, or `"A=B"` if it has two names. With
+            `class_column`, it is also the id whose rows belong together.
+        in_order: Pair the rows of two files by position, whatever ids they have.
+        subset: Allow labels that have no prediction.
+        repeats: Allow several predictions for one id, as from repeated cross-validation.
+        prob: The columns of scores. By default they are found by their names.
+        logits: Read the scores as logits or log-probabilities.
+        kind: What the scores are, whatever they look like: "probability", "percent", "logit",
+            "log-probability", or "true-class" for the probability of each row's own label.
+        classes: The classes in the order of the scores, where the columns do not name them.
+        positive: For a single column of scores, the class that it is for.
+        predicted: For a single column of scores, the column that names that class row by row.
+        correct: For a single column with the top class's score, the column that says whether that
+            class is the label.
+        class_column: The column of classes in a table that has a row for each id and class.
+        multi_label: Read each score as the answer to a yes-or-no question of its own.
+        class_axis: The axis of an array that holds the classes. By default the labels' shape tells.
+        ignore: Labels whose rows are left out, such as -100 for padding.
         leave_out: Columns that have nothing to do with the predictions.
-        weight: A column of row weights, or an array in the order of the predictions.
-        by: A column by which to group the rows, or such an array.
+        weight: A column of row weights, or an array of them in the order of the predictions.
+        by: A column by which to group the rows, or an array of groups.
         against: Another model's predictions for the same rows, or the name of their column.
-        against_each: Several such models, as repeated `--against` gives them.
-        losses: A .csv or .parquet file to which each row's loss is written, or `True` to have
-            them in the result.
-        worst: How many of the costliest rows to report.
+        against_each: A list of several such models.
+        losses: A .csv or .parquet file to which each row's loss is written, or `True` to have them
+            in the result.
+        worst: How many of the rows with the highest loss to report.
         calibration: Also report the bins behind the calibration error.
         header: Whether a first row that could be either is a header, and not data.
-        sheet: The sheet of a workbook.
+        sheet: The sheet to read from a workbook.
         encoding: The encoding of text files.
-        base: The base of the logarithm.
-        progress: Called with the rows read and the rows expected.
+        base: The base of the logarithm: e for nats, 2 for bits.
+        progress: A function that is called with the rows read and the rows expected.
 
     Returns:
-        The mean loss with its interval, the other figures, and how the input was read.
+        A `Score`, with the mean loss in `cross_entropy`, its `interval`, the accuracy and other
+        figures, and how the input was read.
 
     Raises:
-        ValueError: If a row cannot be scored, or the input can be read in more than one way.
+        ValueError: If a row cannot be scored, or the input can be read in more than one way. In
+            that case the message lists the keywords for each reading.
+        OSError: If a file cannot be opened.
 
-    >>> round(score([0.9, 0.2], labels=[1, 0], weight=[1, 3]).cross_entropy, 6)
-    0.193698
+    Example:
+        >>> from crossent.evaluate import score
+        >>> table = {"label": ["cat", "dog"], "p_cat": [0.5, 0.75], "p_dog": [0.5, 0.25]}
+        >>> round(score(table, base=2).cross_entropy, 6)
+        1.5
+        >>> round(score([[2.0, 0.0], [0.0, 1.0]], labels=[0, 1], logits=True).cross_entropy, 6)
+        0.220095
     """
     arrays = {
         name: values
-        for name, values in (("(weight)", weight), ("(group)", by))
+        for name, values in ((_WEIGHT_COLUMN, weight), (_GROUP_COLUMN, by))
         if hasattr(values, "__len__") and not isinstance(values, str)
     }
     request = Request(
@@ -143,56 +162,63 @@ def score(
         multi_label=multi_label,
         ignore=_names(ignore),
         leave_out=_names(leave_out),
-        weight="(weight)" if "(weight)" in arrays else _name(weight),
-        by="(group)" if "(group)" in arrays else _name(by),
+        weight=_WEIGHT_COLUMN if _WEIGHT_COLUMN in arrays else _name(weight),
+        by=_GROUP_COLUMN if _GROUP_COLUMN in arrays else _name(by),
     )
-    others = [*([] if against is None else [against]), *against_each]
+    others = list(against_each) if against is None else [against, *against_each]
     _check_options(request, has_second_file=labels is not None or bool(others))
     with ExitStack() as stack:
-        loss_file, loss_array = None, LossArray() if losses is True else None
+        loss_array = LossArray() if losses is True else None
+        loss_file = None
         if isinstance(losses, str | os.PathLike):
             inputs = [path for data in (predictions, labels, *others) for path in paths_in(data)]
             loss_file = stack.enter_context(LossFile(Path(losses), inputs, base))
+
+        # Open the input as tables.
         files = stack.enter_context(opened_files(encoding, sheet))
-        given = files.tables(predictions, "predictions", labels, class_axis)
-        table, label_table = settle_headers(*given, header)
+        table, label_table = files.tables(predictions, "predictions", labels, class_axis)
+        table, label_table = settle_headers(table, label_table, header)
         for name, values in arrays.items():
             table.attach(name, column_for(predictions, values))
-        table = one_row_per_id(table, request)
-        label_table = table if labels is None else label_table
 
-        their_columns = [other_model_columns(table, other) for other in others]
-        left_out = [name for names in their_columns for name in names]
-        own = replace(request, leave_out=request.leave_out + left_out)
-        first = _read(table, label_table, own)
-        rivals, notes = [], [*table.notes, *label_table.notes]
-        for other, names in zip(others, their_columns, strict=True):
+        # Decide how to read the first model, whose columns cannot be those of another.
+        table = one_row_per_id(table, request)
+        if labels is None:
+            label_table = table
+        other_columns = [other_model_columns(table, other) for other in others]
+        leave_out = request.leave_out + [name for names in other_columns for name in names]
+        first = _read(table, label_table, replace(request, leave_out=leave_out))
+        notes = [*table.notes, *label_table.notes]
+
+        # The other models are scored first, so that their losses are at hand for each row.
+        pairs = []
+        for other, names in zip(others, other_columns, strict=True):
             if names:
                 second = read_same_file(first, request, names)
             else:
-                other_table = files.tables(other, "against", None, class_axis)[0]
-                other_table = settle_headers(other_table, label_table, header)[0]
+                other_table, _ = files.tables(other, "against", None, class_axis)
+                other_table, _ = settle_headers(other_table, label_table, header)
                 second = read_other_file(other_table, first, request)
             scored = score_other_model(second, request, calibration, base, progress)
-            rivals.append(
-                PairedComparison(",".join(names) or second.table.name, first, second, *scored)
-            )
+            name = ",".join(names) or second.table.name
+            pairs.append(PairedComparison(name, first, second, *scored))
             notes += second.table.notes
 
+        # Score the first model in one pass.
         reader, metrics = RowReader(first, request.ignore), Metrics(first, worst, base)
         for rows in reader:
-            ours = metrics.add(rows)
-            theirs = [rival.add(rows, ours) for rival in rivals]
+            row_losses = metrics.add(rows)
+            other_losses = [pair.add(rows, row_losses) for pair in pairs]
             if loss_file:
-                loss_file.add(rows, ours, theirs, first.layout, reader.group_names)
+                loss_file.add(rows, row_losses, other_losses, first.layout, reader.group_names)
             if loss_array:
-                loss_array.add(rows, ours)
-            progress(int(rows.places[-1]) + 1, table.expected_rows)
+                loss_array.add(rows, row_losses)
+            progress(int(rows.indices[-1]) + 1, table.expected_rows)
         result = metrics.report(reader, calibration)
         notes += reader.group_notes()
         if repeats:
             notes.append("the intervals take repeated rows as independent, and are too narrow")
-        comparisons = [rival.report(result, reader.group_names, base) for rival in rivals]
+        comparisons = [pair.report(result, reader.group_names, base) for pair in pairs]
         return replace(
             result,
             class_column=request.class_column,
@@ -204,13 +230,14 @@ def score(
 
 
 def _read(table: Table, label_table: Table, request: Request) -> Reading:
-    """The first model's reading. Where only that of several labels a row works, it is offered."""
+    """Return the first model's reading, or raise the question that the user must answer."""
     if request.multi_label:
         return decide(table, find_label_sets(label_table, table, request), request)
     try:
         reading = decide(table, find_labels(label_table, table, request), request)
     except ValueError as error:
-        if (labels := _several_labels_a_row(table, label_table, request)) is None:
+        # If the table can be read only as multi-label, that is offered before the error's choices.
+        if (labels := _multi_label_columns(table, label_table, request)) is None:
             raise
         problem = (
             f"{label_table.name}: {quoted_list(labels)} may hold several labels a row, or none"
@@ -220,8 +247,8 @@ def _read(table: Table, label_table: Table, request: Request) -> Reading:
     return reading
 
 
-def _several_labels_a_row(table: Table, label_table: Table, request: Request) -> list[str] | None:
-    """The columns of labels, if the first rows can be read as multi-label and are not one-hot."""
+def _multi_label_columns(table: Table, label_table: Table, request: Request) -> list[str] | None:
+    """Return the label columns, if the first rows read as multi-label and are not just one-hot."""
     with suppress(ValueError):
         reading = _read(table, label_table, replace(request, multi_label=True))
         for rows in itertools.islice(RowReader(reading, request.ignore), 1):
@@ -241,12 +268,13 @@ def _names(names: object) -> list[str]:
 
 
 def _check_options(request: Request, has_second_file: bool) -> None:
+    """Raise a `ValueError` for options that contradict each other, before any file is opened."""
     if len(set(request.classes)) < len(request.classes):
         raise ValueError("a class is listed twice")
     if request.kind not in (None, *get_args(ScoreKind)):
         raise ValueError(f"kind must be one of {get_args(ScoreKind)}, not {request.kind!r}")
-    readings = request.positive, request.predicted, request.correct, request.multi_label
-    if sum(map(bool, (*readings, request.kind == "true-class"))) > 1:
+    exclusive = [request.positive, request.predicted, request.correct, request.multi_label]
+    if sum(map(bool, [*exclusive, request.kind == "true-class"])) > 1:
         raise ValueError("more than one option says whose score the column holds")
     is_joined = request.subset or (request.on is not None and request.class_column is None)
     if request.in_order and (is_joined or request.repeats):

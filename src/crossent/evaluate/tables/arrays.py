@@ -1,9 +1,12 @@
-"""Arrays, tensors and data frames as tables: a vector is a column, and a matrix a list column."""
+"""Makes tables of arrays, tensors and data frames.
+
+A vector becomes a column, and a matrix a list column. Any further axes count as more rows.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,16 +23,29 @@ Shape = tuple[int, ...]
 _CLASS_LIST_WORDS = {"classes", "labels", "names", "categories"}
 
 
+class ArrayAxes(NamedTuple):
+    """How the axes of an array of scores are to be read."""
+
+    row_shape: Shape
+    """The sizes of all axes but that of the classes."""
+    class_axis: int
+
+
 def arrow_table(name: str, data: pa.Table) -> Table:
-    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
-        for batch in data.select(list(places)).to_batches(rows):
-            yield dict(zip(places, batch.columns, strict=True))
+    """Return an Arrow table that is in memory as a `Table`."""
+
+    def scan(positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+        for batch in data.select(list(positions)).to_batches(rows):
+            yield dict(zip(positions, batch.columns, strict=True))
 
     return Table(name, data.column_names, scan, data.num_rows)
 
 
 def named_arrays(data: Any, role: str) -> Arrays:
-    """The arrays in a mapping, a pandas object or a `Trainer`'s output, or the one that it is."""
+    """Return the arrays in a mapping, records, a pandas object or the output of a `Trainer`.
+
+    Anything else is one array, which is named `role`.
+    """
     if hasattr(data, "label_ids") and hasattr(data, "predictions"):
         # A model with several outputs gives its logits first.
         scores = data.predictions[0] if isinstance(data.predictions, tuple) else data.predictions
@@ -44,7 +60,8 @@ def named_arrays(data: Any, role: str) -> Arrays:
     else:
         items = list(data.items()) if hasattr(data, "items") else [(role, data)]
     for key, index in _indexes([value for _, value in items]):
-        items += [] if key in dict(items) else [(key, index)]
+        if key not in dict(items):
+            items.append((key, index))
     arrays = {str(key): _array(value) for key, value in items if value is not None}
     if len(arrays) < sum(value is not None for _, value in items):
         raise ValueError(f"{role} has several columns of the same name")
@@ -54,14 +71,14 @@ def named_arrays(data: Any, role: str) -> Arrays:
 
 
 def column_for(data: Any, values: Any) -> pa.Array:
-    """An array with a value for each row of `data`, such as weights, as a column."""
-    _indexes([data, values])  # Refuses two pandas objects whose rows are in different orders.
+    """Return `values`, such as weights, as a column for the rows of `data`."""
+    _indexes([data, values])  # This refuses pandas objects whose rows are in different orders.
     array = _array(values).reshape(-1)
     return _objects(array) if array.dtype.kind == "O" else as_arrow(array)
 
 
 def _indexes(columns: list[Any]) -> list[tuple[str, Any]]:
-    """The index of pandas columns, which may be all that tells their rows' order."""
+    """Return the index of pandas objects as named columns, since it may be their only id."""
     indexes = [column.index for column in columns if hasattr(column, "iloc")]
     for other in indexes[1:]:
         if not other.equals(indexes[0]) and other.isin(indexes[0]).all():
@@ -73,32 +90,38 @@ def _indexes(columns: list[Any]) -> list[tuple[str, Any]]:
 
 
 def _array(value: Any) -> NDArray[Any]:
+    """Return a list, tensor or other array as a NumPy array."""
     if np.ma.is_masked(value):
         raise ValueError("masked cells would be read as values; remove their rows")
-    if hasattr(value, "requires_grad"):  # NumPy has neither gradients nor bfloat16
+    if hasattr(value, "requires_grad"):  # NumPy has neither gradients nor bfloat16.
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
     elif isinstance(value, list | tuple) and value and hasattr(value[0], "requires_grad"):
         value = list(map(_array, value))
     try:
         array = np.asarray(value)
-    except ValueError:  # lists of different lengths, which are reported with their row
+    except ValueError:  # The lists differ in length, which is reported later with the row.
         array = np.fromiter(value, object)
     if array.dtype.kind == "O" and array.ndim > 1:
         return np.array(array.tolist())
-    is_narrow_float = "float" in array.dtype.name and array.dtype.kind == "V"  # JAX's bfloat16
+    # NumPy takes JAX's bfloat16 for raw bytes, whose kind is "V".
+    is_narrow_float = "float" in array.dtype.name and array.dtype.kind == "V"
     return array.astype(np.float32) if is_narrow_float else array
 
 
-def row_shape(name: str, arrays: Arrays, labels: Arrays, axis: int | None) -> tuple[Shape, int]:
-    """The axes of the predictions that count as rows, and the axis of their classes."""
+def find_axes(name: str, arrays: Arrays, labels: Arrays, axis: int | None) -> ArrayAxes:
+    """Return which axes of the scores among `arrays` are rows, and which holds the classes.
+
+    Unless the user gives the class `axis`, it is the one without which the scores have the labels'
+    shape. If the last and the second both fit, the values decide, or else the user is asked.
+    """
     # An archive may also hold images or weights.
     likely = [array for key, array in arrays.items() if is_score(key)] or list(arrays.values())
     scores = max(likely, key=lambda array: (array.ndim, array.size), default=np.empty(0))
     if not scores.size:
         raise ValueError(f"{name} has no rows")
     if scores.ndim < 2:
-        return (scores.size,), -1
+        return ArrayAxes((scores.size,), -1)
     if axis is not None and not -scores.ndim <= axis < scores.ndim:
         raise ValueError(f"{name} has the shape {scores.shape}, and so no axis {axis}")
     others = [array for key, array in arrays.items() if is_label(key)]
@@ -114,7 +137,7 @@ def row_shape(name: str, arrays: Arrays, labels: Arrays, axis: int | None) -> tu
                     choice("for [batch, ..., classes]", class_axis=-1),
                 )
         axis = fitting[0] if fitting else -1
-    return _without(scores.shape, axis), axis
+    return ArrayAxes(_without(scores.shape, axis), axis)
 
 
 def _without(shape: Shape, axis: int) -> Shape:
@@ -135,8 +158,9 @@ def _holds_classes(scores: NDArray[Any], axis: int) -> bool:
         return any(np.allclose(x.sum(axis), 1, atol=0.02) for x in (head, np.exp(head)))
 
 
-def array_table(name: str, arrays: Arrays, rows: Shape, axis: int) -> Table:
-    """The arrays that fit `rows`, all of whose axes count as rows."""
+def array_table(name: str, arrays: Arrays, axes: ArrayAxes) -> Table:
+    """Return a table of the arrays that fit `axes`. Another may name the classes, or gets a note."""
+    rows, axis = axes
     count = math.prod(rows)
     columns: Arrays = {}
     unfit: Arrays = {}
@@ -152,9 +176,11 @@ def array_table(name: str, arrays: Arrays, rows: Shape, axis: int) -> Table:
             raise ValueError(f"{name}: {key!r} holds {array.dtype}, not real numbers")
     stored = [_objects(array) if array.dtype.kind == "O" else array for array in columns.values()]
 
-    def scan(places: Mapping[int, bool], size: int) -> Iterator[Batch]:
+    def scan(positions: Mapping[int, bool], size: int) -> Iterator[Batch]:
         for start in range(0, count, size):
-            yield {place: as_arrow(stored[place][start : start + size]) for place in places}
+            yield {
+                position: as_arrow(stored[position][start : start + size]) for position in positions
+            }
 
     table = Table(name, list(columns), scan, count)
     for key, array in arrays.items():
@@ -167,7 +193,7 @@ def array_table(name: str, arrays: Arrays, rows: Shape, axis: int) -> Table:
 
 
 def _name_classes(table: Table, names: NDArray[Any]) -> bool:
-    """Give a list of classes, such as scikit-learn's `classes_`, to the columns that it fits."""
+    """Give class names, such as scikit-learn's `classes_`, to the scores. Return whether they fit."""
     fitting = [c for c in table.columns if c.has_fractions and max(c.width, 2) == len(names)]
     if not fitting or len(set(classes := list(map(text_of, names.tolist())))) < len(names):
         return False
@@ -176,22 +202,26 @@ def _name_classes(table: Table, names: NDArray[Any]) -> bool:
 
 
 def _objects(values: Sequence[Any] | NDArray[Any]) -> pa.Array:
+    """Return Python objects as an Arrow array."""
     if hasattr(values[0], "requires_grad"):
         values = [_array(value).tolist() for value in values]
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # a column of several types
+    except (pa.ArrowException, OverflowError):  # The column mixes several types.
         return pa.array(map(text_of, values))
 
 
 def as_arrow(part: NDArray[Any] | pa.Array) -> pa.Array:
-    """A vector as a column, or a matrix as a list column."""
-    if isinstance(part, pa.Array) or part.dtype.kind not in "biuf":
-        return part if isinstance(part, pa.Array) else pa.array(part.tolist())
+    """Return a vector as a column, or a matrix as a list column."""
+    if isinstance(part, pa.Array):
+        return part
+    if part.dtype.kind not in "biuf":
+        return pa.array(part.tolist())
     if part.dtype.kind == "b" and part.ndim == 1:
         return pa.array(part)
+    # Arrow has no booleans of one byte, no long doubles and only the native byte order.
     kind = np.dtype(f"{part.dtype.kind.replace('b', 'u')}{min(part.itemsize, 8)}")
-    # `pyarrow.array` would import pandas.
+    # The buffer is wrapped by hand, because `pyarrow.array` would import pandas.
     buffer = pa.py_buffer(np.ascontiguousarray(part, kind))
     values = pa.Array.from_buffers(pa.from_numpy_dtype(kind), part.size, [None, buffer])
     return values if part.ndim == 1 else pa.FixedSizeListArray.from_arrays(values, part.shape[1])

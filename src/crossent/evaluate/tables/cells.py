@@ -1,4 +1,7 @@
-"""Arrow arrays as text and as numbers. A cell that is not a number is NaN."""
+"""Converts Arrow arrays to text, numbers and matrices.
+
+A cell that is not a number becomes NaN and raises nothing, so that the caller can report its row.
+"""
 
 import json
 import math
@@ -24,40 +27,49 @@ _KEY = r"""(?:"[^"]*"|'[^']*'|[\w.+-]+)\s*:"""
 _LIST_OF_NUMBERS = re.compile(r"[\[({][\s\"']*[-+]?(\d|\.\d|inf|nan|null).*[\])}]", re.I | re.S)
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return bool(types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind))
+def is_text(cell_type: pa.DataType) -> bool:
+    return bool(
+        types.is_string(cell_type)
+        or types.is_large_string(cell_type)
+        or types.is_string_view(cell_type)
+    )
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+def is_list(cell_type: pa.DataType) -> bool:
+    return isinstance(cell_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def flatten(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """A column in plain types: a struct gives its members, and a list of them a list of each."""
-    kind = cells.type
-    if types.is_struct(kind):
-        for field, member in zip(kind, cells.flatten(), strict=True):
+    """Yield a column's name and cells in plain types, or those of each member if it is a struct.
+
+    A list of structs gives one list column for each member.
+    """
+    cell_type = cells.type
+    if types.is_struct(cell_type):
+        for field, member in zip(cell_type, cells.flatten(), strict=True):
             yield from flatten(f"{name}.{field.name}" if name else field.name, member)
-    elif isinstance(kind, pa.ListType | pa.LargeListType) and types.is_struct(cells.values.type):
+    elif isinstance(cell_type, pa.ListType | pa.LargeListType) and types.is_struct(
+        cells.values.type
+    ):
         for inner, member in flatten(name, cells.values):
             yield inner, pa.LargeListArray.from_arrays(cells.offsets.cast(pa.int64()), member)
-    elif types.is_dictionary(kind):
+    elif types.is_dictionary(cell_type):
         # Arrow cannot decode a dictionary of string views, which is what Polars writes.
         for inner, values in flatten(name, cells.dictionary):
             yield inner, values.take(cells.indices)
     else:
-        yield name, cells.cast(pa.large_string()) if types.is_string_view(kind) else cells
+        yield name, cells.cast(pa.large_string()) if types.is_string_view(cell_type) else cells
 
 
 def text_of(cell: object) -> str:
-    """A cell without surrounding blanks."""
+    """Return a cell as text without surrounding blanks. A null is the empty string."""
     if isinstance(cell, bytes):
         cell = cell.decode(errors="backslashreplace")
     return "" if cell is None else str(cell).strip()
 
 
 def parse_number(text: str) -> float:
-    """A number as a spreadsheet may have written it, such as `0,25` or `25%`."""
+    """Return the number that a spreadsheet may have written as `0,25` or `25%`, or else NaN."""
     text = text.translate(_SPREADSHEET_MARKS).strip()
     try:
         return float(text[:-1].rstrip() + "e-2" if text.endswith("%") else text)
@@ -66,17 +78,17 @@ def parse_number(text: str) -> float:
 
 
 def factorize(cells: pa.Array) -> tuple[list[str], Integers]:
-    """The different cells in the order in which they come, and each row's place among them."""
+    """Return the different cells as text, in order of appearance, and each row's index into them."""
     encoded = cells.dictionary_encode(null_encoding="encode")
-    return list(map(text_of, encoded.dictionary.to_pylist())), _view(encoded.indices)
+    return list(map(text_of, encoded.dictionary.to_pylist())), _as_numpy(encoded.indices)
 
 
 def as_numbers(cells: pa.Array) -> Floats:
-    """One number a cell, without a copy where the cells are floats."""
+    """Return one number for each cell, without a copy where the cells are floats."""
     if cells.type in (pa.float32(), pa.float64()):
-        return _view(cells.fill_null(math.nan) if cells.null_count else cells)
+        return _as_numpy(cells.fill_null(math.nan) if cells.null_count else cells)
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        cells[:8].cast(pa.float64(), safe=False)  # A long cast takes long to fail.
+        cells[:8].cast(pa.float64(), safe=False)  # A long cast is slow to fail, so try a few.
         return as_numbers(cells.cast(pa.float64(), safe=False))
     if is_text(cells.type):
         with suppress(pa.ArrowInvalid):
@@ -85,22 +97,22 @@ def as_numbers(cells: pa.Array) -> Floats:
 
 
 def _spreadsheet_numbers(cells: pa.Array) -> Floats:
-    """What `parse_number` does, at once for cells that are all numbers or empty."""
+    """Do what `parse_number` does to a whole array, whose cells must all be numbers or empty."""
     cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), ",", ".")
     cells = pc.replace_substring(cells, "%", "e-2")
     sizes, numbers = pc.binary_length(cells), np.full(len(cells), np.nan)
     filled = cells.filter(sizes.cast(pa.bool_()))
-    numbers[as_numbers(sizes) > 0] = _view(filled.cast(pa.float64()))
+    numbers[as_numbers(sizes) > 0] = _as_numpy(filled.cast(pa.float64()))
     return numbers
 
 
-def _view(cells: pa.Array) -> NDArray[Any]:
+def _as_numpy(cells: pa.Array) -> NDArray[Any]:
     # `to_numpy` imports pandas, which takes as long as scoring two million rows.
     return np.from_dlpack(cells)
 
 
 def as_lists(cells: pa.Array) -> pa.Array:
-    """Split the text of a list, a tuple or an object, as JSON, Python or NumPy write it."""
+    """Return the cells as lists, splitting text that JSON, Python or NumPy wrote for a list or dict."""
     if is_list(cells.type):
         return cells
     values = pc.utf8_trim(_without_names(cells), "[](){},'\" \t\r\n")
@@ -108,9 +120,9 @@ def as_lists(cells: pa.Array) -> pa.Array:
 
 
 def _without_names(cells: pa.Array) -> pa.Array:
-    """Text without the names of types and the keys of objects."""
+    """Remove the names of types and the keys of objects, which leaves only the values."""
     for mark, pattern, replacement in ("(", _TYPE_NAME, r"\1"), (":", _KEY, ""):
-        if pc.any(pc.match_substring(cells, mark)).as_py():  # Far quicker than a replacement.
+        if pc.any(pc.match_substring(cells, mark)).as_py():  # Looking is quicker than replacing.
             cells = pc.replace_substring_regex(cells, pattern, replacement)
     return cells
 
@@ -123,14 +135,19 @@ def holds_objects(cells: pa.Array) -> bool:
 
 
 def factorize_keys(cells: pa.Array) -> tuple[list[str], Integers, Integers]:
-    """The different names in lists or keys of objects, each one's place, and each row's count."""
+    """Factorize the items of lists, or the keys of objects that are written as text.
+
+    Returns:
+        The different names, the index into them of every item of every row, and each row's count of
+        items.
+    """
     if is_list(cells.type):
         return *factorize(cells.flatten()), lengths(cells)
     text = pc.utf8_trim(pc.replace_substring_regex(cells, _TYPE_NAME, r"\1"), "{}, \t\r\n")
     text = pc.replace_substring_regex(text, r":[^:]*$", "")
     keys = pc.split_pattern_regex(text, r""":\s*["']?[\w.+-]+["']?\s*,""")
-    names, places = factorize(keys.flatten())
-    return list(map(_unquoted, names)), places, lengths(keys)
+    names, codes = factorize(keys.flatten())
+    return list(map(_unquoted, names)), codes, lengths(keys)
 
 
 def _unquoted(key: str) -> str:
@@ -140,11 +157,12 @@ def _unquoted(key: str) -> str:
 
 
 def lengths(lists: pa.Array) -> Integers:
+    """Return the length of each list, which is 0 for a null."""
     return np.nan_to_num(as_numbers(lists.value_lengths())).astype(np.intp)
 
 
 def list_width(cells: pa.Array) -> int:
-    """The usual length of a column's lists of numbers, or 0 if it holds none."""
+    """Return the commonest length of a column's lists, or 0 if it holds none."""
     if is_text(cells.type):
         first = map(text_of, _without_names(cells[:3]).to_pylist())
         if not any(map(_LIST_OF_NUMBERS.fullmatch, first)):
@@ -156,7 +174,7 @@ def list_width(cells: pa.Array) -> int:
 
 
 def as_matrix(cells: pa.Array, width: int) -> Floats:
-    """Lists as `[rows, width]`. A list of another length gives a row of NaN."""
+    """Return lists as `[rows, width]`. A list of another length gives a row of NaN."""
     lists = as_lists(cells)
     items, found = lists.flatten(), lengths(lists)
     values = _log_likelihoods(items) if is_list(items.type) else as_numbers(items)
@@ -168,23 +186,25 @@ def as_matrix(cells: pa.Array, width: int) -> Floats:
 
 
 def _log_likelihoods(pairs: pa.Array) -> Floats:
-    """The numbers in lm-evaluation-harness's `[log-likelihood, is greedy]`, or else NaN."""
+    """Return the number in each of lm-evaluation-harness's `[log-likelihood, is greedy]`, or NaN."""
     if is_text(pairs.type.value_type) and len(pairs) and (lengths(pairs) == 2).all():
         items = pairs.flatten()
-        texts, places = factorize(items)
-        if {texts[place].lower() for place in np.unique(places[1::2])} <= {"false", "true"}:
-            return np.array(list(map(parse_number, texts)))[places[::2]]
+        texts, codes = factorize(items)
+        if {texts[code].lower() for code in np.unique(codes[1::2])} <= {"false", "true"}:
+            return np.array(list(map(parse_number, texts)))[codes[::2]]
     return np.full(len(pairs), np.nan)
 
 
 def sort_by_keys(matrix: Floats, keys: pa.Array, classes: list[str]) -> Floats:
     """Bring rows whose `keys` name each value's class into the order of `classes`."""
-    names, places, found = factorize_keys(keys)
-    index = {name: place for place, name in enumerate(classes)}
+    names, codes, found = factorize_keys(keys)
+    index = {name: code for code, name in enumerate(classes)}
     width = matrix.shape[1]
     fits = found == width
-    columns = np.array([index.get(name, -1) for name in names], np.intp)[places]
-    ordered = np.full((len(matrix), len(classes) + 1), np.nan)  # the last is for unknown keys
+    columns = np.array([index.get(name, -1) for name in names], np.intp)[codes]
+    ordered = np.full(
+        (len(matrix), len(classes) + 1), np.nan
+    )  # The last column takes unknown keys.
     rows = np.flatnonzero(fits)[:, None]
     ordered[rows, columns[np.repeat(fits, found)].reshape(-1, width)] = matrix[fits]
     return ordered[:, :-1]

@@ -18,7 +18,7 @@ _MOST_THREADS = 4
 
 
 def read_chunks(path: Path, wanted_bytes: int, start: int = 0) -> Iterator[bytes]:
-    """The file from the byte `start` on, in chunks that end where a line does."""
+    """Yield the file from the byte `start` on, in chunks that end where a line does."""
     size = min(max(wanted_bytes, _SMALLEST_CHUNK), _LARGEST_CHUNK)
     with path.open("rb") as file:
         while True:
@@ -37,13 +37,13 @@ def read_chunks(path: Path, wanted_bytes: int, start: int = 0) -> Iterator[bytes
 
 
 def parse_ahead(parse: Callable[[bytes], _Parsed], chunks: Iterable[bytes]) -> Iterator[_Parsed]:
-    """As `map`, but threads parse the next chunks while the caller works on this one."""
+    """Do as `map` does, while threads parse the next chunks and the caller works on this one."""
     threads = min(crossent.get_num_threads(), _MOST_THREADS)
-    coming = deque[Future[_Parsed]]()
+    pending = deque[Future[_Parsed]]()
     with ThreadPoolExecutor(threads) as pool:
         for chunk in chunks:
-            coming.append(pool.submit(parse, chunk))
-            if len(coming) > threads:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
+            pending.append(pool.submit(parse, chunk))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,10 +1,10 @@
-"""CSV and its kin.
+"""Reads CSV, and text with other separators.
 
 Arrow's reader is fast, but it takes only regular rows, and does not report a quote that is left
-open. So it gets the chunks of UTF-8 files that have a row a line. Python's reader gets the rest.
+open. So it gets those chunks of UTF-8 files in which each row is one line. Python's reader gets the
+rest.
 """
 
-import importlib.util
 import io
 import itertools
 import re
@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from crossent.evaluate.encodings import decoding, has_byte_order_mark, reading_codec
+from crossent.evaluate.private_csv import private_csv_module
 from crossent.evaluate.tables.chunks import parse_ahead, read_chunks
 from crossent.evaluate.tables.grid import grid_table, head_rows, row_batches, usual_width
 from crossent.evaluate.tables.table import Batch, Table
@@ -27,31 +27,17 @@ from crossent.evaluate.tables.table import Batch, Table
 _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\r\n'))
 
 
-def _own_csv_module() -> ModuleType:
-    """A second instance of the module behind `csv`, so that its limit on cells is ours alone.
-
-    The default of 128 KiB is less than a document or a list of logits can take.
-    """
-    spec = importlib.util.find_spec("_csv")
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(2**24)
-    return module
-
-
-_csv = _own_csv_module()
+_csv = private_csv_module(longest_cell=2**24)
 
 
 def open_delimited(path: Path, name: str, encoding: str, lines: list[str]) -> Table:
-    """The table in a text file that begins with `lines`."""
+    """Return the table in a text file whose first lines are `lines`."""
     file = _DelimitedFile(path, name, encoding, _separator(lines), lines)
     return grid_table(name, file.rows, path.stat().st_size // file.bytes_per_line, file.scan)
 
 
 def _separator(lines: list[str]) -> str:
-    """The one that splits the earliest row as it splits most."""
+    """Return the separator that splits the lines into equally many cells from the earliest row on."""
     starts = {}
     # Commas come last, because decimal commas make a file of semicolons look regular under both.
     for separator in "\t;|,":
@@ -60,6 +46,7 @@ def _separator(lines: list[str]) -> str:
             starts[separator] = next(i for i, row in enumerate(head) if len(row) >= width)
     if starts:
         return min(starts, key=starts.__getitem__)
+    # Blanks separate cells only beside decimal numbers, since a column of names has blanks too.
     has_scores = any(re.search(r"\d[.,]\d|\.\d", line) for line in lines)
     return " " if has_scores and usual_width(head_rows(_rows(lines, " "))) > 1 else ","
 
@@ -67,9 +54,9 @@ def _separator(lines: list[str]) -> str:
 def _rows(
     lines: Iterable[str], separator: str, name: str | None = None, is_one_column: bool = False
 ) -> Iterator[list[str]]:
-    """The rows that are not empty. Quotes are checked if the file's `name` is given.
+    """Yield the rows that are not empty. Quotes are checked if the file's `name` is given.
 
-    In a table of one column, a line with only `""` is an empty cell and so a row.
+    In a table of one column, a line with only `""` is an empty cell, and so counts as a row.
     """
     if separator == " ":
         lines = (line.strip().removeprefix("# ") for line in lines)
@@ -89,7 +76,7 @@ def _rows(
 
 @dataclass(frozen=True)
 class _DelimitedFile:
-    """A delimited file, which begins with `lines`."""
+    """A file whose separator is known. `lines` are its first lines."""
 
     path: Path
     name: str
@@ -102,31 +89,38 @@ class _DelimitedFile:
         return max(sum(map(len, self.lines)) // len(self.lines), 1)
 
     def rows(self, is_one_column: bool = False) -> Iterator[list[str]]:
+        """Yield all rows through Python's reader."""
         codec = reading_codec(self.encoding)
         with decoding(self.name, self.encoding), self.path.open(encoding=codec, newline="") as file:
             yield from _rows(file, self.separator, self.name, is_one_column)
 
-    def scan(self, width: int, skip: int, places: Mapping[int, bool], size: int) -> Iterator[Batch]:
-        """Read chunks while each has a row a line, and the rest of the file row by row."""
+    def scan(
+        self, width: int, skip: int, positions: Mapping[int, bool], size: int
+    ) -> Iterator[Batch]:
+        """Yield batches of `size` rows of a table with `width` columns, after `skip` rows.
+
+        Chunks are parsed in parallel for as long as each row is one line, and the rest of the file
+        row by row.
+        """
         done = 0
         if reading_codec(self.encoding) == "utf-8-sig" and self.separator != " ":
             chunks = read_chunks(self.path, size * self.bytes_per_line, self._offset_after(skip))
-            for parsed in parse_ahead(partial(self._parse, width, places), chunks):
+            for parsed in parse_ahead(partial(self._parse, width, positions), chunks):
                 if parsed is None:
                     break
                 if isinstance(parsed, list):
-                    yield from row_batches(self.name, parsed, done, width, places, size)
+                    yield from row_batches(self.name, parsed, done, width, positions, size)
                 else:
                     for batch in parsed.to_batches(size):
-                        yield {place: batch[str(place)] for place in places}
+                        yield {position: batch[str(position)] for position in positions}
                 done += len(parsed)
             else:
                 return
         rest = itertools.islice(self.rows(width == 1), skip + done, None)
-        yield from row_batches(self.name, rest, done, width, places, size)
+        yield from row_batches(self.name, rest, done, width, positions, size)
 
     def _offset_after(self, rows: int) -> int:
-        """The byte at which the file goes on after its first `rows` rows."""
+        """Return the byte at which the file goes on after its first `rows` rows."""
         unread = iter(self.lines)
         list(itertools.islice(_rows(unread, self.separator), rows))
         skipped = self.lines[: len(self.lines) - len(list(unread))]
@@ -135,17 +129,18 @@ class _DelimitedFile:
         )
 
     def _parse(
-        self, width: int, places: Mapping[int, bool], chunk: bytes
+        self, width: int, positions: Mapping[int, bool], chunk: bytes
     ) -> pa.Table | list[list[str]] | None:
-        """A chunk's rows, in the fastest way that takes them. `None` if a row may span lines."""
+        """Parse a chunk in the fastest way that works. Return `None` if a row may span lines."""
         has_quotes = b'"' in chunk
         if has_quotes and _has_open_quote(chunk):
             return None
         # Arrow would keep the quotes of a cell that has blanks before them.
-        if not (has_quotes and re.search(re.escape(self.separator).encode() + b' +"', chunk)):
-            if any(places.values()):  # An empty row has no number, so it fails here.
+        blank_before_quote = re.escape(self.separator).encode() + b' +"'
+        if not (has_quotes and re.search(blank_before_quote, chunk)):
+            if any(positions.values()):  # An empty row has no number, so it fails here.
                 with suppress(pa.ArrowInvalid):
-                    return self._columns(chunk, width, places)
+                    return self._columns(chunk, width, positions)
             with suppress(pa.ArrowInvalid):
                 texts = self._columns(chunk, width, dict.fromkeys(range(width), False))
                 return _without_empty_rows(texts)
@@ -155,9 +150,11 @@ class _DelimitedFile:
         except ValueError:
             return None  # The reader of the whole file reports this with its line.
 
-    def _columns(self, chunk: bytes, width: int, places: Mapping[int, bool]) -> pa.Table:
-        """The columns at `places`. Arrow is told every type, and guesses none."""
-        types = {str(p): pa.float64() if numeric else pa.string() for p, numeric in places.items()}
+    def _columns(self, chunk: bytes, width: int, positions: Mapping[int, bool]) -> pa.Table:
+        """Parse the wanted columns with Arrow, which is told every type so that it guesses none."""
+        types = {
+            str(p): pa.float64() if numeric else pa.string() for p, numeric in positions.items()
+        }
         return arrow_csv.read_csv(
             pa.BufferReader(chunk),
             arrow_csv.ReadOptions(
@@ -177,7 +174,7 @@ def _has_open_quote(chunk: bytes) -> bool:
 
 
 def _without_empty_rows(texts: pa.Table) -> pa.Table:
-    """Leave out the rows that `_rows` does."""
+    """Leave out the empty rows, as `_rows` does."""
     if texts.num_columns == 1:
         return texts.filter(pc.invert(pc.utf8_is_space(texts[0])))
     is_filled = None

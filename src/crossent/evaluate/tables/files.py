@@ -1,4 +1,4 @@
-"""Opens a path or an object, by what it holds."""
+"""Opens a path or an object as a table, telling its format from its content."""
 
 import bz2
 import gzip
@@ -26,8 +26,8 @@ from crossent.evaluate.tables.arrays import (
     Arrays,
     array_table,
     arrow_table,
+    find_axes,
     named_arrays,
-    row_shape,
 )
 from crossent.evaluate.tables.stacking import stack
 from crossent.evaluate.tables.table import Table, reporting_damage
@@ -36,6 +36,9 @@ FilePath = str | os.PathLike[str]
 Data = FilePath | Sequence[FilePath] | Mapping[Any, ArrayLike] | ArrayLike
 """Files or folders (`-` is standard input), named columns such as a data frame, or an array."""
 
+# These are the first bytes of each format's files.
+ZIP, PARQUET, OLD_EXCEL = b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"
+ARROW_FILE, ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh91AY": bz2.open,
@@ -45,7 +48,7 @@ COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
 
 
 def paths_in(data: object) -> list[str]:
-    """The paths, if `data` is one or a list of them."""
+    """Return the paths, if `data` is one or a list of them, and otherwise an empty list."""
     items = data if isinstance(data, list | tuple) else [data]
     paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
     return paths if len(paths) == len(items) else []
@@ -53,14 +56,14 @@ def paths_in(data: object) -> list[str]:
 
 @contextmanager
 def opened_files(encoding: str, sheet: str | None = None) -> Iterator["Files"]:
-    """`Files` with a temporary folder of its own."""
+    """Give a `Files` with a temporary folder. Its tables can be read until the block ends."""
     # Windows cannot delete a copy that is still mapped or open, which must not cost the result.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         yield Files(folder, encoding, sheet)
 
 
 def archive_members(archive: zipfile.ZipFile) -> list[str]:
-    """The files in an archive, without the hidden ones that macOS adds."""
+    """Return the files in an archive, without the hidden ones that macOS adds."""
     return [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", name)]
 
 
@@ -73,28 +76,39 @@ class Files:
     def tables(
         self, data: Data, role: str, labels: Data | None = None, class_axis: int | None = None
     ) -> tuple[Table, Table]:
-        """The predictions and their labels, whose shape tells which axes of an array are rows."""
-        name, found = self.load(data, role, class_axis)
-        other_name, other = (name, {}) if labels is None else self.load(labels, "labels")
-        rows = None
-        if not isinstance(found, Table):
-            rows = row_shape(name, found, {} if isinstance(other, Table) else other, class_axis)
-            found = array_table(name, found, *rows)
-        if labels is None or isinstance(other, Table):
-            return found, other if isinstance(other, Table) else found
-        size = found.expected_rows
-        if rows is None or not any(
-            a.size == size or a.ndim > len(rows[0]) > 1 for a in other.values()
+        """Return the tables of `data` and `labels`. Without labels, the first is returned twice.
+
+        They are opened together because the labels' shape tells which axes of an array are rows.
+        `role` names `data` in messages if it is not a file.
+        """
+        name, content = self.load(data, role, class_axis)
+        labels_name, label_content = (name, {}) if labels is None else self.load(labels, "labels")
+        axes = None
+        if isinstance(content, Table):
+            table = content
+        else:
+            label_arrays = {} if isinstance(label_content, Table) else label_content
+            axes = find_axes(name, content, label_arrays, class_axis)
+            table = array_table(name, content, axes)
+        if labels is None:
+            return table, table
+        if isinstance(label_content, Table):
+            return table, label_content
+
+        # The labels have the predictions' rows if they have one value for each, or a class axis too.
+        if axes is None or not any(
+            array.size == table.expected_rows or array.ndim > len(axes.row_shape) > 1
+            for array in label_content.values()
         ):
-            rows = row_shape(other_name, other, {}, -1)
-        return found, array_table(other_name, other, *rows)
+            axes = find_axes(labels_name, label_content, {}, -1)
+        return table, array_table(labels_name, label_content, axes)
 
     def load(
         self, data: Data, role: str, class_axis: int | None = None
     ) -> tuple[str, Table | Arrays]:
-        """A name for messages, which is `role` unless `data` is a file, and the content."""
+        """Return a name for messages, and the content as a table or as named arrays."""
         found: Any = data
-        # A list of text is the labels themselves, where it is given for them.
+        # A list of strings that is given as `labels` holds the labels themselves, and not paths.
         if (paths := paths_in(data)) and (role != "labels" or isinstance(data, str | os.PathLike)):
             if paths[1:] or os.path.isdir(paths[0]):
                 table = stack(paths, lambda path: self.tables(path, role, None, class_axis)[0])
@@ -115,6 +129,7 @@ class Files:
         return name, found if isinstance(found, Table) else named_arrays(found, role)
 
     def _copy(self, opened: AbstractContextManager[IO[Any]], mode: str = "wb", **text: Any) -> Path:
+        """Copy an open file into the temporary folder, and close it."""
         with (
             opened as source,
             tempfile.NamedTemporaryFile(mode, dir=self._folder, delete=False, **text) as copy,
@@ -123,6 +138,7 @@ class Files:
         return Path(copy.name)
 
     def _open(self, path: Path, name: str, depth: int = 0) -> Any:
+        """Return a file's table, arrays or columns. `depth` counts the packings already undone."""
         with path.open("rb") as file:
             start = file.read(10)
         suffix = Path(name).suffix.lower()
@@ -131,14 +147,15 @@ class Files:
         for magic, opener in COMPRESSIONS.items():
             if start.startswith(magic):
                 return self._open(self._copy(opener(path)), name, depth + 1)
-        if start.startswith(b"PK\x03\x04"):
+        if start.startswith(ZIP):
             return self._open_archive(path, name, depth)
-        if start.startswith(b"PAR1") or suffix == ".parquet":
+        if start.startswith(PARQUET) or suffix == ".parquet":
             return formats.open_parquet(path, name)
-        if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-            return formats.open_feather(path, name, is_stream=start[0] == 0xFF)
-        if start.startswith(b"\xd0\xcf\x11\xe0") or suffix in (".xlsx", ".xls", ".ods"):
+        if start.startswith((ARROW_FILE, ARROW_STREAM)):
+            return formats.open_feather(path, name, is_stream=start.startswith(ARROW_STREAM))
+        if start.startswith(OLD_EXCEL) or suffix in (".xlsx", ".xls", ".ods"):
             return formats.open_workbook(path, name, self._sheet)
+        # Safetensors begins with its header's length in eight bytes, and then that header's JSON.
         if start[5:9] == b"\0\0\0{":
             return formats.open_safetensors(path, name)
         if suffix in (".pt", ".pth"):
@@ -152,6 +169,7 @@ class Files:
         return self._open_text(path, name)
 
     def _open_archive(self, path: Path, name: str, depth: int) -> Any:
+        """Open a zip archive, which may be a workbook, a .pt or .npz file, or one packed file."""
         with zipfile.ZipFile(path) as archive:
             members = archive_members(archive)
             if {"[Content_Types].xml", "content.xml"} & set(members):
@@ -162,7 +180,9 @@ class Files:
                 return formats.open_numpy(path, name)
             if len(members) > 1:
                 raise ValueError(f"{name} holds {len(members)} files; unpack the one to score")
-            with reporting_damage(name, RuntimeError):  # a password, or an unknown compression
+            with reporting_damage(
+                name, RuntimeError
+            ):  # It may have a password or an odd compression.
                 copy = self._copy(archive.open(members[0]))
         return self._open(copy, name, depth + 1)
 
@@ -179,9 +199,12 @@ class Files:
                     f"{name} is in none of the formats that can be read",
                     choice("if it is UTF-16 text", encoding="utf-16-le"),
                 )
-            is_json = re.match(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\[', head)
-            if not (is_json or (head and re.search(r"\.(nd)?jsonl?$", name.lower()))):
+            # JSON begins with an object, a list of objects or a list of lists.
+            starts_as_json = re.match(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\[', head)
+            is_named_json = re.search(r"\.(nd)?jsonl?$", name.lower())
+            if not (starts_as_json or (head and is_named_json)):
                 return delimited.open_delimited(path, name, self._encoding, lines)
+            # Arrow's reader of JSON takes only UTF-8 without a byte-order mark.
             if codec != "utf-8-sig" or has_byte_order_mark(path):
                 path = self._copy(path.open(encoding=codec), "w", encoding="utf-8")
             return json_files.open_json(path, name)

@@ -1,4 +1,4 @@
-"""The binary formats. Each library is imported by the format that needs it."""
+"""Reads the binary formats. Each imports its library only when a file needs it."""
 
 import pickle
 from collections.abc import Iterator, Mapping
@@ -18,14 +18,15 @@ from crossent.extras import needs_extra
 
 
 def open_parquet(path: Path, name: str) -> Table:
+    """Return a table that streams a Parquet file."""
     from pyarrow import parquet
 
     with parquet.ParquetFile(path) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
     index = _range_index(schema)
 
-    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
-        names, start = [schema.names[p] for p in places if p < len(schema)], 0
+    def scan(positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+        names, start = [schema.names[p] for p in positions if p < len(schema)], 0
         with (
             reporting_damage(name, OSError),
             parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file,
@@ -34,8 +35,10 @@ def open_parquet(path: Path, name: str) -> Table:
                 ids = [ids[start : start + len(batch)] for ids in index.values()]
                 start += len(batch)
                 yield {
-                    place: batch[schema.names[place]] if place < len(schema) else pa.array(*ids)
-                    for place in places
+                    position: batch[schema.names[position]]
+                    if position < len(schema)
+                    else pa.array(*ids)
+                    for position in positions
                 }
 
     if len(set(schema.names)) < len(schema):
@@ -46,6 +49,7 @@ def open_parquet(path: Path, name: str) -> Table:
 
 
 def open_feather(path: Path, name: str, is_stream: bool) -> Table:
+    """Return the table in an Arrow file, or in an Arrow stream that was saved as one."""
     with pa.memory_map(str(path)) as file:
         data = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
     for key, ids in _range_index(data.schema).items():
@@ -54,7 +58,10 @@ def open_feather(path: Path, name: str, is_stream: bool) -> Table:
 
 
 def _range_index(schema: pa.Schema) -> dict[str, range]:
-    """Ids that are evenly spaced, which pandas keeps in the metadata and not as a column."""
+    """Return an index of evenly spaced ids, which pandas keeps in the metadata and not as a column.
+
+    The default index, which has no name and starts at 0, is left out.
+    """
     return {
         str(index["name"] or "index"): range(index["start"], index["stop"], index["step"])
         for index in (schema.pandas_metadata or {}).get("index_columns", ())
@@ -64,6 +71,7 @@ def _range_index(schema: pa.Schema) -> dict[str, range]:
 
 
 def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
+    """Return the table on the named `sheet`, or else on the only sheet that holds one."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     with reporting_damage(name, CalamineError), path.open("rb") as file:
@@ -77,7 +85,7 @@ def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
             title: book.get_sheet_by_name(title, load_merged_cells=False).to_python()
             for title in map(str, titles)
         }
-    # Notes take one column.
+    # A sheet with a single column or row is more likely notes than data.
     tables = [title for title, rows in sheets.items() if len(rows) > 1 and len(rows[0]) > 1]
     tables = tables or [title for title, rows in sheets.items() if rows] or list(sheets)[:1]
     if len(tables) > 1:
@@ -89,7 +97,7 @@ def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
 
 
 def _cell_text(cell: object) -> str:
-    """Text keeps the blanks around it, as a completion begins with its space."""
+    """Return a cell as text. Blanks are kept, because a completion begins with its space."""
     if isinstance(cell, str):
         return cell
     return text_of(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
@@ -113,6 +121,7 @@ def open_numpy(path: Path, name: str) -> Any:
 
 
 def open_safetensors(path: Path, name: str) -> Any:
+    """Return the named arrays in a safetensors file."""
     import ml_dtypes  # noqa: F401 (gives NumPy bfloat16)
     from safetensors import SafetensorError, numpy
 
@@ -121,6 +130,7 @@ def open_safetensors(path: Path, name: str) -> Any:
 
 
 def open_torch(path: Path, name: str) -> Any:
+    """Return the tensor or dict of tensors in a PyTorch file, without running any code in it."""
     with needs_extra("torch"):
         import torch
 

@@ -1,4 +1,4 @@
-"""Rows of text, from a CSV file or a sheet: which one is the header, and where the data starts."""
+"""Finds the header and the data in rows of text, which come from a CSV file or a sheet."""
 
 import itertools
 import math
@@ -13,13 +13,16 @@ from crossent.evaluate.tables.names import is_id, is_label
 from crossent.evaluate.tables.table import Batch, Table
 
 RowSource = Callable[[], Iterator[list[str]]]
-"""Gives a file's rows from the first, without the empty ones."""
+"""A function that gives a file's rows from the first, without the empty ones."""
 GridScan = Callable[[int, int, Mapping[int, bool], int], Iterator[Batch]]
 """A `Scan` that first takes the number of columns, and of rows to skip."""
 
 
+_LETTER_LABELS = {"n", "N", "x", "X", "y", "Y"}
+
+
 def head_rows(rows: Iterable[list[str]]) -> list[list[str]]:
-    """The first rows, without blanks around the cells or empty cells at the end."""
+    """Return the first rows, without blanks around the cells or empty cells at the end."""
     head, size = [], 0
     for row in rows:
         cells = [cell.strip() for cell in row]
@@ -31,6 +34,7 @@ def head_rows(rows: Iterable[list[str]]) -> list[list[str]]:
 
 
 def usual_width(head: list[list[str]]) -> int:
+    """Return the commonest number of cells in a row, or the largest of several that tie."""
     counts = Counter(map(len, head))
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
@@ -38,10 +42,15 @@ def usual_width(head: list[list[str]]) -> int:
 def grid_table(
     name: str, rows: RowSource, expected: int | None, scan: GridScan | None = None
 ) -> Table:
-    """The table below any titles. `scan` is a faster way to the same rows."""
+    """Return the table below any titles.
+
+    `expected` is an estimate of the number of rows. `scan` is a faster way to read the same rows,
+    if the format has one.
+    """
     if not (head := head_rows(rows())):
         raise ValueError(f"{name} is empty")
     usual = usual_width(head)
+    # The table starts at the first row of full width that is not a title.
     top = next(index for index, row in enumerate(head) if len(row) >= usual)
     while top + 2 < len(head) and _is_title(*head[top : top + 3]):
         top += 1
@@ -49,14 +58,14 @@ def grid_table(
     names, width = head[top], max(map(len, head[top : top + 2]))
     if not (is_header and is_sure) and top and _names_all_but_one(head[top - 1], usual):
         top, names, is_header, is_sure = top - 1, ["", *head[top - 1]], True, True
-    # A column may have no name and few cells, if most rows have room for it.
-    room = Counter(map(len, itertools.islice(rows(), top, len(head)))).most_common(1)[0][0]
-    width = max(len(names), min(width, usual), room)
+    # A last column may have no name and few cells. Its separator is still in most rows.
+    cells_per_row = Counter(map(len, itertools.islice(rows(), top, len(head)))).most_common(1)[0][0]
+    width = max(len(names), min(width, usual), cells_per_row)
 
     def table(has_header: bool) -> Table:
         # Without a header, a short row of numbers is damaged data and no title.
-        short = (index for index in range(top) if not has_header and _has_fraction(head[index]))
-        titles = next(short, top)
+        damaged = (index for index in range(top) if not has_header and _has_fraction(head[index]))
+        titles = next(damaged, top)
         # `numpy.savetxt` writes its header as a comment.
         given = [names[0].removeprefix("# "), *names[1:]] if has_header else []
         read = partial(scan or partial(_scan, name, rows), width, titles + has_header)
@@ -76,10 +85,10 @@ def row_batches(
     rows: Iterable[list[str]],
     start: int,
     width: int,
-    places: Mapping[int, bool],
+    positions: Mapping[int, bool],
     size: int,
 ) -> Iterator[Batch]:
-    """Rows of text as batches of columns. The first one is the table's row `start`."""
+    """Yield rows of text as batches of columns. The first row has the index `start` in the table."""
     data = enumerate(rows, start)
     while batch := list(itertools.islice(data, min(size, 2**17 // width + 1))):
         for index, row in batch:
@@ -87,15 +96,15 @@ def row_batches(
                 problem = f"it has more cells than the {width} columns"
                 raise ValueError(f"{name}, row {index + 1}: {problem}")
         yield {
-            place: pa.array([row[place] if place < len(row) else "" for _, row in batch])
-            for place in places
+            position: pa.array([row[position] if position < len(row) else "" for _, row in batch])
+            for position in positions
         }
 
 
 def _scan(
-    name: str, rows: RowSource, width: int, skip: int, places: Mapping[int, bool], size: int
+    name: str, rows: RowSource, width: int, skip: int, positions: Mapping[int, bool], size: int
 ) -> Iterator[Batch]:
-    return row_batches(name, itertools.islice(rows(), skip, None), 0, width, places, size)
+    return row_batches(name, itertools.islice(rows(), skip, None), 0, width, positions, size)
 
 
 def _is_title(row: list[str], below: list[str], data: list[str]) -> bool:
@@ -106,35 +115,54 @@ def _is_title(row: list[str], below: list[str], data: list[str]) -> bool:
 
 
 def _names_all_but_one(row: list[str], width: int) -> bool:
-    """R writes no cell above its row names."""
+    """Whether a row is a header as R writes it, with no cell above the row names."""
     return len(row) == width - 1 > 1 and not _has_fraction(row)
 
 
 def _is_header(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
-    """Whether a row names the columns, and whether that is sure. Classes may be named 0, 1, 2."""
+    """Return whether `row` names the columns, and whether that is certain.
+
+    Numbers do not settle it, because the columns of classes may be named 0, 1, 2.
+    """
+    if not below:
+        return not _has_fraction(row), True
     columns = [[r[i] for r in below if i < len(r) and r[i]] for i in range(len(row))]
-    texts = [(c, lower) for c, lower in zip(row, columns, strict=True) if c and not _is_number(c)]
+    # Each cell of the row that is not a number is paired with the cells under it.
+    words = [(c, under) for c, under in zip(row, columns, strict=True) if c and not _is_number(c)]
     numbers = [parse_number(cell) for cell in row if _is_number(cell)]
-    if not below or any(lower and all(map(_is_number, lower)) for _, lower in texts):
-        return bool(below) or not _has_fraction(row), True
-    if _has_fraction(row) or len(set(numbers)) < len(numbers):
-        return False, True
-    # `y` may also be a label, beside `n`.
-    if any(is_label(c) or is_id(c) for c, lower in texts if c[1:] or not {*lower} & {*"nNxXyY"}):
+
+    is_word_above_numbers = any(under and all(map(_is_number, under)) for _, under in words)
+    if is_word_above_numbers:
         return True, True
-    if any(cell in lower for cell, lower in texts):
-        return False, not texts[1:] and len(row) == 1
+    has_repeated_number = len(set(numbers)) < len(numbers)
+    if _has_fraction(row) or has_repeated_number:
+        return False, True
+    if any(_is_usual_column_name(word, under) for word, under in words):
+        return True, True
+    if any(word in under for word, under in words):  # A name would not come again as a value.
+        return False, len(row) == 1
     if len(row) == 1 and numbers:
-        return False, row != ["0"]  # what pandas calls a column without a name
-    # Names of classes rise, and are written without a point.
-    is_plain = numbers == sorted(numbers) and not any("." in c for c in row if _is_number(c))
+        return False, row != ["0"]  # pandas calls a column without a name `0`.
+
+    # Numbers that name classes rise, and are written without a decimal point.
+    has_point = any("." in cell for cell in row if _is_number(cell))
+    look_like_classes = numbers == sorted(numbers) and not has_point
     if sorted(numbers) == [0, 1]:
-        return is_plain or not row[0], not row[0]
-    return is_plain or _has_fraction(below[0]) or not numbers, False
+        # This could well be a one-hot label, unless pandas left the cell above its index empty.
+        has_unnamed_index = not row[0]
+        return look_like_classes or has_unnamed_index, has_unnamed_index
+    return look_like_classes or _has_fraction(below[0]), False
+
+
+def _is_usual_column_name(word: str, cells_under: list[str]) -> bool:
+    """Whether a word is a name such as `label` or `id`, and not a value like those under it."""
+    # `y` is a usual name for labels, but it is also a label itself in a column of y/n or x/y.
+    may_be_a_value = len(word) == 1 and any(cell in _LETTER_LABELS for cell in cells_under)
+    return (is_label(word) or is_id(word)) and not may_be_a_value
 
 
 def _has_fraction(row: list[str]) -> bool:
-    # 1.000000000000000000e+00 is how numpy.savetxt writes data, and nobody a class.
+    # `numpy.savetxt` writes 1 as 1.000000000000000000e+00, which is data and never a class's name.
     return any(parse_number(cell) % 1 > 0 or ("e+0" in cell and _is_number(cell)) for cell in row)
 
 

@@ -1,4 +1,4 @@
-"""A first row that may be a header or data, settled by the other file's number of rows."""
+"""Settles whether a doubtful first row is a header or data, by comparing two tables' lengths."""
 
 import itertools
 from functools import cache
@@ -8,21 +8,29 @@ from crossent.evaluate.tables.table import Table
 
 
 def settle_headers(predictions: Table, labels: Table, header: bool | None) -> tuple[Table, Table]:
-    """Read a first row that may be a header or data so that both tables have as many rows."""
-    options = [
-        [table, *([table.with_other_header()] if table.with_other_header else [])]
+    """Return both tables, with their first rows read so that they have equally many rows.
+
+    If the user says whether a doubtful first row is a `header`, that decides instead.
+    """
+    versions = [
+        [table, table.with_other_header()] if table.with_other_header else [table]
         for table in (predictions, labels)
     ]
     if header is not None:
-        ours, theirs = (min(found, key=lambda t: t.has_header != header) for found in options)
-        return ours, ours if labels is predictions else theirs
+        ours, theirs = (
+            next((table for table in each if table.has_header == header), each[0])
+            for each in versions
+        )
+        return (ours, ours) if labels is predictions else (ours, theirs)
     if labels is predictions or not (predictions.with_other_header or labels.with_other_header):
         return predictions, labels
+
     count = cache(Table.count_rows)
-    fitting = [(a, b) for a, b in itertools.product(*options) if count(a) == count(b)]
+    fitting = [(a, b) for a, b in itertools.product(*versions) if count(a) == count(b)]
     ours, theirs = fitting[0] if fitting else (predictions, labels)
+    # A row that looked like data is never dropped unasked, since the other file may just lack one.
     drops_a_row = ours.has_header > predictions.has_header or theirs.has_header > labels.has_header
-    if drops_a_row or (fitting[1:] and ours is not predictions):
+    if drops_a_row or (len(fitting) > 1 and ours is not predictions):
         raise QuestionError(
             f"the first row of {predictions.name} or {labels.name} may be a header or data",
             choice("if it names the columns", header=True),

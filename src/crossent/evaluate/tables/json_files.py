@@ -1,11 +1,10 @@
-"""JSON: a stream of records, or one document in a layout of pandas or of `json.dump`."""
+"""Reads JSON files: a sequence of records, or one document in a layout of pandas or `json.dump`."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ _ARRAY_MARK = re.compile(r"\s*([,\]]?)\s*")
 
 
 def open_json(path: Path, name: str) -> Any:
-    """The records in a UTF-8 file, or the named columns of its one object."""
+    """Return a table of the records in a UTF-8 file, or the named columns of its one object."""
     with (
         path.open(encoding="utf-8") as file,
         reporting_damage(f"{name}, as JSON,", json.JSONDecodeError, RecursionError),
@@ -41,8 +40,9 @@ def open_json(path: Path, name: str) -> Any:
     if isinstance(document, list):
         if not _are_mixed_rows(document):
             return _records(name, _items(text))
+        # This is pandas' layout "values".
         columns = [pa.array(map(text_of, cells)) for cells in zip(*document, strict=True)]
-        return arrow_table(name, pa.table(columns, [""] * len(columns)))  # pandas' "values"
+        return arrow_table(name, pa.table(columns, [""] * len(columns)))
     if not isinstance(document, dict) or not document:
         raise ValueError(f"{name} has no columns")
     is_lines = bool(re.search(r"\.(jsonl|ndjson)\b", name.lower()))
@@ -58,7 +58,7 @@ def _has_a_value_a_line(text: str) -> bool:
 
 
 def _values(text: str) -> Iterator[tuple[Any, str]]:
-    """Each of the values that follow one another in a text, with its source."""
+    """Yield each of the JSON values that follow one another in a text, with its own text."""
     end = 0
     while found := _VALUE_START.search(text, end):
         value, end = DECODER.raw_decode(text, found.start())
@@ -66,7 +66,7 @@ def _values(text: str) -> Iterator[tuple[Any, str]]:
 
 
 def _items(array: str) -> Iterator[str]:
-    """The source of each item of an array, without holding them all as Python objects."""
+    """Yield the text of each item of an array, without holding them all as Python objects."""
     mark = _ARRAY_MARK.match(array, 1)
     while mark and mark[1] != "]":
         end = DECODER.raw_decode(array, mark.end())[1]
@@ -78,7 +78,7 @@ def _items(array: str) -> Iterator[str]:
 
 
 def _records(name: str, sources: Iterator[str]) -> Table:
-    """Records that are laid out in any other way, held in memory as JSON Lines."""
+    """Return a table of records from their JSON texts, which are held in memory as JSON Lines."""
     lines = [source.replace("\n", " ").encode() for source in sources]
     size = sum(map(len, lines))
 
@@ -98,37 +98,58 @@ def _are_mixed_rows(rows: list[Any]) -> bool:
 
 
 def _columns(document: dict[str, Any], name: str, is_lines: bool) -> Any:
-    """The columns of a lone object, or `None` if it is one row."""
-    if {"columns", "data"} <= document.keys():  # pandas' "split"
+    """Return the columns or records in a file's one object, or `None` if it is a single row.
+
+    `is_lines` says that the file is named as JSON Lines, which makes a single row likelier.
+    """
+    if {"columns", "data"} <= document.keys():  # This is pandas' layout "split".
         index = {"index": document["index"]} if "index" in document else {}
         columns = zip(*document["data"], strict=True)
         return index | dict(zip(map(str, document["columns"]), map(list, columns), strict=False))
-    parts: list[Any] = [part for part in document.values() if isinstance(part, list | dict)]
-    if len(parts) == len(document) and all(isinstance(part, dict) for part in parts):
-        if len(parts) == 1 and all(isinstance(value, list) for value in parts[0].values()):
-            return _columns(parts[0], name, is_lines)  # such as {"test": {...}}
-        inner = list(dict.fromkeys(key for part in parts for key in part))
-        named = [any(is_label(k) or is_score(k) for k in keys) for keys in (document, inner)]
-        if named[0] > named[1] or (named[0] == named[1] and len(inner) >= len(document)):
-            return {"index": inner} | {k: list(map(v.get, inner)) for k, v in document.items()}
-        return {"index": list(document)} | {k: [part.get(k) for part in parts] for k in inner}
+    values = list(document.values())
+    if all(isinstance(value, dict) for value in values):
+        if len(values) == 1 and all(isinstance(inner, list) for inner in values[0].values()):
+            return _columns(values[0], name, is_lines)  # A key such as "test" wraps the columns.
+        return _columns_of_nested_objects(document)
 
-    lists = [part for part in parts if isinstance(part, list) and part]
-    if any(is_label(key) and not isinstance(part, list | dict) for key, part in document.items()):
-        return None
-    if len(tables := [rows for rows in lists if isinstance(rows[0], dict)]) == len(lists) == 1:
-        return tables[0]  # pandas' "table", and records under one key
-    numeric = [part for part in lists if all(isinstance(x, int | float) for x in part)]
-    sums_to_one = [abs(sum(part) - 1) < 0.01 for part in numeric]
-    is_named = any(is_label(key) or is_score(key) for key in document)
-    are_rows = not parts or (sum(sums_to_one) == len(document) > len(numeric[0]))
-    if are_rows and not (is_lines or is_named):  # a Series, or each id's value
-        return {"index": list(document), "values": list(document.values())}
-    if not (is_lines and any(sums_to_one)):
+    nested = [value for value in values if isinstance(value, list | dict)]
+    lists = [value for value in nested if isinstance(value, list) and value]
+    if any(is_label(key) and not isinstance(value, list | dict) for key, value in document.items()):
+        return None  # One label means one row.
+    if len(lists) == 1 and isinstance(lists[0][0], dict):
+        return lists[0]  # The records lie under one key, as in pandas' layout "table".
+
+    numeric = [value for value in lists if all(isinstance(x, int | float) for x in value)]
+    distributions = [value for value in numeric if abs(sum(value) - 1) < 0.01]
+    # A pandas Series maps each id to a value, which may be a row of probabilities.
+    maps_ids = not nested or len(distributions) == len(document) > len(distributions[0])
+    if maps_ids and not is_lines and not _has_column_names(document):
+        return {"index": list(document), "values": values}
+    if not (is_lines and distributions):
         return document if lists else None
-    if all(set(part) <= {0, 1} for part in compress(numeric, sums_to_one)):
+    if all(set(value) <= {0, 1} for value in distributions):
         raise ValueError(
             f"{name} may be one row with a one-hot label, or columns. Name it .json if it is "
             "columns, or else give the label as a class"
         )
     return None
+
+
+def _columns_of_nested_objects(document: dict[str, dict[str, Any]]) -> dict[str, list[Any]]:
+    """Return the columns of `{column: {id: value}}` or `{id: {column: value}}`; pandas writes both.
+
+    The columns are on the level that has names such as `label`, or else on the one with fewer keys.
+    """
+    inner_keys = list(dict.fromkeys(key for inner in document.values() for key in inner))
+    are_outer_columns = _has_column_names(document)
+    if are_outer_columns == _has_column_names(inner_keys):
+        are_outer_columns = len(document) <= len(inner_keys)
+    if are_outer_columns:
+        columns = {key: list(map(inner.get, inner_keys)) for key, inner in document.items()}
+        return {"index": inner_keys} | columns
+    columns = {key: [inner.get(key) for inner in document.values()] for key in inner_keys}
+    return {"index": list(document)} | columns
+
+
+def _has_column_names(keys: Iterable[str]) -> bool:
+    return any(is_label(key) or is_score(key) for key in keys)

@@ -1,4 +1,8 @@
-"""JSON Lines. Arrow reads the chunks whose values keep their types, and Python the others."""
+"""Reads JSON Lines.
+
+The first rows give each column a type. Arrow parses the chunks whose values keep those types, and
+Python's slower parser the others.
+"""
 
 import itertools
 import json
@@ -20,7 +24,7 @@ _SCALAR_TYPES = {bool: pa.bool_(), int: pa.int64(), str: pa.string()}
 
 
 def lines_table(name: str, chunks: Callable[[int], Iterator[bytes]], size: int) -> Table:
-    """The table in `size` bytes of lines, which `chunks` gives about so many bytes at a time."""
+    """Return the table in `size` bytes of JSON Lines. `chunks(n)` yields them about n at a time."""
     head = list(itertools.islice((x for c in chunks(2**16) for x in _lines(c)), HEAD_ROWS))
     if not head:
         raise NoRows(name)
@@ -30,17 +34,19 @@ def lines_table(name: str, chunks: Callable[[int], Iterator[bytes]], size: int) 
     fields = list(_written_type(records if are_objects else [{"": value} for value in records]))
     bytes_per_line = sum(map(len, head)) // len(head) + 1
 
-    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
-        written, done = pa.struct([fields[place] for place in places]), 0
+    def scan(positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+        written, done = pa.struct([fields[position] for position in positions]), 0
         parse = partial(_parse, written, are_objects)
         for parsed in parse_ahead(parse, chunks(rows * bytes_per_line)):
             if isinstance(parsed, bytes):
                 kind = _read_type(written)
                 values = _decode(name, _lines(parsed), done)
-                cells = [_fitted(value if are_objects else {"": value}, kind) for value in values]
+                cells = [
+                    _converted(value if are_objects else {"": value}, kind) for value in values
+                ]
                 parsed = pa.table(pa.array(cells, kind).flatten(), [f.name for f in kind])
             for batch in parsed.to_batches(rows):
-                yield dict(zip(places, batch.columns, strict=True))
+                yield dict(zip(positions, batch.columns, strict=True))
             done += len(parsed)
 
     return Table(name, [field.name for field in fields], scan, size // bytes_per_line)
@@ -51,7 +57,7 @@ def _lines(chunk: bytes) -> list[bytes]:
 
 
 def _parse(written: pa.StructType, are_objects: bool, chunk: bytes) -> pa.Table | bytes:
-    """A chunk's columns, or the chunk itself if Arrow cannot read it."""
+    """Return a chunk's columns, or the chunk itself if Arrow cannot read it."""
     text = chunk if are_objects else b"".join(b'{"":%b}\n' % line for line in _lines(chunk))
     if text.lstrip().startswith(b"{"):  # Arrow crashes on a chunk that starts with `null`.
         with suppress(pa.ArrowInvalid):
@@ -66,7 +72,7 @@ def _parse(written: pa.StructType, are_objects: bool, chunk: bytes) -> pa.Table 
 
 
 def _decode(name: str, lines: list[bytes], start: int) -> list[Any]:
-    """The values of lines of which the first is the table's row `start`."""
+    """Parse lines with Python's parser. The first has the index `start` in the table."""
     values: list[Any] = []
     try:
         with decoding(name, "utf-8"):
@@ -81,7 +87,7 @@ def _decode(name: str, lines: list[bytes], start: int) -> list[Any]:
 
 
 def _written_type(values: list[Any]) -> pa.DataType:
-    """The type in which the first rows write a value."""
+    """Return the Arrow type in which the first rows write these values."""
     if objects := [value for value in values if isinstance(value, dict) and value]:
         keys = dict.fromkeys(key for value in objects for key in value)
         return pa.struct(
@@ -96,7 +102,10 @@ def _written_type(values: list[Any]) -> pa.DataType:
 
 
 def _read_type(written: pa.DataType) -> pa.DataType:
-    """Whole numbers and booleans are read as text, as later rows may have fractions or words."""
+    """Return the type to read a column as, where whole numbers and booleans become text.
+
+    Later rows may have fractions or words in their place.
+    """
     if pa.types.is_struct(written):
         return pa.struct({field.name: _read_type(field.type) for field in written})
     if pa.types.is_list(written):
@@ -104,14 +113,14 @@ def _read_type(written: pa.DataType) -> pa.DataType:
     return written if pa.types.is_floating(written) else pa.string()
 
 
-def _fitted(value: Any, kind: pa.DataType) -> Any:
-    """A value in a column's type. One of another shape is missing, and is reported with its row."""
+def _converted(value: Any, kind: pa.DataType) -> Any:
+    """Convert a value to a column's type. One of another shape becomes a null."""
     if pa.types.is_struct(kind):
         members = value if isinstance(value, dict) else {}
-        return {field.name: _fitted(members.get(field.name), field.type) for field in kind}
+        return {field.name: _converted(members.get(field.name), field.type) for field in kind}
     if pa.types.is_list(kind):
         item_type = kind.value_type
-        return [_fitted(item, item_type) for item in value] if isinstance(value, list) else None
+        return [_converted(item, item_type) for item in value] if isinstance(value, list) else None
     if value is None:
         return None
     if pa.types.is_floating(kind):

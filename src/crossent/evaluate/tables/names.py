@@ -1,4 +1,7 @@
-"""Names of classes and columns, as people spell them."""
+"""Compares the names of classes and columns as people spell them, and tells what a name suggests.
+
+Each `is_...` function looks only at a column's name, and never at its cells.
+"""
 
 import itertools
 import re
@@ -9,8 +12,10 @@ from decimal import Decimal
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]?\d{1,2})?", re.ASCII)
+# A token is a number, a word (also within camelCase), or any one other character.
 _TOKEN = re.compile(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|.", re.DOTALL)
 _ID = re.compile(r"(.*_)?(id|guid|uid|uuid)|id_.*|idx|index|key|row|row_?names")
+# pandas, Arrow and R give these names to an index that has none of its own.
 _ROW_NUMBER = re.compile(r"column1|unnamed:_0|_*index_level_0_*|\.\._1|idx|index|row|row_?names")
 _LABEL = re.compile(
     r"((true|gold|actual|observed|correct|gt|class)_)?(labels?|class|targets?|y)(_(true|test|ids?))?"
@@ -26,7 +31,7 @@ _BOOKKEEPING_WORDS = {"fold", "kfold", "split", "epoch", "seed", "run", "weight"
 _TRUTH_WORDS = {"true", "truth", "gt", "gold", "correct", "actual", "observed", "obs", "chosen"}
 _CLASS_WORDS = {"label", "target", "class", "answer", "outcome", "likelihood"}
 FILLER_WORDS = {"class", "label", "of", "is", "y", "log", "odds", "model", "test", "val", "oof"}
-"""They say nothing of which class a column predicts."""
+"""The words that say nothing about which class a column predicts."""
 _NO = {"0", "-1", "n", "no", "not", "non", "neg", "negative"}
 _YES = {"1", "y", "yes", "pos", "positive"}
 # A name of more words than this is a sentence, in which no class name is looked for.
@@ -34,7 +39,10 @@ _MOST_TOKENS = 40
 
 
 def normalized(name: str) -> str:
-    """What the spellings of a name share: `Gray Fox` and `gray.fox`, or `1`, `1.0` and `True`."""
+    """Return the form that all spellings of a name share.
+
+    `Gray Fox` and `gray.fox` both give `gray_fox`, and `1`, `1.0` and `True` all give `1`.
+    """
     name = unicodedata.normalize("NFKC", name).strip().casefold()
     name = {"false": "0", "true": "1"}.get(name, name)
     if _NUMBER.fullmatch(name):
@@ -44,13 +52,13 @@ def normalized(name: str) -> str:
 
 
 def as_number(name: str) -> float | None:
-    """The number that a name spells, if any."""
-    folded = normalized(name)
-    return float(folded) if _NUMBER.fullmatch(folded) else None
+    """Return the number that a name spells, or `None`."""
+    normal = normalized(name)
+    return float(normal) if _NUMBER.fullmatch(normal) else None
 
 
 def words(name: str) -> list[str]:
-    """The words and numbers in a name such as `.pred_class` or `PassengerId`, in lower case."""
+    """Return the words and numbers in a name such as `.pred_class` or `PassengerId`, in lower case."""
     return [token.casefold() for token in _TOKEN.findall(name) if token.isalnum()]
 
 
@@ -81,9 +89,11 @@ def is_prediction(name: str) -> bool:
 
 def is_top_confidence(name: str) -> bool:
     """Whether a name says that the column is the score of each row's winning class."""
-    said = set(words(name))
-    is_of_predicted_class = is_prediction(name) and {"class", "label"} & said and "1" not in said
-    return bool({"conf", "confidence", "max", "top"} & said or is_of_predicted_class)
+    name_words = set(words(name))
+    is_of_predicted_class = (
+        is_prediction(name) and {"class", "label"} & name_words and "1" not in name_words
+    )
+    return bool({"conf", "confidence", "max", "top"} & name_words or is_of_predicted_class)
 
 
 def is_correctness(name: str) -> bool:
@@ -97,51 +107,63 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def is_true_class(name: str, label_name: str) -> bool:
-    """Whether a name such as `p_true` or `gold_prob` may mean each row's own label."""
-    # Beside the labels `is_correct`, `p_correct` is the probability of a yes.
-    said = set(words(name)) - ({"correct", "chosen"} & set(words(label_name)[-1:]))
-    if normalized(name) == normalized(label_name) or said & (_YES | _NO) - {"y"}:
+    """Whether a name such as `p_true` or `gold_prob` may mean the score of each row's own label."""
+    name_words = set(words(name))
+    # Beside the labels `is_correct`, the column `p_correct` is just the probability of a yes.
+    name_words -= {"correct", "chosen"} & set(words(label_name)[-1:])
+    # `y` is left out, because in a name it means the label and not "yes".
+    names_one_class = bool(name_words & (_YES | _NO) - {"y"})
+    if names_one_class or normalized(name) == normalized(label_name):
         return False
-    return bool(said & _TRUTH_WORDS or (said & _CLASS_WORDS and not is_prediction(name)))
+    return bool(
+        name_words & _TRUTH_WORDS or (name_words & _CLASS_WORDS and not is_prediction(name))
+    )
 
 
 def distinctive_words(name: str) -> list[str]:
-    """The words of a name that may say which class it predicts, as `fraud` does in `p_fraud`."""
+    """Return the words of a name that may say which class it predicts, as `fraud` in `p_fraud`."""
     return [word for word in words(name) if not is_score(word) and word not in FILLER_WORDS]
 
 
 def as_boolean(name: str) -> bool | None:
-    """Whether a class is a yes or a no, if it is either."""
-    return {**dict.fromkeys(_NO, False), **dict.fromkeys(_YES, True)}.get(normalized(name))
+    """Return `True` for a class such as `1` or `yes`, `False` for `0` or `no`, and else `None`."""
+    name = normalized(name)
+    if name in _YES:
+        return True
+    return False if name in _NO else None
 
 
 def quoted_list(names: Iterable[str], most: int = 12) -> str:
-    """Names for a message."""
+    """Return the first `most` names in quotes, for a message."""
     names = list(names)
     shown = ", ".join(repr(name[:60]) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 class ClassIndex:
-    """Finds a label among class names: as it is spelled, or else folded if that is unambiguous."""
+    """Finds a label's index among the classes: as it is spelled, or else by its normalized form."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._exact = {name: index for index, name in enumerate(classes)}
-        self._sides = {as_boolean(name): index for index, name in enumerate(classes[:3])}
-        self._folded: dict[str, int | None] = {}
+        # Three classes are enough to show whether there are exactly a no and a yes.
+        self._by_boolean = {as_boolean(name): index for index, name in enumerate(classes[:3])}
+        self._normalized: dict[str, int | None] = {}
         for index, name in enumerate(classes):
             key = normalized(name)
-            self._folded[key] = None if key in self._folded else index
+            self._normalized[key] = None if key in self._normalized else index
 
     def find(self, label: str) -> int | None:
-        return self._exact[label] if label in self._exact else self._folded.get(normalized(label))
+        """Return the label's index, or `None` if it is no class or could be several."""
+        return (
+            self._exact[label] if label in self._exact else self._normalized.get(normalized(label))
+        )
 
     def find_predicted(self, name: str) -> int | None:
-        """As `find`, for a model that may say `LABEL_1` or `POSITIVE` where the labels say 1."""
+        """Do as `find` does, but also take `LABEL_1` or `POSITIVE` where the labels say 1."""
         found = self.find(name)
         name = normalized(name).removeprefix("label_")
-        if found is None and self._sides.keys() == {False, True}:
-            return self._sides.get(as_boolean(name))
+        if found is None and self._by_boolean.keys() == {False, True}:
+            return self._by_boolean.get(as_boolean(name))
         return self.find(name) if found is None else found
 
 
@@ -151,15 +173,28 @@ class Affix(NamedTuple):
     prefix: str
     suffix: str
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the columns are named by their classes alone."""
+        return not (self.prefix or self.suffix)
+
+    @property
+    def text(self) -> str:
+        """Both parts as one name, whose words say what the columns hold."""
+        return f"{self.prefix} {self.suffix}"
+
     def strip(self, name: str) -> str | None:
-        """The class in a column's name, or `None` if the name is of another set."""
+        """Return the class in a column's name, or `None` if the name lacks this affix."""
         start, end = len(self.prefix), len(name) - len(self.suffix)
         fits = name[:start].casefold() == self.prefix and name[end:].casefold() == self.suffix
         return name[start:end] if fits and start < end else None
 
 
 def match_names(names: Iterable[str], labels: Iterable[str]) -> dict[Affix, set[str]]:
-    """For each affix that makes a column's name from a label, the folded labels that it finds."""
+    """Return each affix that turns a label into one of `names`, with those labels, normalized.
+
+    For the names `p_cat` and `p_dog`, the prefix `p_` gives `{"cat", "dog"}`.
+    """
     wanted = set(map(normalized, labels))
     found: dict[Affix, set[str]] = defaultdict(set)
     for name in names:
@@ -170,7 +205,7 @@ def match_names(names: Iterable[str], labels: Iterable[str]) -> dict[Affix, set[
 
 
 def _spans(name: str) -> Iterator[tuple[int, int]]:
-    """Every run of whole tokens, so that `cat` is found in `p_cat` but not in `bobcat`."""
+    """Yield the bounds of each run of whole tokens, so that `cat` is in `p_cat` but not `bobcat`."""
     edges = [0, *(token.end() for token in _TOKEN.finditer(name))]
     if len(edges) > _MOST_TOKENS:
         edges = [*edges[:5], *edges[-5:]]
@@ -180,7 +215,7 @@ def _spans(name: str) -> Iterator[tuple[int, int]]:
 
 
 def affixes(name: str) -> Iterator[Affix]:
-    """Every start and every end of a name that could stand around a class."""
+    """Yield every prefix and every suffix of a name that could stand beside a class."""
     for start, end in _spans(name):
         if start == 0 or end == len(name):
             yield Affix(name[:start].casefold(), name[end:].casefold())

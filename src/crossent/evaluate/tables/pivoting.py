@@ -1,4 +1,4 @@
-"""A long table, which has a row for each id and class, as one with a row for each id."""
+"""Reshapes a long table, which has a row for each id and class, to have one row for each id."""
 
 from dataclasses import replace
 
@@ -11,15 +11,16 @@ from crossent.evaluate.tables.cells import Integers, as_numbers, factorize
 from crossent.evaluate.tables.names import as_boolean, is_id
 from crossent.evaluate.tables.table import Column, Table
 
-# Ids may lack some classes. If each has classes of its own, the result grows as the rows squared.
+# These limit the result, which would grow as the rows squared if each id had classes of its own.
 _MOST_VALUES, _MOST_VALUES_PER_ROW = 2**24, 16
 
 
 def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) -> Table:
-    """Gather each id's rows, in memory. A class without a row gets the score `absent`.
+    """Return the table with each id's rows gathered into one, in memory.
 
     A column that is the same in all of an id's rows stays as it is. One that marks a single row of
-    each id, as `chosen` does, becomes that row's class. One of other numbers becomes a list column.
+    each id, as `chosen` does, becomes that row's class. Any other numeric column becomes a list
+    column, in which a class without a row gets the score `absent`.
     """
     columns = [column for column in table.columns if column.texts]
     blocks = list(table.read(texts=columns))
@@ -37,9 +38,9 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
     for column, values in cells.items():
         if column is class_column:
             continue
-        codes = as_numbers(values) if column.has_fractions else factorize(values)[1]
+        comparable = as_numbers(values) if column.has_fractions else factorize(values)[1]
         marked = id_of[:0] if column.has_fractions else _marked_rows(values)
-        if np.array_equal(codes, codes[first_rows][id_of], equal_nan=True):
+        if np.array_equal(comparable, comparable[first_rows][id_of], equal_nan=True):
             wide[column.name] = values.take(first_rows)
         elif np.array_equal(np.sort(id_of[marked]), np.arange(shape[0])):
             wide[column.name] = cells[class_column].take(marked[np.argsort(id_of[marked])])
@@ -57,27 +58,30 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
 
 
 def _numbered(table: Table, column: Column, cells: pa.Array) -> tuple[list[str], Integers]:
-    """A column's different names in the order in which they come, and each row's place in them."""
-    texts, places = factorize(cells)
-    names = {name: place for place, name in enumerate(dict.fromkeys(texts))}
-    places = np.array([names[text] for text in texts])[places]
+    """Factorize a column, merging cells that differ only in blanks and refusing empty ones."""
+    texts, codes = factorize(cells)
+    names = {name: code for code, name in enumerate(dict.fromkeys(texts))}
+    codes = np.array([names[text] for text in texts])[codes]
     if "" in names:
-        row = int((places == names[""]).argmax())
+        row = int((codes == names[""]).argmax())
         raise ValueError(f"{table.locate(row)}: {column.name!r} is empty")
-    return list(names), places
+    return list(names), codes
 
 
 def _marked_rows(cells: pa.Array) -> Integers:
-    """The rows that say yes, in a column that says only yes or no."""
-    texts, places = factorize(cells)
+    """Return the rows that say yes, or none unless the column says only yes or no."""
+    texts, codes = factorize(cells)
     answers = list(map(as_boolean, texts))
-    return np.flatnonzero(np.array(answers, bool)[places] & (None not in answers))
+    return np.flatnonzero(np.array(answers, bool)[codes] & (None not in answers))
 
 
 def _check_pairs(
     table: Table, class_column: Column, pairs: Integers, shape: tuple[int, int]
 ) -> None:
-    """Each id must have a class at most once, and the ids must share their classes."""
+    """Raise an error unless the ids share their classes, and each has a class at most once.
+
+    `pairs` is each row's flat index into a matrix of `shape`, which is `[ids, classes]`.
+    """
     if shape[0] * shape[1] > max(_MOST_VALUES, _MOST_VALUES_PER_ROW * len(pairs)):
         raise ValueError(
             f"{table.name}: its {shape[0]:,} ids share few of the {shape[1]:,} classes in "
@@ -86,7 +90,8 @@ def _check_pairs(
     if (repeated := np.flatnonzero(np.bincount(pairs)[pairs] > 1)).size:
         first, second = np.flatnonzero(pairs == pairs[repeated[0]])[:2].tolist()
         raise QuestionError(
-            f"{table.locate(second)} has the same id and {class_column.name} as {table.locate(first)}",
+            f"{table.locate(second)} has the same id and {class_column.name} as "
+            f"{table.locate(first)}",
             choice("to name all the columns of the id, with commas between them", on=...),
         )
     if shape[0] == len(pairs):

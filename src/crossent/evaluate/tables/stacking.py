@@ -1,4 +1,4 @@
-"""Several files, or the files in a folder, as one table: each file's rows below the last one's."""
+"""Reads several files, or all those in a folder, as one table with each file's rows in turn."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +24,7 @@ from crossent.evaluate.tables.table import (
 
 FILE_COLUMN = "file"
 """The column that is added with each row's file, unless the files have one of that name."""
+# Spark and Arrow name a partition's folder so when its value is null.
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -36,29 +37,32 @@ class _StackedFile(NamedTuple):
     partitions: dict[str, str]
     """The columns that its folders give, such as `fold=0`."""
     classes: dict[str, list[str]]
-    """Of the list columns whose classes are named once for the file."""
+    """The classes of each list column, where the file names them once for all rows."""
     expected_rows: int
     notes: list[str]
     with_other_header: Callable[[], Table] | None
 
 
 def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
-    """The files at `paths` and in the folders there, which must have the same columns."""
+    """Return one table of the files at `paths` and in the folders there.
+
+    They must have the same columns, in any order. Files without rows are skipped.
+    """
     parts, seen = [], set()
     for path, partitions in (file for given in paths for file in files_at(given)):
         if (real := os.path.realpath(path)) in seen:
             raise ValueError(f"{path} is given twice")
         seen.add(real)
         with suppress(NoRows):
-            parts.append(_part(open_table(path), partitions))
-    name = paths[0] + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+            parts.append(_stacked_file(open_table(path), partitions))
+    name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
     if not parts:
         raise NoRows(name)
     return _stacked(name, parts)
 
 
 def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """A file, or each file below a folder with the partitions that it is in."""
+    """Yield a file, or each file below a folder, with the columns that folders like `fold=0` give."""
     if not os.path.isdir(path):
         yield path, {}
         return
@@ -79,7 +83,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _part(table: Table, partitions: dict[str, str]) -> _StackedFile:
+def _stacked_file(table: Table, partitions: dict[str, str]) -> _StackedFile:
     return _StackedFile(
         table.name,
         table.scan,
@@ -93,12 +97,13 @@ def _part(table: Table, partitions: dict[str, str]) -> _StackedFile:
 
 
 def _stacked(name: str, parts: list[_StackedFile]) -> Table:
+    """Return the table of `parts`, with a column added for each partition and for the file's name."""
     first = parts[0]
     names = [field.name for field in first.fields]
     # pandas saves its index only where that is not the default one, so some files may lack it.
     if any(len(part.fields) != len(names) for part in parts):
         names = [name for name in names if not is_row_number(name)]
-    orders = [_places_in(part, names, first) for part in parts]
+    orders = [_positions_in(part, names, first) for part in parts]
     stored_types = [[parts[i].fields[p].type for p in order] for i, order in enumerate(orders)]
     types = [
         _common_type(name, column, set(kinds))
@@ -108,24 +113,24 @@ def _stacked(name: str, parts: list[_StackedFile]) -> Table:
     if any(names) and FILE_COLUMN not in map(normalized, names + added):
         added.append(FILE_COLUMN)
 
-    def scan_part(index: int, places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+    def scan_part(index: int, positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         part, order = parts[index], orders[index]
-        stored = {order[p]: is_numeric for p, is_numeric in places.items() if p < len(names)}
+        stored = {order[p]: is_numeric for p, is_numeric in positions.items() if p < len(names)}
         constants = {FILE_COLUMN: part.name} | part.partitions
         with reporting_damage(part.name):
             for batch in part.scan(stored or {0: False}, rows):
                 size, found = len(next(iter(batch.values()))), {}
-                for place, is_numeric in places.items():
-                    if place >= len(names):
-                        found[place] = pa.repeat(constants[added[place - len(names)]], size)
+                for position, is_numeric in positions.items():
+                    if position >= len(names):
+                        found[position] = pa.repeat(constants[added[position - len(names)]], size)
                     else:
-                        cells = batch[order[place]]
-                        found[place] = cells if is_numeric else cells.cast(types[place])
+                        cells = batch[order[position]]
+                        found[position] = cells if is_numeric else cells.cast(types[position])
                 yield found
 
-    def scan(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+    def scan(positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         for index in range(len(parts)):
-            yield from scan_part(index, places, rows)
+            yield from scan_part(index, positions, rows)
 
     def at(row: int) -> str:
         for index, part in enumerate(parts[:-1]):
@@ -142,20 +147,21 @@ def _stacked(name: str, parts: list[_StackedFile]) -> Table:
         for column in table.columns
     ]
     if first.with_other_header:
-        table.with_other_header = partial(_other_reading, name, parts)
+        table.with_other_header = partial(_with_other_header, name, parts)
     return table
 
 
-def _other_reading(name: str, parts: list[_StackedFile]) -> Table:
-    """The table with the first rows that may be headers or data read the other way."""
+def _with_other_header(name: str, parts: list[_StackedFile]) -> Table:
+    """Return the table with each file's doubtful first row read the other way."""
     others = [
-        _part(p.with_other_header(), p.partitions) if p.with_other_header else p for p in parts
+        _stacked_file(p.with_other_header(), p.partitions) if p.with_other_header else p
+        for p in parts
     ]
     return _stacked(name, others)
 
 
-def _places_in(part: _StackedFile, wanted: list[str], first: _StackedFile) -> list[int]:
-    """Where a file has each of the `wanted` columns, whose order and spelling may differ."""
+def _positions_in(part: _StackedFile, wanted: list[str], first: _StackedFile) -> list[int]:
+    """Return the position in a file of each `wanted` column, whose order and spelling may differ."""
     own = [field.name for field in part.fields]
     if part.classes != first.classes:
         raise ValueError(f"{part.name} and {first.name} list different classes")
@@ -163,19 +169,21 @@ def _places_in(part: _StackedFile, wanted: list[str], first: _StackedFile) -> li
         if own == wanted:
             return list(range(len(own)))
         for spell in str, normalized:
-            places = {spell(name): place for place, name in enumerate(own)}
+            positions = {spell(name): position for position, name in enumerate(own)}
             keys = list(map(spell, wanted))
-            is_same = places.keys() >= set(keys) and all(map(is_row_number, places.keys() - keys))
-            if is_same and len(places) == len(own) and len(set(keys)) == len(keys):
-                return [places[key] for key in keys]
+            is_same = positions.keys() >= set(keys) and all(
+                map(is_row_number, positions.keys() - keys)
+            )
+            if is_same and len(positions) == len(own) and len(set(keys)) == len(keys):
+                return [positions[key] for key in keys]
     raise ValueError(
-        f"{part.name} has the columns {quoted_list([*own, *part.partitions])}, but {first.name} has "
-        f"{quoted_list([*wanted, *first.partitions])}"
+        f"{part.name} has the columns {quoted_list([*own, *part.partitions])}, "
+        f"but {first.name} has {quoted_list([*wanted, *first.partitions])}"
     )
 
 
 def _common_type(name: str, column: str, types: set[pa.DataType]) -> pa.DataType:
-    """A type that loses nothing of any file's cells: their own, or else text."""
+    """Return a type that loses nothing of any file's cells: their own, or else text."""
     if len(types) == 1:
         return next(iter(types))
     if not any(map(pa.types.is_nested, types)):

@@ -1,4 +1,7 @@
-"""A table: its columns with their first rows, and its rows in blocks."""
+"""The `Table`, which keeps its first rows in memory and streams the rest.
+
+The first rows are called the head. They are what decisions about a table are mostly based on.
+"""
 
 import lzma
 import re
@@ -21,49 +24,67 @@ from crossent.evaluate.tables.cells import Floats
 from crossent.evaluate.tables.names import normalized, quoted_list, words
 
 Batch = dict[int, pa.Array]
-"""Some rows of a file's columns, by their place."""
+"""Some rows of a file's columns, keyed by each column's position in the file."""
 Scan = Callable[[Mapping[int, bool], int], Iterator[Batch]]
-"""Takes the places to read, each with whether only its numbers matter, and the rows a batch."""
+"""A format's reader, which starts from the first row at each call.
+
+It takes the positions of the wanted columns, and the most rows in a batch. Each position maps to
+whether only its numbers are needed, which lets a reader of text parse them at once.
+"""
 
 HEAD_ROWS = 1000
 _HEAD_VALUES = 100_000
-_BLOCK_VALUES = 2**19  # stays in the processor's cache between passes
+# A block of this many values stays in the processor's cache between passes over it.
+_BLOCK_VALUES = 2**19
 _DAMAGE = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """A column, with its first rows."""
+    """A column, with its cells in the table's first rows.
+
+    Attributes:
+        name: Its name. A member of a struct is named like `probs.cat`.
+        position: The index of the file's column, and of the member within it.
+        texts: The first cells as text. This is empty for a column of lists.
+        numbers: The first cells as `[rows]`, or as `[rows, classes]` for a list column. It is
+            `None` if most cells are not numbers.
+        epsilon: The machine epsilon of the type in which the numbers are stored.
+        classes: For a list column, the class of each item, if the file names them.
+        keys: The position of a column that lists those classes row by row, in that row's order.
+    """
 
     name: str
-    place: tuple[int, int]
-    """The file's column, and the member of it."""
+    position: tuple[int, int]
     texts: list[str]
-    """The cells. A list column has none."""
     numbers: Floats | None
-    """`[rows]`, or `[rows, classes]` for a list column; `None` if most cells are not numbers."""
     epsilon: float
-    """The precision in which the numbers are stored."""
     classes: list[str] | None = None
-    """Of a list column, where the file names them."""
     keys: tuple[int, int] | None = None
-    """Where each row lists its own order of `classes`."""
 
     @property
     def is_list(self) -> bool:
+        """Whether each cell is a list of numbers, such as one row's logits."""
         return self.numbers is not None and self.numbers.ndim == 2
 
     @property
     def width(self) -> int:
+        """How many numbers each cell holds."""
         return 1 if self.numbers is None else int(self.numbers[0].size)
+
+    @property
+    def is_unique(self) -> bool:
+        """Whether no two of the first rows have the same cell."""
+        return len(set(self.texts)) == len(self.texts)
 
     @cached_property
     def has_fractions(self) -> bool:
+        """Whether some number is not whole, which tells scores from labels, ids and counts."""
         return self.numbers is not None and bool((abs(np.modf(self.numbers)[0]) > 0).any())
 
 
 class TableBlock(NamedTuple):
-    """Consecutive rows of some columns."""
+    """Consecutive rows of some columns: some converted to `numbers`, and some as stored `cells`."""
 
     start: int
     size: int
@@ -80,7 +101,7 @@ class NoRows(ValueError):
 
 @contextmanager
 def reporting_damage(name: str, *failures: type[Exception]) -> Iterator[None]:
-    """Report a damaged file by the first line of the library's message."""
+    """Turn a library's error about a damaged file into a `ValueError` of one line that names it."""
     try:
         yield
     except (*_DAMAGE, *failures) as error:
@@ -89,33 +110,48 @@ def reporting_damage(name: str, *failures: type[Exception]) -> Iterator[None]:
 
 
 class Table:
-    """Rows that are scanned anew for each question, so that they need not fit in memory."""
+    """Named columns whose rows are read anew for each pass, so that they need not fit in memory.
+
+    Attributes:
+        name: The file's name, or the argument's, for messages.
+        scan: The format's reader.
+        has_header: Whether the file names its columns. If not, they are `column1`, `column2`, ...
+        columns: The columns, with each member of a struct as one of its own.
+        fields: The columns as the file stores them.
+        head_is_complete: Whether the first rows, which each `Column` holds, are all the rows.
+        expected_rows: The number of rows, or an estimate of it.
+        notes: Remarks for the user on how the file was read.
+        with_other_header: If the first row could be a header or data, a function that returns the
+            table with that row read the other way.
+        locate: A function that returns the file and row of a row's index, to start a message.
+    """
 
     def __init__(self, name: str, names: Sequence[str], scan: Scan, rows: int | None) -> None:
         self.name, self.scan, self.has_header = name, scan, any(names)
         self.expected_rows = rows
-        """For a progress bar: it may be an estimate."""
         self.notes: list[str] = []
         self.with_other_header: Callable[[], Table] | None = None
-        """The table with its first row read the other way, if it may be a header or data."""
         self.locate: Callable[[int], str] = partial(describe_row, name)
-        """Where a row is, to start a message."""
         head, self.head_is_complete = self._read_head(len(names))
         self._head_rows = len(head[0])
         self.fields = [pa.field(outer, head[index].type) for index, outer in enumerate(names)]
-        """The file's own columns, of which a struct gives several `columns`."""
         members = {
             (index, member): (inner or f"column{index + 1}", array)
             for index, outer in enumerate(names)
             for member, (inner, array) in enumerate(cells.flatten(outer, head[index]))
         }
-        columns = [_describe(inner, place, array) for place, (inner, array) in members.items()]
-        self.columns = _with_keys(columns, {place: array for place, (_, array) in members.items()})
+        columns = [
+            _make_column(inner, position, array) for position, (inner, array) in members.items()
+        ]
+        self.columns = _with_keys(
+            columns, {position: array for position, (_, array) in members.items()}
+        )
         for repeated, count in Counter(column.name for column in self.columns).most_common(1):
             if count > 1:
                 raise ValueError(f"{name} has {count} columns named {repeated!r}")
 
     def _read_head(self, width: int) -> tuple[Batch, bool]:
+        """Return the first rows of all `width` columns, and whether they are the whole table."""
         batches, rows, size = [], 0, 0
         for batch in self._batches(dict.fromkeys(range(width), False), 100 if width > 99 else 20):
             batches.append(batch)
@@ -127,23 +163,29 @@ class Table:
             raise NoRows(self.name)
         return {i: pa.concat_arrays([batch[i] for batch in batches]) for i in batch}, not is_cut
 
-    def _batches(self, places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+    def _batches(self, positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         with reporting_damage(self.name):
-            yield from (batch for batch in self.scan(places, rows) if any(map(len, batch.values())))
+            yield from (
+                batch for batch in self.scan(positions, rows) if any(map(len, batch.values()))
+            )
 
     def read(
         self, numbers: Sequence[Column] = (), texts: Sequence[Column] = ()
     ) -> Iterator[TableBlock]:
-        """Stream some columns as numbers and some as they are, reading one batch ahead."""
-        places = {column.place[0]: not column.is_list for column in numbers}
-        places |= {column.keys[0]: False for column in numbers if column.keys}
-        places |= {column.place[0]: False for column in texts}
+        """Stream blocks with some columns as `numbers`, and those of `texts` as they are stored.
+
+        A thread reads one batch ahead.
+        """
+        positions = {column.position[0]: not column.is_list for column in numbers}
+        positions |= {column.keys[0]: False for column in numbers if column.keys}
+        positions |= {column.position[0]: False for column in texts}
         width = sum(column.width for column in (*numbers, *texts))
-        batches, start = self._batches(places, np.clip(_BLOCK_VALUES // width, 16, 2**16).item()), 0
+        block_rows = min(max(_BLOCK_VALUES // width, 16), 2**16)
+        batches, start = self._batches(positions, block_rows), 0
         with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(next, batches, None)
-            while (batch := coming.result()) is not None:
-                coming = reader.submit(next, batches, None)
+            next_batch = reader.submit(next, batches, None)
+            while (batch := next_batch.result()) is not None:
+                next_batch = reader.submit(next, batches, None)
                 found = {
                     (index, member): array
                     for index in batch
@@ -151,26 +193,26 @@ class Table:
                 }
                 size = len(next(iter(batch.values())))
                 converted = {column: _numbers(column, found) for column in numbers}
-                yield TableBlock(start, size, converted, {c: found[c.place] for c in texts})
+                yield TableBlock(start, size, converted, {c: found[c.position] for c in texts})
                 start += size
 
     def records(self) -> Iterator[dict[str, object]]:
-        """Each row by its columns' names, with nested cells as they are stored."""
+        """Yield each row as a dict, with nested cells as they are stored."""
         names = [field.name for field in self.fields]
-        places = range(len(names))
-        for batch in self._batches(dict.fromkeys(places, False), 256):
-            for row in zip(*(batch[place].to_pylist() for place in places), strict=True):
+        positions = range(len(names))
+        for batch in self._batches(dict.fromkeys(positions, False), 256):
+            for row in zip(*(batch[position].to_pylist() for position in positions), strict=True):
                 yield dict(zip(names, row, strict=True))
 
     def all_cells(self, column: Column) -> pa.ChunkedArray:
-        """Every cell of a column."""
+        """Return every cell of a column."""
         return pa.chunked_array([block.cells[column] for block in self.read(texts=[column])])
 
     def count_rows(self) -> int:
         return sum(block.size for block in self.read(texts=self.columns[:1]))
 
     def distinct(self, column: Column, most: int) -> set[str]:
-        """The different cells of a column, until there are more than `most`."""
+        """Return the different cells of a column, stopping early once there are more than `most`."""
         found = set(column.texts)
         for block in () if self.head_is_complete else self.read(texts=[column]):
             if len(found) > most:
@@ -181,25 +223,25 @@ class Table:
     def all_rows_satisfy(
         self, columns: Sequence[Column], test: Callable[[Floats], ArrayLike]
     ) -> bool:
-        """Whether `test` holds throughout numeric columns, given as `[rows, classes]`."""
+        """Whether `test` is true throughout numeric columns, which it gets as `[rows, classes]`."""
         blocks = () if self.head_is_complete else self.read(columns)
         rest = (np.column_stack([block.numbers[c] for c in columns]) for block in blocks)
         with np.errstate(all="ignore"):
             return bool(np.all(test(first_rows(columns))) and all(np.all(test(x)) for x in rest))
 
     def cell(self, column: Column, row: int) -> str:
-        """One cell as it is written, for a message."""
+        """Return one cell as it is written, for a message."""
         block = next(b for b in self.read(texts=[column]) if row < b.start + b.size)
         return cells.text_of(block.cells[column][row - block.start].as_py())
 
     def first_row(self, column: Column, text: str) -> int:
-        """The first row in which a column holds `text`, as it must somewhere."""
+        """Return the index of the first row in which a column holds `text`. There must be one."""
         blocks = ((b.start, *cells.factorize(b.cells[column])) for b in self.read(texts=[column]))
-        start, texts, places = next(block for block in blocks if text in block[1])
-        return start + int((places == texts.index(text)).argmax())
+        start, texts, positions = next(block for block in blocks if text in block[1])
+        return start + int((positions == texts.index(text)).argmax())
 
     def find(self, name: str) -> Column | None:
-        """The column of that name, or the only one that is another spelling of it."""
+        """Return the column of that name, or else the only one that is another spelling of it."""
         found = [column for column in self.columns if column.name == name]
         found = found or [
             column for column in self.columns if normalized(column.name) == normalized(name)
@@ -207,14 +249,14 @@ class Table:
         return found[0] if len(found) == 1 else None
 
     def column(self, name: str) -> Column:
-        """As `find`, but a missing column is an error."""
+        """Return the column that `find` does, and raise a `ValueError` if there is none."""
         if (column := self.find(name)) is None:
             names = quoted_list(column.name for column in self.columns)
             raise ValueError(f"{self.name} has no column {name!r}; it has {names}")
         return column
 
     def columns_named(self, names: Sequence[str]) -> list[Column]:
-        """As `column`, where a name may also be several with commas between them."""
+        """Return the columns of these names. A name may also be several, with commas between them."""
         parts = (
             part for name in names for part in ([name] if self.find(name) else name.split(","))
         )
@@ -224,71 +266,78 @@ class Table:
         """Add a column that has a value for each row, in the rows' order."""
         if len(values) != (count := self.count_rows()):
             raise ValueError(f"{self.name} has {count:,} rows, but {name} has {len(values):,}")
-        scan, place = self.scan, len(self.fields)
+        scan, position = self.scan, len(self.fields)
 
-        def scan_both(places: Mapping[int, bool], rows: int) -> Iterator[Batch]:
-            start, own = 0, {p: is_numeric for p, is_numeric in places.items() if p != place}
+        def scan_both(positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
+            start, own = 0, {p: is_numeric for p, is_numeric in positions.items() if p != position}
             for batch in scan(own or {0: False}, rows):
                 end = start + len(next(iter(batch.values())))
-                yield {p: values[start:end] if p == place else batch[p] for p in places}
+                yield {p: values[start:end] if p == position else batch[p] for p in positions}
                 start = end
 
         self.scan = scan_both
         self.fields.append(pa.field(name, values.type))
-        self.columns.append(_describe(name, (place, 0), values[: self._head_rows]))
+        self.columns.append(_make_column(name, (position, 0), values[: self._head_rows]))
 
 
 def describe_row(name: str, row: int) -> str:
-    """A file's row, counted from 1 as people do."""
+    """Return a file's name and a row's number, counted from 1 as people do."""
     return f"{name}, row {row + 1}"
 
 
 def first_rows(columns: Sequence[Column]) -> Floats:
-    """The first rows of numeric columns, as `[rows, classes]`."""
+    """Return the first rows of numeric columns, as `[rows, classes]`."""
     return np.column_stack([column.numbers for column in columns if column.numbers is not None])
 
 
-def _describe(name: str, place: tuple[int, int], head: pa.Array) -> Column:
+def _make_column(name: str, position: tuple[int, int], head: pa.Array) -> Column:
+    """Make a `Column` from its first cells."""
     width = cells.list_width(head)
     texts = [] if cells.is_list(head.type) or width else list(map(cells.text_of, head.to_pylist()))
     numbers = cells.as_matrix(head, width) if width else cells.as_numbers(head)
     # A few bad cells leave a column numeric, so that they are reported with their rows.
     filled = numbers.size if width else sum(text not in ("", "nan") for text in texts)
     is_numeric = 0 < filled <= 2 * np.count_nonzero(~np.isnan(numbers))
-    kind = head.type.value_type if cells.is_list(head.type) else head.type
-    if width and pa.types.is_floating(kind):  # padding may be NaN
+    cell_type = head.type.value_type if cells.is_list(head.type) else head.type
+    if width and pa.types.is_floating(
+        cell_type
+    ):  # Such lists are numeric even if mostly NaN padding.
         is_numeric = True
-    precision = np.finfo(f"f{kind.byte_width if pa.types.is_floating(kind) else 8}")
+    precision = np.finfo(f"f{cell_type.byte_width if pa.types.is_floating(cell_type) else 8}")
     values = numbers.astype(np.float64) if is_numeric else None
     if values is not None and width and cells.holds_objects(head):
         classes = sorted(set(cells.factorize_keys(head)[0]))
         ordered = cells.sort_by_keys(values, head, classes)
-        return Column(name, place, texts, ordered, float(precision.eps), classes, place)
-    return Column(name, place, texts, values, float(precision.eps))
+        return Column(name, position, texts, ordered, float(precision.eps), classes, position)
+    return Column(name, position, texts, values, float(precision.eps))
 
 
 def _with_keys(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> list[Column]:
-    """Join each list of scores to the list that names its classes row by row, if there is one."""
-    lists = [column for column in columns if cells.is_list(head[column.place].type)]
-    lists = [c for c in lists if not pa.types.is_nested(head[c.place].type.value_type)]
+    """Join each list of scores to the list that names its classes row by row, if there is one.
+
+    Hugging Face pipelines give such a pair, `label` and `score`, sorted by score in each row.
+    """
+    lists = [column for column in columns if cells.is_list(head[column.position].type)]
+    lists = [c for c in lists if not pa.types.is_nested(head[c.position].type.value_type)]
     for keys in (column for column in lists if not column.has_fractions):
-        names = head[keys.place]
+        names = head[keys.position]
         classes = sorted(set(cells.factorize(names.flatten())[0])) if keys.width < 10**4 else []
         is_named = keys.numbers is None or bool({"classes", "indices"} & set(words(keys.name)))
         for scores in (c for c in lists if c.is_list and c is not keys and c in columns):
-            is_sibling = scores.place[0] == keys.place[0] and scores.has_fractions
+            is_sibling = scores.position[0] == keys.position[0] and scores.has_fractions
             is_complete = len(classes) == scores.width == cells.list_width(names)
             if scores.numbers is not None and (is_sibling or (is_named and is_complete)):
                 numbers = cells.sort_by_keys(scores.numbers, names, classes)
-                joined = replace(scores, numbers=numbers, classes=classes, keys=keys.place)
+                joined = replace(scores, numbers=numbers, classes=classes, keys=keys.position)
                 columns = [joined if c is scores else c for c in columns if c is not keys]
     return columns
 
 
 def _numbers(column: Column, found: dict[tuple[int, int], pa.Array]) -> Floats:
+    """Return a column's numbers from a batch's arrays, with a list's items in class order."""
     if not column.is_list:
-        return cells.as_numbers(found[column.place])
-    matrix = cells.as_matrix(found[column.place], column.width)
+        return cells.as_numbers(found[column.position])
+    matrix = cells.as_matrix(found[column.position], column.width)
     if column.keys and column.classes:
         return cells.sort_by_keys(matrix, found[column.keys], column.classes)
     return matrix

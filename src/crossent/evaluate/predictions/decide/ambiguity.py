@@ -1,155 +1,181 @@
-"""Asks wherever a file does not prove its reading.
+"""Checks a finished reading, and asks the user if the table suggests another.
 
-Columns that sum to 1 and are named after the labels prove theirs. A lone column proves nothing. It
-is taken unasked only where its name says that it predicts the positive class, no other column
-could change that, and no id repeats, which `long_tables.py` has checked before.
+Scores that are named after the labels' classes can be read in only one way. Other readings rest on
+assumptions, and each assumption has a check:
+
+- A single column scores the positive class: `ambiguous_column.py`.
+- The column that was taken for the labels is the truth, and not the model's output: `_check_label`.
+- Columns without class names come in the order 0, 1, 2, ...: `_check_class_order`.
+
+A poor fit alone raises no question, because a bad model must still be scored. It takes a name, or
+another column, that points to a different reading.
 """
+
+from types import EllipsisType
 
 import numpy as np
 
+from crossent.evaluate.predictions.decide.ambiguous_column import check_single_column
+from crossent.evaluate.predictions.decide.layout import names_of
 from crossent.evaluate.predictions.decide.reading import Reading
-from crossent.evaluate.predictions.decide.sample import ROWS_BEYOND_LUCK, Evidence
-from crossent.evaluate.predictions.decide.single_column import NO_TOP_1, TRUE_CLASS
+from crossent.evaluate.predictions.decide.sample import ROWS_BEYOND_LUCK, RowSample
 from crossent.evaluate.predictions.request import Request
-from crossent.evaluate.questions import Choice, QuestionError, choice
+from crossent.evaluate.questions import MOST_CHOICES, Choice, QuestionError, choice
 from crossent.evaluate.tables.names import (
     as_boolean,
-    distinctive_words,
-    is_correctness,
+    as_number,
+    is_id,
     is_label,
     is_prediction,
-    is_score,
-    is_top_confidence,
-    is_true_class,
-    match_names,
     normalized,
+    quoted_list,
     words,
 )
+from crossent.evaluate.tables.table import Column
 
 
 def ask_if_ambiguous(reading: Reading, request: Request) -> None:
-    """Raise a `QuestionError` if the file can be read in another way, or must be."""
+    """Raise a `QuestionError` if the table could well mean something other than `reading`."""
+    # These options are never guessed, so a user who gives one has said what the table means.
     if request.kind == "true-class" or request.multi_label or request.predicted or request.correct:
         return
-    evidence = Evidence(reading, request)
-    if reading.kind == "probability" and np.mean(abs(evidence.scores - 0.5) > 0.6) > 0.5:
-        return  # Scoring will say that these are no probabilities.
-    is_lone = reading.layout.positive is not None
-    if is_lone and not (request.positive or reading.layout.is_named):
-        _check_lone_column(evidence)
-    evidence.check_label()
-    if not (is_lone or reading.layout.is_named):
-        evidence.check_order()
+    sample = RowSample(reading, request)
+    is_far_out_of_range = abs(sample.scores - 0.5) > 0.6
+    if reading.kind == "probability" and is_far_out_of_range.mean() > 0.5:
+        return  # Scoring will say that these are not probabilities, which is the more useful error.
+
+    is_single_column, is_named = reading.layout.positive is not None, reading.layout.is_named
+    if is_single_column and not is_named and not request.positive:
+        check_single_column(sample)
+    _check_label(sample)
+    if not is_single_column and not is_named:
+        _check_class_order(sample)
 
 
-def _check_lone_column(evidence: Evidence) -> None:
-    """Raise a `QuestionError` that offers each possible reading, the likeliest first."""
-    layout, name = evidence.reading.layout, evidence.reading.layout.columns[0].name
-    where, label = f"{evidence.reading.table.name}: {name!r}", evidence.label.name
-    guesses = [c for c in evidence.others if is_prediction(c.name) or is_label(c.name)]
-    if is_top_confidence(name) and any(len(set(column.texts)) > 2 for column in guesses):
-        raise ValueError(f"{where} is for more than two classes. {NO_TOP_1}")
+def _check_label(sample: RowSample) -> None:
+    """Ask if the labels always agree with the scores, and another column could be the truth.
 
-    positive, negative = (
-        choice(f"if it is always the score of {c!r}", positive=c) for c in layout.classes[::-1]
-    )
-    # A column of predicted classes must be what the scores predict, unless `prob` is another model.
-    against = [
-        c.name
-        for c in guesses
-        if c in evidence.class_columns and not evidence.is_threshold(evidence.others[c])
-        if not evidence.request.prob or evidence.is_threshold(1 - evidence.others[c])
-    ]
-    is_own = is_true_class(name, label)
-    if (winners := _winners(evidence)) and evidence.is_never_below_half:
-        problem = f"{where} looks like a top-1 confidence: it is never below one half"
-        ways = [TRUE_CLASS, *winners] if is_own else winners
-        raise QuestionError(
-            problem, *ways, None if is_top_confidence(name) or against else positive
-        )
-    is_about_label = is_own or evidence.request.prob or {*distinctive_words(name)} & {*words(label)}
-    is_unlikely = not is_about_label and np.sum(evidence.truth == 0) >= ROWS_BEYOND_LUCK
-    if is_unlikely and np.ptp(evidence.scores) > 0 and evidence.is_never_below_half:
-        raise QuestionError(f"{where} is never below one half. {NO_TOP_1}", positive)
-    if witness := _true_class_witness(evidence):
-        problem = f"{where} is above one half just where {witness!r} says that the model is right"
-        raise QuestionError(problem, TRUE_CLASS, None if is_own else positive)
-    if is_own:
-        raise QuestionError(
-            f"{where} may be named after the true class", TRUE_CLASS, positive, negative
-        )
-
-    if against:
-        problem = f"{where} is not highest where {against[0]!r} is {layout.classes[-1]!r}"
-    elif not _says_positive(evidence):
-        problem = f"{where} does not say that it predicts {layout.classes[-1]!r}"
-    else:
+    A pipeline often saves its predicted class as `label`, which would look like a perfect model.
+    """
+    if not sample.is_label_assumed or sample.truth.min() < 0:
         return
-    sides = [negative, positive] if evidence.is_lower_for_positive else [positive, negative]
-    raise QuestionError(problem, *sides, TRUE_CLASS)
-
-
-def _says_positive(evidence: Evidence) -> bool:
-    """Whether the column's name, or `prob`, makes it a prediction of the second class."""
-    request, table, layout = evidence.request, evidence.reading.table, evidence.reading.layout
-    column, label = layout.columns[0], evidence.label.name
-    if not (request.classes or column.classes or as_boolean(layout.classes[-1])):
-        return False  # Neither of `ham` and `spam` is the positive one.
-    # A Kaggle submission calls its predictions as the solution calls its labels.
-    if not table.has_header or normalized(column.name) == normalized(label):
-        return True
-    # `model_0` may be the first model, or class 0's probability.
-    if match_names([column.name], layout.classes[:1]) or False in map(
-        as_boolean, words(column.name)
-    ):
-        return False
-    is_named_so = (
-        is_score(column.name) or is_prediction(column.name) or normalized(column.name) == "oof"
+    if not sample.follows_scores(sample.truth):
+        return
+    alternatives = [column for column in sample.unused if _could_be_truth(sample, column)]
+    if not alternatives:
+        return
+    # All rows are read, because a file that is sorted by score begins with its surest rows.
+    columns, label = sample.layout.columns, sample.label
+    for block in sample.table.read(columns, [label]):
+        scores = np.column_stack([block.numbers[column] for column in columns])
+        if not sample.follows_scores(sample.class_indices(block.cells[label].to_pylist()), scores):
+            return
+    raise QuestionError(
+        f"{sample.table.name}: {label.name!r} is the predicted class in every row",
+        *(
+            choice("if that holds the true classes", label=c.name)
+            for c in alternatives[:MOST_CHOICES]
+        ),
+        choice("if the model is always right", label=label.name),
     )
-    if not (request.prob or (is_named_so and not is_top_confidence(column.name))):
+
+
+def _could_be_truth(sample: RowSample, column: Column) -> bool:
+    """Whether an unused column could hold the true classes, in place of the assumed labels."""
+    cells, rows = {normalized(text) for text in set(column.texts)}, len(column.texts)
+    is_copy = sample.table.head_is_complete and np.array_equal(sample.unused[column], sample.truth)
+    identifies_rows = is_id(column.name) and len(cells) == rows
+    if is_copy or identifies_rows or is_prediction(column.name):
         return False
-    # `p_fraud` or `p_real` may mean anything, so the scores must bear out the positive class.
-    unknown = {word for word in distinctive_words(column.name) if not as_boolean(word)} - {
-        *words(label),
-        "hat",
-    }
-    of_negatives = evidence.scores[evidence.truth == 0, 0]
-    is_high = not request.prob and (of_negatives > evidence.even_odds).sum() > of_negatives.size / 2
-    return not (unknown and is_named_so and (evidence.is_lower_for_positive or is_high))
+
+    has_enough_rows, names_classes = rows >= ROWS_BEYOND_LUCK, column in sample.class_columns
+    if sample.label_may_be_prediction:
+        class_count = len(sample.layout.classes)
+        are_class_indices = cells <= set(map(str, range(class_count)))
+        has_as_many_values = has_enough_rows and len(cells) == class_count
+        return names_classes or are_class_indices or has_as_many_values
+
+    # Labels with a name such as `y_true` are trusted. Those called `y` or `target` nearly are: any
+    # feature may be 0 or 1, so it takes the classes' own names, or many rows, to doubt them.
+    has_vague_name = set(words(sample.label.name)) <= {"y", "target", "targets"}
+    are_words = all(as_number(cell) is None and as_boolean(cell) is None for cell in cells)
+    return has_vague_name and names_classes and (are_words or has_enough_rows)
 
 
-def _winners(evidence: Evidence) -> list[Choice]:
-    """The ways in which the file may say whose score each row holds."""
-    label, ways = evidence.label.name, []
-    for column, classes in evidence.others.items():
-        name, is_guess = column.name, is_prediction(column.name)
-        if is_correctness(name):
-            when = "if it is the winner's score, and that column says whether the winner is right"
-            ways.append(choice(when, correct=name))
-        elif (column in evidence.class_columns or is_guess) and not (classes == 1).all():
-            if evidence.may_be_predicted and not is_guess:
-                when = f"if it is the score of the class in {label!r}"
-                ways.append(choice(when, label=name, predicted=label))
-            ways.append(choice("if it is the score of the class in that column", predicted=name))
-    name = evidence.reading.layout.columns[0].name
-    is_vague = is_top_confidence(name) or words(name) == ["score"]
-    if not ways and is_vague and evidence.may_be_predicted and (evidence.truth == 0).any():
-        ways.append(choice("to name the file of the true classes", labels=..., predicted=label))
-    return ways
+def _check_class_order(sample: RowSample) -> None:
+    """Ask if the rest of the table goes against the order in which the classes were put."""
+    _check_order_against_predicted_classes(sample)
+    # The user's own list of classes is trusted, and so is a bare array.
+    if sample.request.classes or not sample.table.has_header:
+        return
+    if len(sample.layout.columns) == 1:
+        _check_labels_count_from_zero(sample)
+    else:
+        _check_order_against_labels(sample)
 
 
-def _true_class_witness(evidence: Evidence) -> str | None:
-    """A column by which the model is right in just the rows whose score is above one half."""
-    known = (evidence.truth >= 0) & (evidence.scores[:, 0] != evidence.even_odds)
-    if (evidence.truth[known] == 0).any():
-        is_high = evidence.scores[known, 0] > evidence.even_odds
-        for column, classes in evidence.others.items():
-            if is_correctness(column.name):
-                is_right = np.array([as_boolean(text) is True for text in column.texts])
-            elif column in evidence.class_columns and not is_high.all():
-                is_right = classes == evidence.truth
-            else:
-                continue
-            if np.array_equal(is_right[known], is_high):
-                return column.name
-    return None
+def _check_order_against_predicted_classes(sample: RowSample) -> None:
+    """Ask if a column of predicted classes always calls the top score by another class's name."""
+    top = sample.scores.argmax(axis=1).tolist()
+    for column in sample.class_columns:
+        if not (is_prediction(column.name) or is_label(column.name)):
+            continue
+        pairs = set(zip(top, sample.unused[column].tolist(), strict=True))
+        class_of_score = dict(pairs)
+        named_classes = set(class_of_score.values()) - {-1}
+        is_one_to_one = 1 < len(pairs) == len(class_of_score) == len(named_classes)
+        if is_one_to_one and any(index != named for index, named in pairs):
+            raise QuestionError(
+                f"{sample.table.name}: {column.name!r} gives the scores other classes",
+                choice(classes=_reordered(sample.layout.classes, class_of_score)),
+                choice("if it is not this model's", leave_out=[column.name]),
+            )
+
+
+def _check_labels_count_from_zero(sample: RowSample) -> None:
+    """Ask if no label is 0, and a list column's scores fit the labels better counted from 1."""
+    top, truth = sample.scores.argmax(axis=1), sample.truth
+    accuracy_from_zero, accuracy_from_one = np.mean(top == truth), np.mean(top == truth - 1)
+    if accuracy_from_one <= max(accuracy_from_zero, 0.5) or 0 in truth:
+        return
+    if "0" not in map(normalized, sample.reading.labels.table.distinct(sample.label, 10**6)):
+        from_one = [str(index + 1) for index in range(len(sample.layout.classes))]
+        raise _order_question(sample, "from 0", choice("if from 1", classes=from_one))
+
+
+def _check_order_against_labels(sample: RowSample) -> None:
+    """Ask if the columns' names, or their means within each label's rows, give another order."""
+    scores, truth, columns = sample.scores, sample.truth, sample.layout.columns
+    labels = set(truth.tolist()) - {-1}
+    class_of_score = {int(scores[truth == label].mean(axis=0).argmax()): label for label in labels}
+    if len(columns) == 2:
+        first, second = ({as_boolean(word) for word in words(c.name)} - {None} for c in columns)
+        # In `p_yes, p_no`, the positive class comes first.
+        if first == {True} or False in second:
+            class_of_score = {0: 1, 1: 0}
+    has_a_column_for_each = len(class_of_score) >= len(labels)
+    if has_a_column_for_each and any(index != label for index, label in class_of_score.items()):
+        classes = _reordered(sample.layout.classes, class_of_score)
+        raise _order_question(
+            sample, "in this order", choice("for the order that fits", classes=classes)
+        )
+
+
+def _order_question(sample: RowSample, assumption: str, other_order: Choice) -> QuestionError:
+    columns = quoted_list(names_of(sample.layout.columns))
+    return QuestionError(
+        f"{sample.table.name}: the labels do not seem to count {columns} {assumption}",
+        other_order,
+        choice("if the order is right", classes=sample.layout.classes),
+    )
+
+
+def _reordered(classes: list[str], class_of_score: dict[int, int]) -> list[str] | EllipsisType:
+    """Return the classes in the order of the scores, or `...` if the user must complete it."""
+    unplaced = [name for index, name in enumerate(classes) if index not in class_of_score.values()]
+    if len(unplaced) > 1:
+        return ...
+    return [
+        classes[class_of_score[index]] if index in class_of_score else unplaced[0]
+        for index in range(len(classes))
+    ]

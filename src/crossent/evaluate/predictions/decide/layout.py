@@ -1,4 +1,4 @@
-"""Which columns hold the predictions, and which class each one is."""
+"""The `Layout`, which says which columns hold the scores and which class each one is for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,22 +7,28 @@ import numpy as np
 
 from crossent.evaluate.tables.table import Column, first_rows
 
-# The most that rounding is ever taken to explain in a row's sum.
 LARGEST_ROUNDING = 0.05
+"""The furthest from 1 that a row of probabilities may sum and still count as rounded."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A column a class, one list column, or a lone column for the `positive` of two classes."""
+    """Where the scores are: in a column for each class, in one list column, or in a single column.
+
+    A single column holds one number for each row, and so can score only two classes.
+    """
 
     columns: list[Column]
     classes: list[str]
+    """The names of the classes, in the order of the scores."""
     positive: int | None = None
+    """For a single column, the index of the class that it scores. Otherwise `None`."""
     is_named: bool = True
-    """Whether the file's own names gave the classes their order."""
+    """Whether names in the file tie the scores to the classes. If not, that is only assumed."""
     is_true_class: bool = False
-    """Whether it is a lone column for each row's own label, and so says nothing of the others."""
+    """Whether a single column holds the probability of each row's own label."""
     is_multi_label: bool = False
+    """Whether each score answers a yes-or-no question of its own."""
 
     @property
     def has_fractional_labels(self) -> bool:
@@ -31,11 +37,14 @@ class Layout:
 
 
 def sum_to_one(columns: Sequence[Column]) -> bool:
-    """Whether most of the first rows are distributions. The others are reported when read."""
+    """Whether at least half of the columns' first rows are probability distributions.
+
+    A few damaged rows must not change the reading. Scoring reports them by their number.
+    """
     head = first_rows(columns)
     head = head[np.isfinite(head).all(axis=1)]
-    fits = (head > -1e-3).all(axis=1) & (abs(head.sum(axis=1) - 1) <= LARGEST_ROUNDING)
-    return 0 < len(fits) <= 2 * int(fits.sum())
+    is_distribution = (head > -1e-3).all(axis=1) & (abs(head.sum(axis=1) - 1) <= LARGEST_ROUNDING)
+    return len(head) > 0 and bool(is_distribution.mean() >= 0.5)
 
 
 def names_of(columns: Sequence[Column]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The one place where tables and options become a reading."""
+"""The `Reading`, which records what a table's columns mean, and the function that builds it."""
 
 from dataclasses import dataclass
 
@@ -18,68 +18,90 @@ _MOST_CLASSES = 10**6
 
 @dataclass(frozen=True)
 class Reading:
-    """What the columns of one model's predictions mean."""
+    """One interpretation of one model's table. It is all that `scoring/` needs to know."""
 
     table: Table
     labels: Labels
     pairing: Pairing
+    """Which row of the labels belongs to each row of `table`."""
     layout: Layout
     kind: ScoreKind
     predicted: Column | None
-    """Names in each row the class whose score the layout's one column holds."""
+    """For a single column of scores: a column that names, in each row, the class that is scored."""
     correct: Column | None
-    """Or says whether that class is the label."""
+    """In place of `predicted`: a column that says whether the scored class is the label."""
     weight: Column | None
     group: Column | None
     id: Column | None
     unused: list[Column]
-    copy: Column | None = None
-    """The labels again, in a second model's file, where they must be the same."""
+    """The columns of `table` that play no part. They may still hint at another reading."""
+    label_copy: Column | None = None
+    """In another model's file, a column that repeats the labels, and so must agree with them."""
 
 
 def decide(table: Table, labels: Labels, request: Request) -> Reading:
-    """Read `table` as predictions of `labels`. `doubts.py` checks the result against the rest."""
+    """Return the likeliest reading of `table` as predictions of `labels`.
 
-    def in_either(name: str | None) -> Column | None:
+    The caller should then pass it to `ambiguity.ask_if_ambiguous`.
+
+    Raises:
+        QuestionError: If no reading fits, or several fit equally well.
+    """
+
+    def in_either_table(name: str | None) -> Column | None:
         if name is None:
             return None
         return table.find(name) or labels.table.find(name) or table.column(name)
 
-    weight, group = in_either(request.weight), in_either(request.by)
-    predicted, correct = in_either(request.predicted), in_either(request.correct)
+    weight, group = in_either_table(request.weight), in_either_table(request.by)
+    predicted, correct = in_either_table(request.predicted), in_either_table(request.correct)
     left_out = [t.find(name) for name in request.leave_out for t in (table, labels.table)]
-    taken = [
-        column for column in (*labels.columns, weight, predicted, correct, *left_out) if column
-    ]
+    # These columns have a role already, so they can be neither scores nor ids.
+    taken = [c for c in (*labels.columns, weight, predicted, correct, *left_out) if c]
 
-    scores = [c for c in table.columns if c.numbers is not None and c not in taken]
-    room = sum(c.width for c in scores if c.has_fractions or not is_id(c.name))
-    values = labels.values(request, _MOST_CLASSES if request.kind == "true-class" else max(room, 2))
+    numeric = [c for c in table.columns if c.numbers is not None and c not in taken]
+    if request.kind == "true-class":
+        most_classes = _MOST_CLASSES
+    else:
+        most_classes = max(sum(c.width for c in numeric if c.has_fractions or not is_id(c.name)), 2)
+    classes = labels.occurring_classes(request, most_classes)
+
     pairing = Pairing()
     if labels.table is not table:
-        pairing = pair_rows(table, labels.table, taken, values, request)
+        pairing = pair_rows(table, labels.table, taken, classes, request)
 
-    # A second model's file may repeat the labels; a Kaggle submission has predictions there.
-    copies = [
-        copy
-        for label in labels.columns
-        if (copy := table.find(label.name)) and copy.name not in request.prob
-        if label.has_fractions == copy.has_fractions and not labels.are_distributions
-        if table.has_header and len(scores) > 1
-    ]
     free = [c for c in table.columns if c not in (*taken, group, pairing.key)]
     if request.multi_label:
         layout = multi_label_layout(table, labels, request)
     else:
-        layout = choose_layout(table, [c for c in free if c not in copies], values, request)
+        copies = _label_copies(table, labels, request) if len(numeric) > 1 else []
+        layout = choose_layout(table, [c for c in free if c not in copies], classes, request)
     if sum(column.width for column in layout.columns) == 1:
-        layout = single_column_layout(table, layout.columns[0], labels, values, request)
+        layout = single_column_layout(table, layout.columns[0], labels, classes, request)
     elif predicted or correct or request.kind == "true-class":
         raise ValueError(f"{table.name} has every class's score, but the options are for one a row")
+
     unused = [column for column in free if column not in layout.columns]
     ids = [c for c in unused if is_id(c.name) and any(c.texts)]
+    # A real id tells the user more about a row than its number does.
     id_column = pairing.key or min(ids, key=lambda column: is_row_number(column.name), default=None)
     kind = choose_kind(table, layout, request)
     return Reading(
         table, labels, pairing, layout, kind, predicted, correct, weight, group, id_column, unused
     )
+
+
+def _label_copies(table: Table, labels: Labels, request: Request) -> list[Column]:
+    """Return the columns of `table` that only repeat the labels, as another model's file may.
+
+    The name is not enough to tell, because a Kaggle submission gives its scores the name of the
+    solution's labels. A copy also has the same kind of values.
+    """
+    if labels.are_distributions or not table.has_header:
+        return []
+    return [
+        copy
+        for label in labels.columns
+        if (copy := table.find(label.name)) and copy.name not in request.prob
+        if label.has_fractions == copy.has_fractions
+    ]

@@ -1,4 +1,9 @@
-"""A lone column of scores: which column it is, and which classes it may speak of."""
+"""Makes the layout of a table that has only one score in each row.
+
+One number can score only two classes. This module names them, and picks the one that the number is
+for, which is called the positive class. Where that pick is only an assumption,
+`ambiguous_column.py` checks it afterwards.
+"""
 
 from collections import Counter
 
@@ -20,7 +25,7 @@ from crossent.evaluate.tables.names import (
 )
 from crossent.evaluate.tables.table import Column, Table
 
-# Negative first.
+# The negative class comes first in each pair.
 _USUAL_PAIRS = [
     ("0", "1"),
     ("-1", "1"),
@@ -37,29 +42,29 @@ NO_TOP_1 = (
 
 
 def could_be_binary(labels: set[str]) -> bool:
-    """Whether there are at most two classes, or the labels are fractions."""
+    """Whether there are at most two classes, or the labels are fractions from 0 to 1."""
     return len(set(map(normalized, labels))) <= 2 or _are_fractions(labels)
 
 
 def single_column_layout(
-    table: Table, column: Column, labels: Labels, values: set[str], request: Request
+    table: Table, column: Column, labels: Labels, occurring: set[str], request: Request
 ) -> Layout:
-    """The two classes and the positive one. `doubts.py` asks where that is only assumed."""
-    spelled = {normalized(label): label for label in sorted(values, reverse=True)}
+    """Return the layout of the one `column` of scores, given the labels that are `occurring`.
+
+    The positive class is the one that the user names, or else the one in the column's name, or
+    else the second of the two.
+    """
+    # Of several spellings of one class, the first in sorted order is kept.
+    spellings = {normalized(label): label for label in sorted(occurring, reverse=True)}
     if request.kind == "true-class":
-        return Layout([column], sorted(spelled.values()), is_true_class=True)
-    if not could_be_binary(values) or request.classes[2:]:
-        raise _third_class(table, column, labels, values)
-    pair = next((pair for pair in _USUAL_PAIRS if spelled.keys() <= set(pair)), None)
-    if _are_fractions(values) or (pair == ("0", "1") and any(v[0].isdigit() for v in values)):
-        pair, spelled = ("0", "1"), {}
-    listed = request.classes
-    if not listed and column.classes and spelled.keys() <= set(map(normalized, column.classes)):
-        listed = column.classes
-    classes = listed or [spelled.get(key, key) for key in pair or sorted(spelled)]
+        return Layout([column], sorted(spellings.values()), is_true_class=True)
+    if not could_be_binary(occurring) or len(request.classes) > 2:
+        raise _too_many_classes(table, column, labels, occurring)
+    classes = request.classes or _two_classes(column, occurring, spellings)
 
     named = _class_in_name(column.name if table.has_header else "", classes)
     positive = request.positive or named or classes[-1]
+    # A number in a name may mean something else, so the user may overrule that.
     if named and as_number(named) is None and normalized(named) != normalized(positive):
         raise ValueError(
             f"{table.name}: {column.name!r} is named after {named!r}, not {positive!r}"
@@ -73,28 +78,42 @@ def single_column_layout(
     return Layout([column], classes, index, is_named=named is not None)
 
 
-def _third_class(table: Table, column: Column, labels: Labels, values: set[str]) -> QuestionError:
-    """Say why one column is too few: for a stray label, or for a real third class."""
-    is_own = is_true_class(column.name, labels.columns[0].name)
-    if (
-        is_own
-        or is_top_confidence(column.name)
-        or labels.are_distributions
-        or not 2 < len(values) < 6
-    ):
-        problem = f"{table.name} has one column of scores, {column.name!r}, for over two classes"
-        if is_own:
-            return QuestionError(problem, TRUE_CLASS)
-        return QuestionError(
-            f"{problem}. {NO_TOP_1}", None if is_top_confidence(column.name) else TRUE_CLASS
-        )
+def _two_classes(column: Column, occurring: set[str], spellings: dict[str, str]) -> list[str]:
+    """Return the classes, negative first. There is only one if nothing tells the other's name.
+
+    `spellings` gives the file's own spelling of each normalized label.
+    """
+    pair = next((pair for pair in _USUAL_PAIRS if spellings.keys() <= set(pair)), None)
+    are_digits = pair == ("0", "1") and any(label[0].isdigit() for label in occurring)
+    if are_digits or _are_fractions(occurring):
+        # `1.0` is reported as `1`, while `True` keeps its spelling.
+        pair, spellings = ("0", "1"), {}
+    if column.classes and spellings.keys() <= set(map(normalized, column.classes)):
+        return column.classes
+    return [spellings.get(key, key) for key in pair or sorted(spellings)]
+
+
+def _too_many_classes(
+    table: Table, column: Column, labels: Labels, occurring: set[str]
+) -> QuestionError:
+    """Return the question for one column of scores beside more than two classes."""
+    problem = f"{table.name} has one column of scores, {column.name!r}, for over two classes"
+    if is_true_class(column.name, labels.columns[0].name):
+        return QuestionError(problem, TRUE_CLASS)
+    if is_top_confidence(column.name):
+        return QuestionError(f"{problem}. {NO_TOP_1}")
+    if labels.are_distributions or not 2 < len(occurring) < 6:
+        return QuestionError(f"{problem}. {NO_TOP_1}", TRUE_CLASS)
+
+    # Among a few different labels, the rarest may be a slip or a mark for "unknown".
     label = labels.columns[0]
-    counts = Counter(text for text in [*label.texts, *sorted(values)] if text in values)
+    counts = Counter(text for text in [*label.texts, *sorted(occurring)] if text in occurring)
     *usual, stray = (text for text, _ in counts.most_common())
+    where = labels.table.locate(labels.table.first_row(label, stray))
     others = two_class_columns(labels.table.columns)
     return QuestionError(
-        f"{labels.table.locate(labels.table.first_row(label, stray))}: the label {stray!r} is one more "
-        f"beside {quoted_list(usual)}, but one column, {column.name!r}, can score only two classes",
+        f"{where}: the label {stray!r} is one more beside {quoted_list(usual)}, "
+        f"but one column, {column.name!r}, can score only two classes",
         *(choice("if that holds the labels", label=other.name) for other in others),
         choice("if it marks rows without a label", ignore=[stray]),
         TRUE_CLASS,
@@ -108,13 +127,13 @@ def _are_fractions(labels: set[str]) -> bool:
 
 
 def _class_in_name(name: str, classes: list[str]) -> str | None:
-    """The class of a column named like `p_spam`, but not like `p_not_spam` or `model_0`."""
-    named = {
-        label
-        for label in classes
-        for affix in match_names([name], [label])
-        if not distinctive_words(text := " ".join(affix))
-        and not ("model" in words(text) and as_number(label) is not None)
-        and normalized(label) not in FILLER_WORDS
-    }
+    """Return the class of a column named like `p_spam`, but not like `p_not_spam` or `model_0`."""
+    named = set()
+    for label in classes:
+        for affix in match_names([name], [label]):
+            is_model_number = "model" in words(affix.text) and as_number(label) is not None
+            is_filler = normalized(label) in FILLER_WORDS
+            if not (distinctive_words(affix.text) or is_model_number or is_filler):
+                named.add(label)
+    # `p_true` may be the score of the class `True`, or of each row's true class.
     return named.pop() if len(named) == 1 and "true" not in words(name) else None

@@ -1,4 +1,8 @@
-"""A second model on the same rows. In the row-by-row difference, their difficulty cancels out."""
+"""Compares the first model with another, row by row.
+
+A hard row is hard for both models, so the differences vary far less than the losses do. That gives
+a narrower interval than the two means would.
+"""
 
 import math
 
@@ -7,22 +11,23 @@ import numpy as np
 from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.report import GroupDifference, Score, ScoreComparison
 from crossent.evaluate.predictions.scoring.loss_sums import LossSums
-from crossent.evaluate.predictions.scoring.metrics import in_order
+from crossent.evaluate.predictions.scoring.metrics import sorted_groups
 from crossent.evaluate.predictions.scoring.rows import RowBlock
 from crossent.evaluate.tables.cells import Floats
 
 
 class PairedComparison:
-    """Holds the second model's losses, 8 bytes a row, while the first is scored."""
+    """Holds the other model's losses, and takes their differences as the first model is scored."""
 
     def __init__(
         self, name: str, first: Reading, second: Reading, result: Score, losses: Floats
     ) -> None:
-        """`result` is the second model's, and `losses` has one for each row of its file."""
+        """Take the second model's `result`, and its `losses` for each row of its own table."""
         self._name, self._result = name, result
         self._mismatch = f"{first.table.name} and {second.table.name} do not score the same rows"
         orders = first.pairing.order, second.pairing.order
         if orders[0] is not orders[1]:
+            # Both tables are paired with the labels, which gives the way from one to the other.
             count = max(len(order) for order in orders if order is not None)
             ours, theirs = (np.arange(count) if order is None else order for order in orders)
             our_ranks, their_ranks = (np.argsort(x, kind="stable") for x in (ours, theirs))
@@ -30,16 +35,16 @@ class PairedComparison:
                 raise ValueError(self._mismatch)
             losses[our_ranks] = losses[their_ranks]
         self._losses, self._better, self._worse = losses, 0, 0
-        self._all, self._groups = LossSums(1, -math.inf), LossSums(0, -math.inf)
+        self._all, self._groups = LossSums(1, lowest=-math.inf), LossSums(lowest=-math.inf)
 
     def add(self, rows: RowBlock, ours: Floats) -> Floats:
         """Count a block of the first model's losses, and return the second's."""
-        if (
-            rows.places[-1] >= len(self._losses)
-            or np.isnan(theirs := self._losses[rows.places]).any()
-        ):
+        if rows.indices[-1] >= len(self._losses):
             raise ValueError(self._mismatch)
-        with np.errstate(invalid="ignore"):  # inf - inf has no answer, and gives NaN
+        theirs: Floats = self._losses[rows.indices]
+        if np.isnan(theirs).any():  # The second model ignored a row that the first one scores.
+            raise ValueError(self._mismatch)
+        with np.errstate(invalid="ignore"):  # Two infinite losses rightly differ by NaN.
             differences = ours - theirs
         self._better += int(np.count_nonzero(ours < theirs))
         self._worse += int(np.count_nonzero(ours > theirs))
@@ -49,20 +54,22 @@ class PairedComparison:
         return theirs
 
     def report(self, first: Score, groups: list[str], base: float) -> ScoreComparison:
+        """Return the comparison, once the `first` model's result and its `groups` are known."""
         name, other = self._name, self._result
-        whole = self._all.part(0, "", math.log(base))
-        if whole.rows != other.rows:
+        overall = self._all.part(0, "", math.log(base))
+        if overall.rows != other.rows:
             raise ValueError(self._mismatch)
-        gap = first.cross_entropy - other.cross_entropy - (whole.cross_entropy or 0.0)
+        # The mean difference equals the difference of the means only if the weights are the same.
+        gap = first.cross_entropy - other.cross_entropy - (overall.cross_entropy or 0.0)
         if first.weight and abs(gap) > 1e-9 * (first.cross_entropy + other.cross_entropy):
             raise ValueError(f"{name} gives the rows other weights in {first.weight!r}")
-        parts = in_order(self._groups.parts(groups, math.log(base)))
+        parts = sorted_groups(self._groups.parts(groups, math.log(base)))
         return ScoreComparison(
             file=name,
             cross_entropy=other.cross_entropy,
             accuracy=other.accuracy,
-            difference=whole.cross_entropy or 0.0,
-            interval=whole.interval,
+            difference=overall.cross_entropy or 0.0,
+            interval=overall.interval,
             rows_better=self._better,
             rows_worse=self._worse,
             columns=list(other.mapping),

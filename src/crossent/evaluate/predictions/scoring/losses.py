@@ -1,4 +1,4 @@
-"""Each row's loss: gathered in an array, or written as CSV or Parquet while rows are scored."""
+"""Keeps each row's loss for the option `losses`: in an array, or in a CSV or Parquet file."""
 
 import math
 import os
@@ -28,21 +28,25 @@ class LossArray:
         self._end = 0
 
     def add(self, rows: RowBlock, losses: Floats) -> None:
-        self._parts.append(np.full(rows.places[-1] + 1 - self._end, np.nan))
-        self._parts[-1][rows.places - self._end] = losses
+        self._parts.append(np.full(rows.indices[-1] + 1 - self._end, np.nan))
+        self._parts[-1][rows.indices - self._end] = losses
         self._end += len(self._parts[-1])
 
     def whole(self, result: Score) -> NDArray[np.float64]:
-        """The losses in nats, once the table's `result` is known."""
+        """Return the losses in nats. `result` tells how many ignored rows came after the last block."""
         rest = np.full(result.rows + result.ignored_rows - self._end, np.nan)
         return np.concatenate([*self._parts, rest])
 
 
 class LossFile:
-    """Takes the place of `path` only once every row has been scored."""
+    """Writes the losses to a draft, which replaces `path` only once every row has been scored."""
 
     def __init__(self, path: Path, inputs: Iterable[str], base: float) -> None:
-        self._path, self._nats, self._is_csv = path, math.log(base), path.suffix.lower() == ".csv"
+        self._path, self._nats_per_unit, self._is_csv = (
+            path,
+            math.log(base),
+            path.suffix.lower() == ".csv",
+        )
         if not self._is_csv and path.suffix.lower() != ".parquet":
             raise ValueError(f"{path}: the name of the losses' file must end in .csv or .parquet")
         if not path.parent.is_dir():
@@ -77,18 +81,20 @@ class LossFile:
         layout: Layout,
         groups: list[str],
     ) -> None:
+        """Write a block's rows, with their `losses` and those of each model in `against`, in nats."""
         labels, predicted = row_classes(rows, layout, slice(None))
         columns = {
-            "row": rows.places + 1,
+            "row": rows.indices + 1,
             "id": rows.ids,
             "group": None if rows.groups is None else [groups[i] for i in rows.groups.tolist()],
             "label": labels,
             "predicted": predicted,
             "probability": np.exp(-losses),
-            "loss": losses / self._nats,
+            "loss": losses / self._nats_per_unit,
         }
         for number, theirs in enumerate(against, 1):
-            columns["against_loss" + f"_{number}" * (number > 1)] = theirs / self._nats
+            name = "against_loss" if number == 1 else f"against_loss_{number}"
+            columns[name] = theirs / self._nats_per_unit
         table = pa.table({name: cells for name, cells in columns.items() if cells is not None})
         if self._is_csv:
             table = pa.table(list(map(_escape_formulas, table.columns)), table.column_names)

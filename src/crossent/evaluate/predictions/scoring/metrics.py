@@ -1,4 +1,4 @@
-"""Everything that the report says of one model, gathered in one pass."""
+"""Adds up blocks of rows into every figure that the report gives for one model."""
 
 import math
 
@@ -28,21 +28,26 @@ _MOST_ZERO_ROWS = 100
 
 
 class Metrics:
-    """Takes blocks of rows, and reports in the unit of `base`."""
+    """The running sums of one model. `add` takes each block, and `report` gives the `Score`.
+
+    `worst` is how many of the rows with the highest loss to keep, and `base` sets the unit.
+    """
 
     def __init__(self, reading: Reading, worst: int, base: float) -> None:
         self._reading, self._names = reading, reading.layout.classes
-        self._base, self._nats, self._wanted = base, math.log(base), worst
+        self._base, self._nats_per_unit, self._worst_count = base, math.log(base), worst
         self._epsilon = min(column.epsilon for column in reading.layout.columns)
         self._all, self._classes, self._groups = LossSums(1), LossSums(len(self._names)), LossSums()
         width, expected = len(self._names), reading.table.expected_rows
         self._is_yes_or_no = width == 2 or reading.layout.is_multi_label
-        self._sample = TemperatureSample(max(width, 1), expected)
+        self._temperature_sample = TemperatureSample(max(width, 1), expected)
         if reading.layout.is_multi_label:
-            self._sample = TemperatureSample(2, expected and expected * width)
+            self._temperature_sample = TemperatureSample(2, expected and expected * width)
         self._yes_weights = np.zeros(width)
+        """For multi-label data, the weight of the rows to which each label applies."""
         self._bins = np.zeros((3, _BINS))
-        self._brier = self._clipped = 0.0
+        """Each calibration bin's sums of weights, predicted probabilities and outcomes."""
+        self._brier = self._clipped_loss = 0.0
         self._zero_count, self._zero_rows = 0, list[int]()
         self._worst: list[WorstRow] = []
 
@@ -58,15 +63,17 @@ class Metrics:
             correct = scores.predicted == targets
             self._classes.add(targets, losses, correct, weights)
             clipped = self._clip(losses)
+            # This is the squared distance from the one-hot label, multiplied out.
             errors = np.einsum("ij,ij->i", p, p, dtype=np.float64) - 2 * scores.at(targets) + 1
         else:
-            places, classes = np.nonzero(targets)
-            shares, each = targets[places, classes], losses[places, classes]
-            is_right = scores.predicted[places] == classes
-            own = None if weights is None else weights[places]
-            self._classes.add(classes, each, is_right, own, shares)
+            # A soft label counts as one row for each of its classes, weighted by that share.
+            row_indices, classes = np.nonzero(targets)
+            shares, each = targets[row_indices, classes], losses[row_indices, classes]
+            is_right = scores.predicted[row_indices] == classes
+            row_weights = None if weights is None else weights[row_indices]
+            self._classes.add(classes, each, is_right, row_weights, shares)
             losses, clipped, correct = (
-                np.asarray(np.bincount(places, shares * x), np.float64)
+                np.asarray(np.bincount(row_indices, shares * x), np.float64)
                 for x in (each, self._clip(each), is_right)
             )
             errors = np.square(p - targets).sum(axis=1)
@@ -74,12 +81,12 @@ class Metrics:
         self._add_losses(rows, losses, clipped, correct)
         self._brier += float(_weighted(errors, weights).sum())
         if not self._zero_count:
-            self._sample.add(rows)
+            self._temperature_sample.add(rows)
         self._add_calibration(rows, correct)
         return losses
 
     def _add_true_class(self, rows: RowBlock) -> Floats:
-        """The label's own probability comes first in the scores, whichever class it is."""
+        """Count rows that have only their label's probability, which the scores hold as class 0."""
         losses = rows.scores.losses(np.zeros_like(rows.targets))
         unknown = np.full(len(losses), np.nan)
         self._classes.add(rows.targets, losses, unknown, rows.weights)
@@ -87,28 +94,30 @@ class Metrics:
         return losses
 
     def _add_multi_label(self, rows: RowBlock) -> Floats:
-        """Each known cell is a prediction of two classes, and a row has its cells' means."""
+        """Count each known cell as a prediction of two classes. A row's loss is its cells' mean."""
         known = np.flatnonzero(~np.isnan(rows.targets))
-        places, labels = np.divmod(known, len(self._names))
-        sizes, shares = np.bincount(places), rows.targets.ravel()[known]
+        row_indices, labels = np.divmod(known, len(self._names))
+        sizes, shares = np.bincount(row_indices), rows.targets.ravel()[known]
         scores = BlockScores(*(None if part is None else part[known] for part in rows.scores))  # type: ignore[arg-type]
-        weights = _weighted(1 / sizes, rows.weights)[places]
+        weights = _weighted(1 / sizes, rows.weights)[row_indices]
         each, correct = scores.binary_losses(shares), abs(1 - scores.predicted - shares)
         self._classes.add(labels, each, correct, weights)
         self._yes_weights += np.bincount(labels, weights * shares, len(self._names))
         losses, clipped, row_correct = (
-            np.bincount(places, values) / sizes for values in (each, self._clip(each), correct)
+            np.bincount(row_indices, values) / sizes for values in (each, self._clip(each), correct)
         )
         self._add_losses(rows, losses, clipped, row_correct)
         self._brier += 2 * float(weights @ np.square(scores.probabilities[:, 1] - shares))
-        cells = RowBlock(places, None, scores, np.column_stack([1 - shares, shares]), weights, None)
+        cells = RowBlock(
+            row_indices, None, scores, np.column_stack([1 - shares, shares]), weights, None
+        )
         if not self._zero_count:
-            self._sample.add(cells)
+            self._temperature_sample.add(cells)
         self._add_calibration(cells, correct)
         return losses
 
     def _baseline(self) -> float:
-        """The loss of always predicting the frequency of each class, or of each label."""
+        """Return the loss of always predicting the frequency of each class, or of each label."""
         weights = self._classes.weights
         if not self._reading.layout.is_multi_label:
             return float(crossent.entropy(weights, normalize=True, base=self._base))
@@ -119,20 +128,23 @@ class Metrics:
     def _add_losses(
         self, rows: RowBlock, losses: Floats, clipped: Floats, correct: np.ndarray
     ) -> None:
+        """Count each row's loss to the overall mean, its group, the infinite rows and the worst."""
         self._all.add(None, losses, correct, rows.weights)
         if rows.groups is not None:
             self._groups.add(rows.groups, losses, correct, rows.weights)
-        self._clipped += float(_weighted(clipped, rows.weights).sum())
+        self._clipped_loss += float(_weighted(clipped, rows.weights).sum())
         if losses.max() == math.inf:
-            zeros = rows.places[losses == math.inf] + 1
+            zeros = rows.indices[losses == math.inf] + 1
             self._zero_count += len(zeros)
             self._zero_rows += zeros[: _MOST_ZERO_ROWS - len(self._zero_rows)].tolist()
         self._add_worst(rows, losses)
 
     def _clip(self, losses: Floats) -> Floats:
+        """Return the losses as scikit-learn has them, with probabilities kept off 0 and 1."""
         return losses.clip(-math.log1p(-self._epsilon), -math.log(self._epsilon))
 
     def _add_calibration(self, rows: RowBlock, happened: np.ndarray) -> None:
+        """Bin the positive class's probability, or else the top class's with whether it `happened`."""
         if self._is_yes_or_no:
             probability = rows.scores.probabilities[:, 1]
             happened = rows.targets if rows.targets.ndim == 1 else rows.targets[:, 1]
@@ -144,54 +156,56 @@ class Metrics:
         self._bins += [np.bincount(bins, term, _BINS) for term in terms]
 
     def _add_worst(self, rows: RowBlock, losses: Floats) -> None:
-        if not (wanted := self._wanted):
+        if not (wanted := self._worst_count):
             return
-        bar = self._worst[-1].loss if len(self._worst) == wanted else -math.inf
-        places = np.flatnonzero(losses / self._nats > bar)
-        places = places[np.argsort(-losses[places], kind="stable")[:wanted]]
-        labels, guesses = row_classes(rows, self._reading.layout, places)
-        for index, place in enumerate(places.tolist()):
-            row, loss = int(rows.places[place]) + 1, float(losses[place])
-            key = None if rows.ids is None else text_of(rows.ids[place].as_py())
-            label, guess = (names[index] if names else None for names in (labels, guesses))
-            self._worst.append(WorstRow(row, key, label, guess, math.exp(-loss), loss / self._nats))
+        lowest_kept = self._worst[-1].loss if len(self._worst) == wanted else -math.inf
+        row_indices = np.flatnonzero(losses / self._nats_per_unit > lowest_kept)
+        row_indices = row_indices[np.argsort(-losses[row_indices], kind="stable")[:wanted]]
+        labels, predicted_names = row_classes(rows, self._reading.layout, row_indices)
+        for index, row_index in enumerate(row_indices.tolist()):
+            row, loss = int(rows.indices[row_index]) + 1, float(losses[row_index])
+            key = None if rows.ids is None else text_of(rows.ids[row_index].as_py())
+            label, guess = (names[index] if names else None for names in (labels, predicted_names))
+            self._worst.append(
+                WorstRow(row, key, label, guess, math.exp(-loss), loss / self._nats_per_unit)
+            )
         self._worst = sorted(self._worst, key=lambda row: -row.loss)[:wanted]
 
     def report(self, reader: RowReader, with_bins: bool) -> Score:
-        """The result, once `reader` has given all its rows."""
+        """Return the result, once `reader` has given all its rows."""
         reading, layout, names = self._reading, self._reading.layout, self._names
-        whole, weight = self._all.part(0, "", self._nats), float(self._all.weights[0])
-        if whole.cross_entropy is None:
+        overall, weight = self._all.part(0, "", self._nats_per_unit), float(self._all.weights[0])
+        if overall.cross_entropy is None:
             raise ValueError(f"{reading.table.name}: every row is ignored or has weight 0")
-        classes, temperature, zeros = self._classes.parts(names, self._nats), None, None
-        cells = sum(part.rows for part in classes) if layout.is_multi_label else whole.rows
+        classes, temperature, zeros = self._classes.parts(names, self._nats_per_unit), None, None
+        cells = sum(part.rows for part in classes) if layout.is_multi_label else overall.rows
         if self._zero_count:
-            clipped = self._clipped / self._nats / weight
+            clipped = self._clipped_loss / self._nats_per_unit / weight
             zeros = ZeroProbability(self._zero_count, self._zero_rows, clipped, self._epsilon)
-        elif fit := self._sample.fit():
-            best = max(whole.cross_entropy - fit.saved / self._nats, 0.0)
-            temperature = Temperature(fit.value, best, round(fit.rows / cells * whole.rows))
+        elif fit := self._temperature_sample.fit():
+            best = max(overall.cross_entropy - fit.saved / self._nats_per_unit, 0.0)
+            temperature = Temperature(fit.value, best, round(fit.rows / cells * overall.rows))
         error = float(abs(self._bins[1] - self._bins[2]).sum()) / weight
         bins = [
-            CalibrationBin(round(size / weight * whole.rows), predicted / size, observed / size)
+            CalibrationBin(round(size / weight * overall.rows), predicted / size, observed / size)
             for size, predicted, observed in self._bins.T.tolist()
             if size
         ]
-        event = "a label" if layout.is_multi_label else names[1] if self._is_yes_or_no else None
-        calibration = Calibration(event, bins, error)
+        binned_class = names[1] if len(names) == 2 else None
+        calibration = Calibration("a label" if layout.is_multi_label else binned_class, bins, error)
         brier = max(self._brier, 0) / weight / (2 if self._is_yes_or_no else 1)
         has_all_classes = not layout.is_true_class
         mapping: dict[str, str | list[str]] = {layout.columns[0].name: names}
-        if layout.columns[1:]:
+        if len(layout.columns) > 1:
             mapping = dict(zip(names_of(layout.columns), names, strict=True))
         elif layout.positive is not None and not (reading.predicted or reading.correct):
             mapping = {layout.columns[0].name: names[layout.positive]}
         return Score(
-            rows=int(whole.rows),
-            cross_entropy=whole.cross_entropy,
-            interval=whole.interval,
+            rows=int(overall.rows),
+            cross_entropy=overall.cross_entropy,
+            interval=overall.interval,
             baseline=self._baseline() if names else None,
-            accuracy=whole.accuracy,
+            accuracy=overall.accuracy,
             brier=brier if has_all_classes else None,
             calibration_error=error if has_all_classes else None,
             classes=classes,
@@ -199,7 +213,8 @@ class Metrics:
             temperature=temperature,
             zero_probability=zeros,
             calibration=calibration if with_bins and has_all_classes else None,
-            groups=in_order(self._groups.parts(reader.group_names, self._nats)) or None,
+            groups=sorted_groups(self._groups.parts(reader.group_names, self._nats_per_unit))
+            or None,
             label=",".join(names_of(reading.labels.columns)),
             joined_on=reading.pairing.on,
             logits=reading.kind in ("logit", "log-probability"),
@@ -219,17 +234,17 @@ class Metrics:
 def row_classes(
     rows: RowBlock, layout: Layout, chosen: Integers | slice
 ) -> tuple[list[str] | None, list[str] | None]:
-    """The labels and the predicted classes of the `chosen` rows, as far as they are known."""
+    """Return the labels and predicted classes of the `chosen` rows, each `None` if unknown."""
     if layout.is_multi_label:
         predicted, names = (
             rows.scores.predicted.reshape(rows.targets.shape),
             np.array(layout.classes),
         )
-        truth, guesses = (
+        truth, predicted_names = (
             [", ".join(names[row]) for row in shares[chosen] > 0.5]
             for shares in (rows.targets, predicted)
         )
-        return truth, guesses
+        return truth, predicted_names
     labels = _class_names(rows.targets[chosen], layout.classes) if layout.classes else None
     if layout.is_true_class:
         return labels, None
@@ -237,21 +252,21 @@ def row_classes(
 
 
 def _class_names(targets: Targets, names: list[str]) -> list[str]:
-    """Each row's class. Shares give the largest, or class 1's share if the classes are 0 and 1."""
+    """Return each row's class. A soft label gives its largest, or its value if they are 0 and 1."""
     if targets.ndim == 2 and names == ["0", "1"]:
         return [f"{share:g}" for share in targets[:, 1].tolist()]
     classes = targets if targets.ndim == 1 else targets.argmax(axis=1)
     return [names[index] for index in classes.tolist()]
 
 
-def in_order(groups: list[SubsetScore]) -> list[SubsetScore]:
-    """The groups that have rows, numbers first."""
+def sorted_groups(groups: list[SubsetScore]) -> list[SubsetScore]:
+    """Return the groups that have rows, sorted: numbers by their value, and then names."""
 
-    def place(part: SubsetScore) -> tuple[bool, float, str]:
+    def sort_key(part: SubsetScore) -> tuple[bool, float, str]:
         number = as_number(part.name)
         return number is None, number or 0.0, part.name
 
-    return sorted((group for group in groups if group.rows), key=place)
+    return sorted((group for group in groups if group.rows), key=sort_key)
 
 
 def _weighted(values: np.ndarray, weights: Floats | None) -> np.ndarray:
