@@ -1,4 +1,4 @@
-"""The entropy of a table's columns: alone, together, or once other columns are known."""
+"""What `crossent entropy --column` computes: the entropy of a table's columns."""
 
 import math
 from collections import Counter
@@ -27,31 +27,42 @@ def column_entropy(
     base: float = math.e,
     progress: Progress = no_progress,
 ) -> SymbolEntropy:
-    """The entropy of a column's cells, or the joint entropy of several columns.
+    """Return the entropy of a column's cells, or the joint entropy of several columns.
 
-    Rows are streamed, so memory grows only with the different combinations of cells.
+    Rows are streamed, so memory grows only with the number of different combinations of cells.
 
     Args:
-        table: Anything that `score` reads.
-        column: The column's name, or several names.
-        given: Columns that are known, for the conditional entropy and the mutual information.
+        table: A file, a folder, a dict of columns, a data frame, or anything else that `score`
+            reads.
+        column: The column's name, or a list of names.
+        given: One or more columns that are known, for the conditional entropy and the mutual
+            information.
         encoding: The encoding of text files.
         top: How many of the commonest and of the rarest symbols to report.
-        base: The base of the logarithm.
-        progress: Called with the rows read and the rows expected.
+        base: The base of the logarithm: e for nats, 2 for bits.
+        progress: A function that is called with the rows read and the rows expected.
 
     Returns:
-        The entropy of `column`. With `given`, also `conditional_entropy` and `mutual_information`.
+        A `SymbolEntropy` of `column`. With `given`, it also has `conditional_entropy` and
+        `mutual_information`.
 
-    >>> days = {"play": ["yes", "yes", "no", "no"], "sky": ["sun", "sun", "sun", "rain"]}
-    >>> round(column_entropy(days, "play", given="sky", base=2).mutual_information, 6)
-    0.311278
+    Raises:
+        ValueError: If the table cannot be read, or a column is missing or holds lists.
+        OSError: If a file cannot be opened.
+
+    Example:
+        >>> from crossent.evaluate import column_entropy
+        >>> days = {"play": ["yes", "yes", "no", "no"], "sky": ["sun", "sun", "sun", "rain"]}
+        >>> result = column_entropy(days, "play", given="sky", base=2)
+        >>> round(result.entropy, 6), round(result.mutual_information, 6)
+        (1.0, 0.311278)
     """
     names, known = ([x] if isinstance(x, str) else list(x) for x in (column, given))
     if not names:
         raise ValueError("name at least one column")
     with opened_files(encoding) as files:
         found = files.tables(table, "the table")[0]
+        # If the first row was taken for data and the column is missing, it was a header after all.
         if found.with_other_header and not found.find(names[0]):
             found = found.with_other_header()
         columns, conditions = found.columns_named(names), found.columns_named(known)
@@ -65,27 +76,31 @@ def column_entropy(
     if not conditions:
         return result
     # Summing each term, and not subtracting two entropies, gives exactly 0 where it should.
-    chances = [count / condition_counts[cells[width:]] for cells, count in joint.items()]
-    information = crossent.information(chances, base=base)
-    left = min(float(np.average(information, weights=list(joint.values()))), result.entropy)
-    return replace(result, conditional_entropy=left, mutual_information=result.entropy - left)
+    probabilities = [count / condition_counts[cells[width:]] for cells, count in joint.items()]
+    information = crossent.information(probabilities, base=base)
+    conditional = min(float(np.average(information, weights=list(joint.values()))), result.entropy)
+    return replace(
+        result, conditional_entropy=conditional, mutual_information=result.entropy - conditional
+    )
 
 
 def _count_rows(table: Table, columns: list[Column], progress: Progress) -> Counter[Cells]:
-    """How often each combination of the columns' cells occurs."""
+    """Count how often each combination of the columns' cells occurs."""
     for column in columns:
         if not column.texts:
             raise ValueError(f"{table.name}: {column.name!r} holds lists, and not one symbol a row")
     counts = Counter[Cells]()
     for block in table.read(texts=columns):
         encoded = [factorize(block.cells[column]) for column in columns]
+        # Each row's cells become one integer, which is renumbered at each column lest it overflow.
         combinations = encoded[0][1].astype(np.int64)
-        for texts, places in encoded[1:]:  # Numbering them anew each time prevents overflow.
-            combinations = np.unique(combinations * len(texts) + places, return_inverse=True)[1]
+        for texts, codes in encoded[1:]:
+            combinations = np.unique(combinations * len(texts) + codes, return_inverse=True)[1]
         sizes = np.bincount(combinations)
+        # Any one row of a combination tells its cells.
         examples = np.empty(len(sizes), np.intp)
         examples[combinations] = np.arange(block.size)
-        cells = [[texts[place] for place in places[examples].tolist()] for texts, places in encoded]
+        cells = [[texts[code] for code in codes[examples].tolist()] for texts, codes in encoded]
         for combination, size in zip(zip(*cells, strict=True), sizes.tolist(), strict=True):
             counts[combination] += size
         progress(block.start + block.size, table.expected_rows)

@@ -1,4 +1,4 @@
-"""Every intermediate value of a hand calculation."""
+"""What `crossent explain` computes: every intermediate value of a hand calculation."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,19 @@ _LARGEST_PLAIN_LOGIT = 20.0
 
 @dataclass(frozen=True)
 class SoftmaxSteps:
-    """From logits to softmax and, given a target, to the loss and its gradient in nats."""
+    """The steps from logits to softmax and, given a target, to the loss and its gradient.
+
+    Attributes:
+        logits: The logits as given.
+        shift: What is subtracted from them first: the largest if it is beyond ±20, and otherwise 0.
+        exponentials: `exp(logit - shift)` for each class.
+        sum: The sum of the exponentials.
+        softmax: Each exponential divided by that sum.
+        entropy: The entropy of the softmax.
+        target: The true class. Without one, this and the next two are `None`.
+        cross_entropy: The loss, `-log(softmax[target])`.
+        gradient: The derivative of the loss in nats by each logit.
+    """
 
     logits: list[float]
     shift: float
@@ -30,22 +42,43 @@ class SoftmaxSteps:
 
 @dataclass(frozen=True)
 class SigmoidSteps:
-    """From one logit to the probability of a yes and, given a target, to the loss."""
+    """The steps from one logit to the probability of a yes and, given a target, to the loss.
+
+    Attributes:
+        logit: The logit as given.
+        sigmoid: The probability of a yes.
+        complement: The probability of a no.
+        entropy: The entropy of those two.
+        target: 1 for yes or 0 for no. Without one, this and the next two are `None`.
+        cross_entropy: The loss, which is minus the logarithm of the target's probability.
+        gradient: The derivative of the loss in nats by the logit.
+    """
 
     logit: float
     sigmoid: float
     complement: float
-    """The probability of a no."""
     entropy: float
     target: int | None = None
     cross_entropy: float | None = None
     gradient: float | None = None
-    """Of the loss in nats."""
 
 
 @dataclass(frozen=True)
 class DistributionSteps:
-    """From probabilities `p` to entropy and, given `q`, to cross-entropy and KL divergence."""
+    """The steps from probabilities to entropy and, given `q`, to cross-entropy and KL divergence.
+
+    Attributes:
+        p: The true probabilities.
+        information: `-log p` for each outcome.
+        entropy_terms: `-p log p` for each outcome.
+        entropy: The sum of those terms.
+        maximum: The entropy if all outcomes were equally likely.
+        q: The predicted probabilities. Without them, this and all that follow are `None`.
+        q_information: `-log q` for each outcome.
+        cross_entropy_terms: `-p log q` for each outcome.
+        cross_entropy: The sum of those terms.
+        kl_divergence: The cross-entropy minus the entropy.
+    """
 
     p: list[float]
     information: list[float]
@@ -62,7 +95,26 @@ class DistributionSteps:
 def explain_softmax(
     logits: Sequence[float], target: int | None = None, *, base: float = math.e
 ) -> SoftmaxSteps:
-    """Work through softmax, and through the loss of class `target`, for one row of logits."""
+    """Work through the softmax of one row of logits, and through its loss.
+
+    Args:
+        logits: One raw score for each class, where `-inf` masks a class. For probabilities, use
+            `explain_distribution`.
+        target: The true class, counted from 0. Without it there is no loss.
+        base: The base of the logarithm: e for nats, 2 for bits. The gradient is always in nats.
+
+    Returns:
+        A `SoftmaxSteps` with each intermediate value.
+
+    Raises:
+        ValueError: If the largest logit is not finite, or `target` is not one of the classes.
+
+    Example:
+        >>> from crossent.evaluate import explain_softmax
+        >>> steps = explain_softmax([3, 1, -3], target=0)
+        >>> [round(p, 3) for p in steps.softmax], round(steps.cross_entropy, 6)
+        ([0.879, 0.119, 0.002], 0.129109)
+    """
     row = np.asarray(logits, dtype=np.float64)
     largest = float(row.max())
     if not math.isfinite(largest):
@@ -96,15 +148,21 @@ def explain_sigmoid(
     """Work through the sigmoid of one logit, and through its binary cross-entropy.
 
     Args:
-        logit: The log-odds of a yes.
-        target: 1 if the answer is yes, and 0 if it is no.
-        base: The base of the logarithm.
+        logit: The log-odds of a yes, and not its probability.
+        target: 1 if the answer is yes, and 0 if it is no. Without it there is no loss.
+        base: The base of the logarithm: e for nats, 2 for bits. The gradient is always in nats.
 
     Returns:
-        Each intermediate value.
+        A `SigmoidSteps` with each intermediate value.
 
-    >>> round(explain_sigmoid(2.0, 1).cross_entropy, 6)
-    0.126928
+    Raises:
+        ValueError: If the logit is not finite, or `target` is neither 0 nor 1.
+
+    Example:
+        >>> from crossent.evaluate import explain_sigmoid
+        >>> steps = explain_sigmoid(2.0, target=1)
+        >>> round(steps.sigmoid, 6), round(steps.cross_entropy, 6)
+        (0.880797, 0.126928)
     """
     if not math.isfinite(logit):
         raise ValueError("a single logit must be finite")
@@ -127,7 +185,26 @@ def explain_distribution(
     normalize: bool = False,
     base: float = math.e,
 ) -> DistributionSteps:
-    """Work through the entropy of `p`, and through the cost of predicting `q` for it."""
+    """Work through the entropy of `p`, and through the cost of predicting `q` for it.
+
+    Args:
+        p: The true probabilities, which must sum to 1 within 0.001.
+        q: The predicted probabilities of the same outcomes. Swapping the two changes the result.
+        normalize: Divide `p` and `q` by their sums, so that they may be counts.
+        base: The base of the logarithm: e for nats, 2 for bits.
+
+    Returns:
+        A `DistributionSteps` with each intermediate value.
+
+    Raises:
+        ValueError: If `p` or `q` is not a distribution, or their lengths differ.
+
+    Example:
+        >>> from crossent.evaluate import explain_distribution
+        >>> steps = explain_distribution([0.5, 0.5], [0.25, 0.75], base=2)
+        >>> round(steps.entropy, 6), round(steps.kl_divergence, 6)
+        (1.0, 0.207519)
+    """
     true = _distribution(p, "p", normalize)
     information = crossent.information(true, base=base)
     steps = DistributionSteps(
@@ -168,6 +245,6 @@ def _distribution(values: Sequence[float], name: str, normalize: bool) -> NDArra
 
 
 def _weighted(p: NDArray[np.float64], information: NDArray[np.float64]) -> list[float]:
-    """Each outcome's share of the mean: what never happens costs nothing."""
+    """Return each outcome's term of the mean. One that never happens adds 0, not NaN."""
     terms: list[float] = (p * np.where(p > 0, information, 0)).tolist()
     return terms

@@ -1,4 +1,4 @@
-"""The entropy of symbol frequencies, from counts or from a stream of any length."""
+"""What `crossent entropy` computes for counts, and for the symbols of a file of any length."""
 
 import codecs
 import gzip
@@ -25,10 +25,16 @@ _CHUNK_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Symbol:
-    """One symbol, and the information that each occurrence of it carries."""
+    """One symbol, and the information that each occurrence of it carries.
+
+    Attributes:
+        symbol: Its text, a byte's value, its index or key in the counts, or a row's cells.
+        count: How often it occurs.
+        probability: Its share of all occurrences.
+        information: `-log(probability)`.
+    """
 
     symbol: str | int | tuple[str, ...]
-    """Text, a byte's value, a position in a list of counts, or a row's cells in several columns."""
     count: float
     probability: float
     information: float
@@ -36,21 +42,30 @@ class Symbol:
 
 @dataclass(frozen=True)
 class SymbolEntropy:
-    """The entropy of symbols taken one at a time."""
+    """The entropy of symbols taken one at a time, without regard to their order.
+
+    Attributes:
+        symbols: How many symbols were counted in all.
+        distinct: How many different ones occur.
+        entropy: The mean information of a symbol.
+        maximum: The entropy if the distinct symbols were equally frequent.
+        total: The entropy times the number of symbols.
+        least_informative: The commonest symbols, the commonest first.
+        most_informative: The rarest symbols, the rarest first.
+        conditional_entropy: With `given` columns, the entropy that is left once they are known.
+        mutual_information: With `given` columns, the entropy that they remove. It is also called
+            the information gain.
+    """
 
     symbols: float
     distinct: int
     entropy: float
     maximum: float
-    """The entropy if the distinct symbols were equally frequent."""
     total: float
-    """The entropy times the number of symbols."""
     least_informative: list[Symbol]
     most_informative: list[Symbol]
     conditional_entropy: float | None = None
-    """What is left of the entropy once the `given` columns are known."""
     mutual_information: float | None = None
-    """What they take away, which is also called the information gain."""
 
 
 def count_entropy(
@@ -59,7 +74,26 @@ def count_entropy(
     top: int = 5,
     base: float = math.e,
 ) -> SymbolEntropy:
-    """The entropy of counts, with the `top` commonest and rarest symbols."""
+    """Return the entropy of counts, with the commonest and the rarest symbols.
+
+    Args:
+        counts: How often each symbol occurs, as a sequence, a mapping such as a `Counter`, or a
+            pandas Series. These are counts, and not the observations themselves.
+        top: How many of the commonest and of the rarest symbols to report.
+        base: The base of the logarithm: e for nats, 2 for bits.
+
+    Returns:
+        A `SymbolEntropy`.
+
+    Raises:
+        ValueError: If a count is negative or not finite, or all are 0.
+
+    Example:
+        >>> from crossent.evaluate import count_entropy
+        >>> result = count_entropy({"a": 2, "b": 1, "c": 1}, base=2)
+        >>> round(result.entropy, 6), result.least_informative[0].symbol
+        (1.5, 'a')
+    """
     # A pandas Series has keys too, though it is no mapping.
     symbols: Sequence[Any] = list(counts.keys()) if hasattr(counts, "keys") else range(len(counts))
     values = np.fromiter(counts.values() if isinstance(counts, Mapping) else counts, np.float64)
@@ -72,12 +106,12 @@ def count_entropy(
     def describe(index: int) -> Symbol:
         probability = float(values[index]) / total
         information = float(crossent.information([probability], base=base)[0])
-        return Symbol(symbols[index], _whole(float(values[index])), probability, information)
+        return Symbol(symbols[index], _int_if_whole(float(values[index])), probability, information)
 
     commonest_first = np.argsort(-values, kind="stable")[:distinct]
     entropy = float(crossent.entropy(values, normalize=True, base=base))
     return SymbolEntropy(
-        symbols=_whole(total),
+        symbols=_int_if_whole(total),
         distinct=distinct,
         entropy=entropy,
         maximum=math.log(distinct, base),
@@ -97,10 +131,33 @@ def file_entropy(
     base: float = math.e,
     progress: Progress = no_progress,
 ) -> SymbolEntropy:
-    """The entropy of the bytes, characters, words or lines of a path or a binary stream.
+    """Return the entropy of a file's bytes, characters, words or lines.
 
-    Gzip is unpacked unless `raw`. Memory grows with the distinct symbols, and not with the length
-    of the file.
+    Memory grows with the number of distinct symbols, and not with the length of the file.
+
+    Args:
+        file: A path, or a stream that is open for reading bytes. To measure a string, wrap it as
+            `io.BytesIO(text.encode())`.
+        by: What a symbol is: "byte", "char", "word" or "line".
+        raw: Count a gzip file's own bytes. By default it is unpacked first.
+        encoding: The encoding of the text. It plays no part for bytes.
+        top: How many of the commonest and of the rarest symbols to report.
+        base: The base of the logarithm: e for nats, 2 for bits.
+        progress: A function that is called with the bytes read and the file's size, or `None`.
+
+    Returns:
+        A `SymbolEntropy`.
+
+    Raises:
+        ValueError: If the file is empty or damaged, its text cannot be decoded, or `by` is unknown.
+        OSError: If the file cannot be opened.
+
+    Example:
+        >>> import io
+        >>> from crossent.evaluate import file_entropy
+        >>> result = file_entropy(io.BytesIO(b"to be or not to be"), by="word", base=2)
+        >>> result.distinct, round(result.entropy, 6)
+        (4, 1.918296)
     """
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as stream:
@@ -128,13 +185,13 @@ def file_entropy(
     return count_entropy(counts, top=top, base=base)
 
 
-def _whole(count: float) -> float:
+def _int_if_whole(count: float) -> float:
     return int(count) if count.is_integer() and count < 2**53 else count
 
 
 def _chunks(file: BinaryIO, progress: Progress) -> Iterator[bytes]:
     try:
-        size = os.fstat(file.fileno()).st_size or None  # a pipe has size 0
+        size = os.fstat(file.fileno()).st_size or None  # A pipe reports the size 0.
     except OSError:
         size = None
     done = 0
@@ -144,8 +201,8 @@ def _chunks(file: BinaryIO, progress: Progress) -> Iterator[bytes]:
         progress(done, size)
 
 
-class _Stream(io.RawIOBase):
-    """Chunks as a file again, since a pipe cannot go back to the bytes that were looked at."""
+class _ChunkStream(io.RawIOBase):
+    """Presents chunks as a file again, since a pipe cannot go back to the bytes already read."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._current = chunks, io.BytesIO()
@@ -157,13 +214,14 @@ class _Stream(io.RawIOBase):
 
 
 def _unpacked(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """Yield the chunks as they are, or unpacked if they begin as a gzip file does."""
     first = next(chunks, b"")
     chunks = itertools.chain([first] if first else [], chunks)
     if not first.startswith(b"\x1f\x8b\x08"):
         yield from chunks
         return
     try:
-        with gzip.GzipFile(fileobj=_Stream(chunks)) as file:
+        with gzip.GzipFile(fileobj=_ChunkStream(chunks)) as file:
             yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         problem = f"{name} is a damaged gzip file ({error})"
@@ -191,7 +249,7 @@ def _count_characters(texts: Iterable[str]) -> dict[str, int]:
 
 def _count_words(texts: Iterable[str]) -> Counter[str]:
     counts = Counter[str]()
-    unfinished: list[str] = []
+    unfinished: list[str] = []  # A word may run on through several chunks.
     for text in texts:
         tail = "" if text[-1].isspace() else text.rsplit(maxsplit=1)[-1]
         if len(tail) < len(text):
