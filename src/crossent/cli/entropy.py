@@ -76,7 +76,7 @@ def entropy(
     elif column:
         from crossent.evaluate.columns import column_entropy
 
-        kind = "row" if column[1:] else "cell"
+        kind = "row" if len(column) > 1 else "cell"
         with progress_bar("Counting") as progress:
             result = column_entropy(
                 file or "-",
@@ -109,7 +109,7 @@ def entropy(
 
 def _print_report(result: SymbolEntropy, kind: str, given: str | None, unit: Unit) -> None:
     noun = "character" if kind == "char" else kind
-    size = math.ceil(round(result.total * math.log2(unit.base) / 8, 6))
+    size_in_bytes = math.ceil(round(result.total * math.log2(unit.base) / 8, 6))
     figures = {
         "entropy": result.entropy,
         f"given {given}": result.conditional_entropy,
@@ -123,7 +123,7 @@ def _print_report(result: SymbolEntropy, kind: str, given: str | None, unit: Uni
                 f"{number(result.maximum)} {unit}, for {result.distinct:,} distinct {noun}s",
             ),
             (f"{noun}s", f"{result.symbols:,}"),
-            ("total", f"{result.total:,.1f} {unit} ({size:,} bytes)"),
+            ("total", f"{result.total:,.1f} {unit} ({size_in_bytes:,} bytes)"),
         ]
     )
     sections = {
@@ -137,7 +137,7 @@ def _print_report(result: SymbolEntropy, kind: str, given: str | None, unit: Uni
             print_heading(title)
             rows = [
                 [
-                    _spell(item, kind),
+                    _symbol_text(item, kind),
                     f"{item.count:,}",
                     *map(number, (item.probability, item.information)),
                 ]
@@ -146,7 +146,7 @@ def _print_report(result: SymbolEntropy, kind: str, given: str | None, unit: Uni
             print_table([noun, "count", "probability", unit], rows)
 
 
-def _spell(item: Symbol, kind: str) -> str:
+def _symbol_text(item: Symbol, kind: str) -> str:
     if isinstance(item.symbol, tuple):
         return ", ".join(repr(shorten(cell)) for cell in item.symbol)
     if isinstance(item.symbol, str):

@@ -1,4 +1,7 @@
-"""A user's mistake gives one message, no traceback, and exit status 2."""
+"""Reports a user's mistake as one message and exit status 2, without a traceback.
+
+The choices of a `QuestionError` are spelled here as the flags that the user should add.
+"""
 
 import shlex
 import sys
@@ -9,6 +12,7 @@ from typing import Any
 from crossent.cli.render import printable
 from crossent.evaluate.questions import QuestionError
 
+# A message shows these for a value that the user must fill in. Any other is a column.
 _PLACEHOLDERS = {
     "against": "FILE",
     "classes": "A,B,C",
@@ -33,12 +37,12 @@ def mistakes_as_messages() -> Iterator[None]:
 
 
 def as_flags(options: dict[str, Any]) -> str:
-    """Keyword arguments as they are typed in a shell."""
+    """Return keyword arguments as the flags that would be typed in a shell."""
     return " ".join(word for key, value in options.items() for word in _words(key, value))
 
 
 def _words(key: str, value: Any) -> list[str]:
-    flag = "--" + "no-" * (value is False) + key.replace("_", "-")
+    flag = ("--no-" if value is False else "--") + key.replace("_", "-")
     if isinstance(value, bool):
         return [flag]
     if value is ...:
@@ -46,6 +50,7 @@ def _words(key: str, value: Any) -> list[str]:
     values = value if isinstance(value, list) else [str(value)]
     if key == "classes":
         return [flag, shlex.quote(",".join(values))]
+    # `--prob` takes several names at once, unless one would look like a flag.
     if key == "prob" and not any(name.startswith("-") for name in values):
         names = list(map(shlex.quote, values))
         return [flag, *(names if len(names) <= 30 else [*names[:3], "...", names[-1]])]

@@ -144,6 +144,6 @@ def _print_columns(title: str, columns: dict[str, list[float]], target: int | No
 
 
 def _amount(value: float, unit: Unit) -> str:
-    """An amount of information in the chosen unit, then in bits and nats."""
+    """Return an amount of information as text in the chosen unit, and then in bits and nats."""
     units = dict.fromkeys([unit, Unit.BITS, Unit.NATS])
     return " = ".join(f"{number(value * math.log(unit.base, to.base))} {to}" for to in units)

@@ -42,7 +42,7 @@ class FormatChoice(StrEnum):
     CSV = "csv"
 
 
-def _count(help: str) -> typer.models.OptionInfo:
+def _count_option(help: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(metavar="N", min=1, help=help)
     return option
 
@@ -64,8 +64,12 @@ def lm(
             case_sensitive=False,
         ),
     ] = None,
-    context: Annotated[int | None, _count("Tokens in a window; by default the most.")] = None,
-    stride: Annotated[int | None, _count("Tokens between windows; by default the context.")] = None,
+    context: Annotated[
+        int | None, _count_option("Tokens in a window; by default the most.")
+    ] = None,
+    stride: Annotated[
+        int | None, _count_option("Tokens between windows; by default the context.")
+    ] = None,
     by: Annotated[
         SpanChoice | None, typer.Option(help="List the surprisal of each.", case_sensitive=False)
     ] = None,
@@ -110,7 +114,7 @@ def lm(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="A tokenizer, if the model has none.")
     ] = None,
-    batch_size: Annotated[int | None, _count("The most windows to run at once.")] = None,
+    batch_size: Annotated[int | None, _count_option("The most windows to run at once.")] = None,
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Such as cpu or cuda:1; by default a GPU.")
     ] = None,
@@ -153,28 +157,31 @@ def lm(
 
         lm_plot.check(plot, has_candidates=bool(options.against))
 
-    with launched_ranks() as ranks, progress_bar("Scoring", "tokens", not ranks.rank) as progress:
+    with (
+        launched_ranks() as ranks,
+        progress_bar("Scoring", "tokens", shown=ranks.is_leader) as progress,
+    ):
         options = replace(options, device=ranks.own_device(device))
         records: Iterator[Record] | None = None
-        if not ranks.rank:
-            destinations = {"--html": html, "--output": output, "--plot": plot}
-            _check_destinations(destinations, files)
-        if files and not ranks.rank:
+        if ranks.is_leader:
+            _check_destinations({"--html": html, "--output": output, "--plot": plot}, files)
+        if ranks.is_leader and files:
             results = [path for path in (html, output, plot, save) if path is not None]
             records = read_records(
                 files, format=format, field=field, encoding=encoding, keep=keep, results=results
             )
             records = checked_start(checked_fields(records, keep), options)
         _quiet_transformers()
-        if save is not None:
-            options = corpus.save_reference(model, records, options, save, ranks, progress)
-            model, records = str(save), None
-        scorer = corpus.open_scorer(model, options, resumable=bool(output) and not ranks.rank)
-        if ranks.rank:
+        scorer, records = corpus.start_run(
+            model, records, options, ranks, progress, save=save, resumable=output is not None
+        )
+        if not ranks.is_leader:
             return ranks.serve(scorer.score)
+        if save is not None or not files:  # A reference has only the fields that it was saved with.
+            records = checked_fields(records, keep)
         result = corpus.score_corpus(
             scorer,
-            records or checked_fields(scorer.saved_records(), keep),
+            records,
             ranks,
             progress,
             keeps_documents=options.needs_spans or (as_json and output is None),
@@ -189,15 +196,15 @@ def lm(
     else:
         lm_report.print_report(result, by, unit)
     if html is not None:
+        title = _title(files or [model])
         with html.open("w", encoding="utf-8", errors="backslashreplace", newline="") as page:
-            page.writelines(
-                lm_page.render(result, _title(files or [model]), by or SpanChoice.TOKEN, unit)
-            )
+            page.writelines(lm_page.render(result, title, by or SpanChoice.TOKEN, unit))
     if plot is not None:
         lm_plot.draw(result, unit, plot)
 
 
 def _check_inputs(model: str, files: list[str], reading_option: str | None) -> None:
+    """Refuse arguments in the wrong order, and files that a saved reference would ignore."""
     if os.path.isfile(model) and not model_suffix(model):
         raise ValueError(
             f"{model} is a file, and neither .gguf nor .onnx; give the model first, then the text"
@@ -243,11 +250,11 @@ def _check_destinations(destinations: dict[str, Path | None], files: list[str]) 
 
 def _title(files: list[str]) -> str:
     first = "standard input" if files[0] == "-" else Path(files[0]).name
-    return first + (f" and {len(files) - 1:,} more" if files[1:] else "")
+    return first + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
 
 
 def _quiet_transformers() -> None:
-    """Its warnings are either errors here or beside the point, and its bars fill logs."""
+    """Silence Transformers. Its serious warnings are errors here, and its bars fill logs."""
     with needs_extra("hf"):
         from transformers.utils import logging
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]

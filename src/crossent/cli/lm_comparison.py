@@ -12,11 +12,13 @@ _SHOWN_TOKENS, _SHOWN_CONTEXT = 5, 32
 
 
 class ReportTable(NamedTuple):
+    """A table of text, which can be printed or put on the page."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
     align: str
-    """As `print_table` takes it."""
+    """`<` or `>` for each leading column, as `print_table` takes it."""
 
 
 def in_unit(nats: float, unit: Unit) -> float:
@@ -24,7 +26,7 @@ def in_unit(nats: float, unit: Unit) -> float:
 
 
 def comparison_tables(result: TextScore, unit: Unit) -> list[ReportTable]:
-    """Every model's figures, and then each candidate's worst tokens."""
+    """Return a table of every model's figures, and one of each candidate's worst tokens."""
     if not result.comparisons:
         return []
     worst = [_worst_tokens(result, each, unit) for each in result.comparisons if each.worst_tokens]
@@ -32,18 +34,19 @@ def comparison_tables(result: TextScore, unit: Unit) -> list[ReportTable]:
 
 
 def candidate_name(result: TextScore, candidate: TextComparison) -> str:
+    """Return a candidate's name, with its type if only that tells it from the first model."""
     is_recast = candidate.model == result.model and candidate.dtype != result.dtype
     return candidate.model + (f" in {candidate.dtype}" if is_recast else "")
 
 
 def _figures(result: TextScore, unit: Unit) -> ReportTable:
-    """A column for each model, as there are more figures than a terminal has room for columns."""
+    """Return a table with a column for each model, as there are too many figures for a line."""
     models: list[ModelMetrics] = [result, *result.comparisons]
 
     def of_all(name: str, cell: Callable[[ModelMetrics], str]) -> list[str]:
         return [name, *map(cell, models)]
 
-    def row(name: str, cell: Callable[[TextComparison], str]) -> list[str]:
+    def of_candidates(name: str, cell: Callable[[TextComparison], str]) -> list[str]:
         return [name, "", *map(cell, result.comparisons)]
 
     def amount(nats: float | None) -> str:
@@ -55,25 +58,27 @@ def _figures(result: TextScore, unit: Unit) -> ReportTable:
         of_all("size on disk", lambda model: _size(model.size_on_disk)),
         of_all("bits per byte", lambda model: number(model.bits_per_byte)),
         of_all("perplexity", lambda model: number(model.perplexity)),
-        row("  ratio", lambda each: number(each.perplexity_ratio)),
-        row("  standard error", lambda each: _optional(each.perplexity_ratio_standard_error)),
-        row("KL divergence", lambda each: f"{amount(each.kl_divergence)} {unit}"),
-        row("  standard error", lambda each: amount(each.kl_standard_error)),
-        row("  median", lambda each: amount(each.kl_median)),
-        row("  99th percentile", lambda each: amount(each.kl_99th_percentile)),
-        row("  99.9th percentile", lambda each: amount(each.kl_99_9th_percentile)),
-        row("  maximum", lambda each: amount(each.kl_maximum)),
-        row("same top token", lambda each: f"{each.top_token_agreement:.2%}"),
-        row("change in p(token)", lambda each: f"{each.probability_change:+.3%}"),
-        row("  root mean square", lambda each: f"{each.probability_change_rms:.3%}"),
+        of_candidates("  ratio", lambda each: number(each.perplexity_ratio)),
+        of_candidates(
+            "  standard error", lambda each: _optional(each.perplexity_ratio_standard_error)
+        ),
+        of_candidates("KL divergence", lambda each: f"{amount(each.kl_divergence)} {unit}"),
+        of_candidates("  standard error", lambda each: amount(each.kl_standard_error)),
+        of_candidates("  median", lambda each: amount(each.kl_median)),
+        of_candidates("  99th percentile", lambda each: amount(each.kl_99th_percentile)),
+        of_candidates("  99.9th percentile", lambda each: amount(each.kl_99_9th_percentile)),
+        of_candidates("  maximum", lambda each: amount(each.kl_maximum)),
+        of_candidates("same top token", lambda each: f"{each.top_token_agreement:.2%}"),
+        of_candidates("change in p(token)", lambda each: f"{each.probability_change:+.3%}"),
+        of_candidates("  root mean square", lambda each: f"{each.probability_change_rms:.3%}"),
     ]
     if result.questions:
         rows += [
             of_all("accuracy", lambda model: f"{model.accuracy:.2%}"),
             of_all("  by length", lambda model: f"{model.normalized_accuracy:.2%}"),
-            row("answers that flip", lambda each: f"{each.flips:,}"),
-            row("  to wrong", lambda each: f"{each.flips_to_wrong:,}"),
-            row("  to right", lambda each: f"{each.flips_to_right:,}"),
+            of_candidates("answers that flip", lambda each: f"{each.flips:,}"),
+            of_candidates("  to wrong", lambda each: f"{each.flips_to_wrong:,}"),
+            of_candidates("  to right", lambda each: f"{each.flips_to_right:,}"),
         ]
     title = "Comparison, with KL(first, candidate) for each token"
     return ReportTable(title, ["", *(model.model for model in models)], rows, "<")

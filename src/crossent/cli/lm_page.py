@@ -1,4 +1,8 @@
-"""One self-contained page, with the text shaded by surprisal or by divergence. It has no script."""
+"""The page that `crossent lm --html` writes, with the text shaded by surprisal or divergence.
+
+It has no script and fetches nothing. Each way to shade the text is a layer: layer 0 is the
+surprisal, and each other is a candidate's divergence. Radio buttons choose one through CSS alone.
+"""
 
 import html
 import math
@@ -13,7 +17,7 @@ from crossent.cli.render import number, printable
 from crossent.evaluate.language_model.report import TextScore
 from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion, TextSpan
 
-# The scales are fixed, so that two pages can be compared. A divergence's shades each double it.
+# The scales are fixed, so that two pages can be compared. Each shade doubles a divergence.
 _SHADES, _BITS_A_SHADE, _FAINTEST_DIVERGENCE = 11, 2, 2.0**-9
 # A browser lays out only the blocks in view, which keeps a book's page quick.
 _SPANS_A_BLOCK = 500
@@ -45,7 +49,7 @@ Spans = tuple[TextSpan, ...]
 
 
 def render(result: TextScore, title: str, by: str, unit: Unit) -> Iterator[str]:
-    """The page, in pieces."""
+    """Yield the page in pieces, so that a long text need not be held twice."""
     heading, candidates = _label(f"{result.model} on {title}"), len(result.comparisons)
     yield (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
@@ -58,9 +62,9 @@ def render(result: TextScore, title: str, by: str, unit: Unit) -> Iterator[str]:
     yield _definitions(facts(result, unit))
     yield from map(_table, comparison_tables(result, unit))
     if candidates:
-        yield _switch(result)
+        yield _layer_buttons(result)
     for layer in range(candidates + 1):
-        yield _key(layer, "character" if by == "char" else by, unit)
+        yield _legend(layer, "character" if by == "char" else by, unit)
     for index, document in enumerate(result.by_document, start=1):
         if result.documents > 1:
             yield f"<h2>Document {index}: {_total(document, unit)}</h2>\n"
@@ -72,7 +76,7 @@ def render(result: TextScore, title: str, by: str, unit: Unit) -> Iterator[str]:
 
 
 def _shading(candidates: int) -> str:
-    """Layer 0 is the surprisal, and each other a candidate's divergence. A button shows each."""
+    """Return the CSS that colours each layer's shades, while that layer's button is checked."""
     rules = []
     for layer in range(candidates + 1):
         chosen = f"#layer{layer}:checked ~ " if candidates else ""
@@ -86,7 +90,7 @@ def _shading(candidates: int) -> str:
     return "".join(rules)
 
 
-def _switch(result: TextScore) -> str:
+def _layer_buttons(result: TextScore) -> str:
     names = ["surprisal", *(f"KL of {candidate_name(result, c)}" for c in result.comparisons)]
     buttons = (
         f'<input type="radio" name="layer" id="layer{layer}"{" checked" if layer == 1 else ""}>'
@@ -118,7 +122,7 @@ def _total(document: ScoredDocument, unit: Unit) -> str:
 
 
 def _question(question: ScoredQuestion, by: str, unit: Unit) -> Iterator[str]:
-    """The prompt once, and then each choice."""
+    """Yield the prompt once, and then each choice under a heading."""
     spans = _spans(question, (), by)
     yield from _text((each for each in spans if each[0].nats is None), True, unit)
     others = [each for each in question.comparisons if isinstance(each, ScoredQuestion)]
@@ -141,15 +145,16 @@ def _definitions(pairs: list[tuple[str, str]]) -> str:
     return f"<dl>\n{rows}</dl>\n"
 
 
-def _key(layer: int, noun: str, unit: Unit) -> str:
-    def least(shade: int) -> str:
+def _legend(layer: int, noun: str, unit: Unit) -> str:
+    def label(shade: int) -> str:
+        """Return the value that the shade stands for. The last stands for any larger one too."""
         bits = _FAINTEST_DIVERGENCE * 2 ** (shade - 1) if layer else _BITS_A_SHADE * shade
         value = in_unit(bits * math.log(2), unit) if shade else 0
-        return f"{value:.2g}" if layer else f"{round(value, 1):g}"
+        text = f"{value:.2g}" if layer else f"{round(value, 1):g}"
+        return f"{text}+" if shade == _SHADES - 1 else text
 
     cells = "".join(
-        f'<span class="s{layer}-{shade}">{least(shade)}{"+" if shade == _SHADES - 1 else ""}</span>'
-        for shade in range(_SHADES)
+        f'<span class="s{layer}-{shade}">{label(shade)}</span>' for shade in range(_SHADES)
     )
     legend = f"{cells} {unit} a {noun}. Point at one for its figure."
     return f'<p class="key" id="key{layer}">{legend}</p>\n'
@@ -186,12 +191,13 @@ def _span(spans: Spans, unit: Unit) -> str:
     # A line end has no width of its own to shade.
     classes += ["break"] if spans[0].text.startswith(("\n", "\r\n")) else []
     title = f"{in_unit(layers[0], unit):.2f} {unit}"
-    if layers[1:]:
+    if len(layers) > 1:
         title += "; KL " + ", ".join(number(in_unit(nats, unit)) for nats in layers[1:])
     return f'<span class="{" ".join(classes)}" title="{title}">{text}</span>'
 
 
 def _shade(layer: int, nats: float) -> int:
+    """Return the shade, from 0 up, of a value in a layer."""
     bits = in_unit(nats, Unit.BITS)
     if layer:
         steps = 0 if bits < _FAINTEST_DIVERGENCE else 1 + math.log2(bits / _FAINTEST_DIVERGENCE)

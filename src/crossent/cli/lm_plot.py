@@ -18,12 +18,14 @@ _MIB = 2**20
 
 
 def check(path: Path, *, has_candidates: bool) -> None:
+    """Refuse, before any work is done, a plot that could not be drawn."""
     if not has_candidates:
         raise ValueError("--plot draws the models of --against, and none is given")
     check_path(path)
 
 
 def draw(result: TextScore, unit: Unit, path: Path) -> None:
+    """Save the picture at `path`."""
     # With these two off, a model named `$x$` is drawn as it is spelled.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure(figsize=(8, 4.8), dpi=130, layout="constrained")

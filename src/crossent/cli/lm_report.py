@@ -21,7 +21,7 @@ _PROTOCOLS = {
     "hf": "hf (Hugging Face guide)",
     "llama.cpp": "llama.cpp (llama-perplexity)",
 }
-# What Python has in nats a token, and the JSON in its unit.
+# Python gives these in nats, and the JSON in the unit that was asked for.
 _IN_UNIT = (
     *("kl_divergence", "kl_median", "kl_99th_percentile", "kl_99_9th_percentile", "kl_maximum"),
     *("standard_error", "kl_standard_error", "difference", "difference_standard_error"),
@@ -29,6 +29,7 @@ _IN_UNIT = (
 
 
 def print_report(result: TextScore, by: str | None, unit: Unit) -> None:
+    """Print the listing of `by`, if that is given, and then the figures."""
     if by is not None:
         _print_listing(result, by, unit)
     print_facts(facts(result, unit))
@@ -38,6 +39,8 @@ def print_report(result: TextScore, by: str | None, unit: Unit) -> None:
 
 
 def print_as_json(result: TextScore, by: str | None, unit: Unit, *, lists_documents: bool) -> None:
+    """Print the result as JSON, with `by_document` only if `lists_documents`."""
+
     def converted(values: dict[str, Any]) -> dict[str, Any]:
         return values | {n: in_unit(values[n], unit) for n in _IN_UNIT if values.get(n) is not None}
 
@@ -61,6 +64,7 @@ def print_as_json(result: TextScore, by: str | None, unit: Unit, *, lists_docume
 
 
 def notes(result: TextScore) -> Iterator[str]:
+    """Yield a warning for each thing that makes the figures less exact than they look."""
     if result.unknown_tokens:
         yield (
             f"{result.unknown_tokens:,} tokens are the tokenizer's unknown token, "
@@ -84,6 +88,8 @@ def notes(result: TextScore) -> Iterator[str]:
 
 
 def facts(result: TextScore, unit: Unit) -> list[tuple[str, str]]:
+    """Return the report's lines as names and values."""
+
     def counted(count: int, scored: int) -> str:
         return f"{count:,}" + (f" ({scored:,} scored)" if scored != count else "")
 
@@ -119,9 +125,9 @@ def _accuracies(figures: ModelMetrics) -> Iterator[tuple[str, str]]:
 
 
 def _standard_errors(figures: ModelMetrics, unit: Unit) -> Iterator[tuple[str, str]]:
-    a_token, a_byte = figures.standard_error, figures.bits_per_byte_standard_error
-    if a_token is not None and a_byte is not None:
-        both = f"{number(in_unit(a_token, unit))} {unit} a token, {number(a_byte)} bits a byte"
+    per_token, per_byte = figures.standard_error, figures.bits_per_byte_standard_error
+    if per_token is not None and per_byte is not None:
+        both = f"{number(in_unit(per_token, unit))} {unit} a token, {number(per_byte)} bits a byte"
         yield "std. error", both
 
 
@@ -140,6 +146,7 @@ def _protocol(result: TextScore) -> str:
 
 
 def _listing(result: TextScore, by: str, unit: Unit) -> Iterator[dict[str, Any]]:
+    """Yield each token, word or character, as the JSON's `spans` has it."""
     for index, document in enumerate(result.by_document, start=1):
         divergences = [each.divergence_spans(by) for each in document.comparisons]
         for spans in zip(document.spans(by), *divergences, strict=True):
@@ -150,7 +157,7 @@ def _listing(result: TextScore, by: str, unit: Unit) -> Iterator[dict[str, Any]]
 
 
 def _print_listing(result: TextScore, by: str, unit: Unit) -> None:
-    """Line by line: a table would be laid out whole, and a book has a million rows."""
+    """Print line by line, because a table is laid out whole and a book has a million rows."""
     titles = [unit, *(f"KL {index + 1}" for index in range(len(result.comparisons)))]
     print(f"{'document':>8}  {'byte':>9}", *(f"{title:>12}" for title in titles), by, sep="  ")
     for row in _listing(result, by, unit):

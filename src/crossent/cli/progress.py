@@ -12,9 +12,9 @@ from crossent.evaluate.progress import Progress, no_progress
 
 @contextmanager
 def progress_bar(description: str, unit: str = "", shown: bool = True) -> Iterator[Progress]:
-    """Give a `progress(done, total)` callback. The bar is erased when the block ends.
+    """Give a `progress(done, total)` callback, whose bar is erased when the block ends.
 
-    With the `unit` that the work is counted in, it also shows how many are done in a second.
+    If `unit` says what is counted, the bar also shows how many are done in a second.
     """
     if not (shown and sys.stderr.isatty()):
         yield no_progress
@@ -45,7 +45,7 @@ def progress_bar(description: str, unit: str = "", shown: bool = True) -> Iterat
 
 
 def _pace(done: float, total: float | None, seconds: float, unit: str) -> str:
-    """Rich's own estimate starts afresh whenever the total changes, as an estimated one does."""
+    """Return the speed and the time left. Rich's own estimate restarts when the total changes."""
     if not (done and seconds):
         return ""
     parts = [f"{done / seconds:,.0f} {unit}/s"] if unit else []

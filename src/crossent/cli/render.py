@@ -1,4 +1,4 @@
-"""Reports for the terminal, and JSON. Whatever is printed through here stays plain text."""
+"""Prints reports and JSON. Text from the user's files is never read as markup or terminal codes."""
 
 import json
 import sys
@@ -23,10 +23,10 @@ def shorten(text: str, length: int = 60) -> str:
 
 
 def number(value: float) -> str:
-    """Six decimals, or an exponent where they would hide the value."""
+    """Return a number with six decimals, or with an exponent where those would hide its value."""
     if value != 0 and not 1e-4 <= abs(value) < 1e9:
         return f"{value:.6e}"
-    return f"{value + 0.0:.6f}"  # adding 0 turns -0 into 0
+    return f"{value + 0.0:.6f}"  # Adding 0 turns -0 into 0.
 
 
 def print_line(text: str = "", style: str = "") -> None:

@@ -68,6 +68,7 @@ def draw(result: Score, unit: Unit, title: str, path: Path) -> None:
 def _draw_calibration(
     curve: Axes, counts: Axes, calibration: Calibration, others: list[tuple[ScoreComparison, str]]
 ) -> None:
+    """Draw observed against predicted frequency on `curve`, and each bin's rows on `counts`."""
     predicted = [item.predicted for item in calibration.bins]
     curve.plot([0, 1], [0, 1], "--", color=_GREY, linewidth=1, label="perfectly calibrated")
     observed = [item.observed for item in calibration.bins]
@@ -95,6 +96,7 @@ def _draw_calibration(
 def _draw_classes(
     axes: Axes, result: Score, others: list[tuple[ScoreComparison, str]], unit: Unit
 ) -> None:
+    """Draw a bar for each class's loss, with a mark for each of the `others`' on it."""
     occurring = [part for part in result.classes if part.rows]
     parts = costliest(occurring, _MOST_BARS)
     losses = [part.cross_entropy or 0.0 for part in parts]

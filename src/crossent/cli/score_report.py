@@ -34,13 +34,13 @@ _KINDS = {
 def print_report(result: Score, unit: Unit, labels_file: str | None, by: str | None) -> None:
     """Print the result first, and then how it was made."""
     print_facts(_headline(result, unit))
-    if result.comparisons[1:]:
+    if len(result.comparisons) > 1:
         _print_ranking(result, unit)
     elif result.against is not None:
         _print_comparison(result.against, unit)
     for other in result.comparisons:
         if other.groups is not None:
-            second = other.file if result.comparisons[1:] else "second"
+            second = other.file if len(result.comparisons) > 1 else "second"
             _print_differences(other.groups, f"First minus {second}, by {by}", str(by), unit)
     if result.classes:
         kind = "label" if result.multi_label else "class"
@@ -54,7 +54,7 @@ def print_report(result: Score, unit: Unit, labels_file: str | None, by: str | N
 
 
 def costliest(parts: list[SubsetScore], most: int) -> list[SubsetScore]:
-    """All of a few parts, or those of many that add most to the total loss."""
+    """Return all the parts if there are at most `most`, or else those that add most to the loss."""
     if len(parts) <= most:
         return parts
     return sorted(parts, key=lambda part: -part.rows * (part.cross_entropy or 0))[:most]
@@ -63,7 +63,7 @@ def costliest(parts: list[SubsetScore], most: int) -> list[SubsetScore]:
 def _headline(result: Score, unit: Unit) -> Iterator[tuple[str, str]]:
     yield "cross-entropy", _with_interval(result.cross_entropy, result.interval, unit)
     if (zeros := result.zero_probability) is not None:
-        rows = _some([str(row) for row in zeros.rows], zeros.count)
+        rows = _first_few([str(row) for row in zeros.rows], zeros.count)
         yield "probability 0", f"for the true class, in row{'s' * (zeros.count > 1)} {rows}"
         clipped = f"{number(zeros.clipped_cross_entropy)} {unit}"
         yield "clipped", f"{clipped}, as scikit-learn reports it, with 0 as {zeros.clipped_at:.1e}"
@@ -89,17 +89,17 @@ def _known(*figures: tuple[str, float | None]) -> list[tuple[str, str]]:
 
 
 def _verdict(other: ScoreComparison) -> str | None:
-    """How another model compares with the first, where the interval tells."""
+    """Return whether another model is "better" or "worse", or `None` if the interval is unclear."""
     if other.interval is None or other.interval[0] <= 0 <= other.interval[1]:
         return None
     return "worse" if other.difference < 0 else "better"
 
 
 def _print_ranking(result: Score, unit: Unit) -> None:
-    """Every model from best to worst, each with its paired difference from the first."""
+    """Print every model from best to worst, each with its paired difference from the first."""
     rows = [(result.cross_entropy, "(the first)", result.accuracy, ["-", "-", "-"])]
     for other in result.comparisons:
-        against_first = [number(other.difference), _span(other.interval)]
+        against_first = [number(other.difference), _interval_text(other.interval)]
         against_first.append(_verdict(other) or "unclear")
         rows.append((other.cross_entropy, other.file, other.accuracy, against_first))
     print_heading("Models, from best to worst")
@@ -129,7 +129,7 @@ def _print_comparison(other: ScoreComparison, unit: Unit) -> None:
             ("first minus second", difference),
             ("rows", f"the first wins {other.rows_better:,} and loses {other.rows_worse:,}"),
             ("verdict", verdict),
-            ("its columns", f"{_some(other.columns)}; rows {_pairing(other.joined_on)}"),
+            ("its columns", f"{_first_few(other.columns)}; rows {_pairing(other.joined_on)}"),
         ]
     )
 
@@ -138,7 +138,12 @@ def _print_differences(groups: list[GroupDifference], title: str, by: str, unit:
     largest = set(sorted(groups, key=lambda g: -g.rows * abs(g.difference))[:_MOST_LINES])
     print_heading(title)
     rows = [
-        [shorten(g.name) or "(empty)", f"{g.rows:,}", number(g.difference), _span(g.interval)]
+        [
+            shorten(g.name) or "(empty)",
+            f"{g.rows:,}",
+            number(g.difference),
+            _interval_text(g.interval),
+        ]
         for g in groups
         if g in largest
     ]
@@ -155,7 +160,7 @@ def _print_parts(title: str, kind: str, parts: list[SubsetScore], unit: Unit) ->
             shorten(part.name) or "(empty)",
             f"{round(part.rows, 2):,}",
             _cell(part.cross_entropy),
-            _span(part.interval),
+            _interval_text(part.interval),
             _cell(part.accuracy),
         ]
         for part in shown
@@ -182,6 +187,7 @@ def _print_rows(rows: list[WorstRow], unit: Unit) -> None:
 
 
 def _reading(result: Score, labels_file: str | None) -> Iterator[tuple[str, str]]:
+    """Yield the lines of "How the file was read"."""
     labels = result.label
     if labels_file is not None:
         labels += f" in {labels_file}, {_pairing(result.joined_on)}"
@@ -190,7 +196,7 @@ def _reading(result: Score, labels_file: str | None) -> Iterator[tuple[str, str]
     if result.class_column is not None:
         yield "classes", f"{result.class_column}, with each id's rows read as one"
     pairs = [
-        f"{column} -> {classes if isinstance(classes, str) else _some(classes) + ', in order'}"
+        f"{column} -> {classes if isinstance(classes, str) else _first_few(classes) + ', in order'}"
         for column, classes in result.mapping.items()
     ]
     if result.predicted is not None:
@@ -199,16 +205,13 @@ def _reading(result: Score, labels_file: str | None) -> Iterator[tuple[str, str]
         pairs = [f"{c} -> the label if {result.correct}, or else the other" for c in result.mapping]
     elif result.kind == "true-class":
         pairs = [f"{column} -> each row's own label" for column in result.mapping]
-    yield (
-        "log-probabilities"
-        if result.logits and result.kind == "true-class"
-        else _KINDS[result.kind],
-        _some(pairs, most=_MOST_LINES),
-    )
+    is_own_log_probability = result.logits and result.kind == "true-class"
+    kind = "log-probability" if is_own_log_probability else result.kind
+    yield _KINDS[kind], _first_few(pairs, most=_MOST_LINES)
     if result.weight is not None:
         yield "weights", result.weight
     if result.left_out:
-        yield "left out", _some(result.left_out, most=_MOST_LINES)
+        yield "left out", _first_few(result.left_out, most=_MOST_LINES)
     if result.renormalized_rows:
         yield "renormalised", f"{result.renormalized_rows:,} of the rows, for sums off by rounding"
     if result.ignored_rows:
@@ -224,14 +227,17 @@ def _cell(value: float | None) -> str:
     return "-" if value is None else number(value)
 
 
-def _span(interval: Interval) -> str:
+def _interval_text(interval: Interval) -> str:
     return "-" if interval is None else " to ".join(map(number, interval))
 
 
 def _with_interval(value: float, interval: Interval, unit: Unit) -> str:
-    return f"{number(value)} {unit}" + (f" (95% interval {_span(interval)})" if interval else "")
+    return f"{number(value)} {unit}" + (
+        f" (95% interval {_interval_text(interval)})" if interval else ""
+    )
 
 
-def _some(items: list[str], count: int | None = None, most: int = 10) -> str:
+def _first_few(items: list[str], count: int | None = None, most: int = 10) -> str:
+    """Join the first `most` items, and say how many more there are, out of `count` if given."""
     rest = (count or len(items)) - most
     return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")

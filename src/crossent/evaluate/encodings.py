@@ -1,4 +1,4 @@
-"""Text encodings, named by the user and never guessed."""
+"""Text encodings. The user names any encoding other than UTF-8, and it is never guessed."""
 
 import codecs
 import io
@@ -10,9 +10,9 @@ from crossent.evaluate.questions import QuestionError, choice
 
 
 def reading_codec(encoding: str) -> str:
-    """The codec that reads `encoding`. A byte-order mark is no part of the text."""
+    """Return the codec that reads `encoding`. For UTF-8, it drops a byte-order mark."""
     try:
-        io.TextIOWrapper(io.BytesIO(), encoding)  # also refuses codecs such as "hex"
+        io.TextIOWrapper(io.BytesIO(), encoding)  # This also refuses codecs such as "hex".
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from None
     name = codecs.lookup(encoding).name

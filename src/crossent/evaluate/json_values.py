@@ -1,4 +1,4 @@
-"""Results in the types that JSON has."""
+"""Converts results to the types that JSON has."""
 
 import dataclasses
 import math
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def json_value(value: Any) -> Any:
-    """Convert to JSON's types. It has no infinity or NaN, so they become "inf" and "nan"."""
+    """Return `value` with dataclasses as dicts and arrays as lists.
+
+    JSON has no infinity or NaN, so those become the strings "inf" and "nan".
+    """
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "tolist"):
@@ -16,5 +19,6 @@ def json_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [json_value(item) for item in value]
     if isinstance(value, float):
+        # Adding 0 turns -0 into 0.
         return value + 0.0 if math.isfinite(value) else str(value)
     return value

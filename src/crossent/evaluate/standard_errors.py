@@ -1,13 +1,17 @@
-"""The standard error of a ratio of sums, such as a weighted mean or nats a token."""
+"""The standard error of a ratio of sums, such as a weighted mean or nats per token."""
 
 import math
 
 
 def ratio_standard_error(squared_residuals: float, units: float, size: float) -> float | None:
-    """By the delta method, for `ratio = sum(totals) / sum(sizes)` over independent units.
+    """Return the standard error of `ratio = sum(totals) / sum(sizes)`, by the delta method.
 
-    It takes `sum((totals - ratio * sizes)**2)`, the number of units and `sum(sizes)`, which can be
-    gathered in one pass. With equal sizes it is the usual error of a mean. One unit gives `None`.
+    With equal sizes it is the usual error of a mean. It is `None` for fewer than two units.
+
+    Args:
+        squared_residuals: `sum((totals - ratio * sizes)**2)`.
+        units: How many independent units, such as rows or documents, the sums are over.
+        size: `sum(sizes)`.
     """
     if units < 2:
         return None

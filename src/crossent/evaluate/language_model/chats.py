@@ -1,4 +1,4 @@
-"""The texts of a chat: each of the assistant's turns, after the prompt that it would follow."""
+"""Tokenizes a chat, so that each of the assistant's turns is scored after all that precedes it."""
 
 from typing import Any, NamedTuple
 
@@ -16,21 +16,27 @@ from crossent.evaluate.language_model.tokens import (
 from crossent.evaluate.language_model.vocabulary import Vocabulary
 from crossent.evaluate.language_model.windows import WindowBounds
 
-# Stands in for a reply, to show what a template writes around one.
+# This stands in for a reply, to show what a template writes around one.
 _MARK = "CrossentReplyMark"
 
 
 class _Turn(NamedTuple):
+    """One of the assistant's turns, with the chat before it as its prompt."""
+
     prompt_ids: Ids
     tokens: Tokens
-    """Of the prompt and the reply."""
+    """The tokens of the prompt and the reply together."""
     reply: str
-    """With what closes the turn."""
+    """The reply's text, including whatever the template writes to close the turn."""
     content_bytes: int
+    """The size of the reply without that closing text."""
 
 
 def chat_texts(vocabulary: Vocabulary, chat: Chat, context: int) -> list[TokenizedText]:
-    """One text, unless the template rewrites earlier turns, as some do to hide reasoning."""
+    """Return a chat as one text, or as several if its template rewrites earlier turns.
+
+    Some templates do that to hide the reasoning in earlier replies.
+    """
     tokenizer = vocabulary.tokenizer
     if not is_mistral_common(tokenizer) and not tokenizer.chat_template:
         raise ValueError(
@@ -45,7 +51,7 @@ def chat_texts(vocabulary: Vocabulary, chat: Chat, context: int) -> list[Tokeniz
         place = f"{chat.place}, message {count}"
         try:
             turn = read(tokenizer, chat.messages[:count], chat.tools)
-        except Exception as error:  # Jinja, mistral-common and templates have their own types
+        except Exception as error:  # Jinja, mistral-common and templates have their own types.
             raise ValueError(f"{place} does not fit the chat template: {error}") from error
         tokenized = _reply_text(vocabulary, turn, context, place)
         if texts and _continues(texts[-1], tokenized):
@@ -55,6 +61,8 @@ def chat_texts(vocabulary: Vocabulary, chat: Chat, context: int) -> list[Tokeniz
 
 
 def _turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
+    """Return the last of `messages` as a turn, by finding what the template writes for it."""
+
     def render(messages: list[dict[str, Any]], prompting: bool = False) -> str:
         text: str = tokenizer.apply_chat_template(
             messages, tools=tools, tokenize=False, add_generation_prompt=prompting
@@ -66,7 +74,7 @@ def _turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
     marked = render([*history, {"role": "assistant", "content": _MARK}])
     before, mark, closing = marked.rpartition(_MARK)
     prompt = render(history, prompting=True) if history else before
-    # Some templates begin a reply that is asked for otherwise than one that is given.
+    # Some templates open a reply in one way when prompting for it, and in another when it is given.
     opening = prompt if whole.startswith(prompt) else before
     if not mark or not whole.startswith(opening):
         raise ValueError("it does not show where the reply begins")
@@ -84,7 +92,10 @@ def _turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
 
 
 def _mistral_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
-    """mistral-common has no template. It makes tokens, and those of an unfinished reply only."""
+    """Do as `_turn` does for mistral-common, which has no template and gives only tokens.
+
+    It leaves the last reply unfinished, so the closing token is added here.
+    """
     prompt = tokenizer.apply_chat_template(messages[:-1], tools=tools)["input_ids"]
     whole = tokenizer.apply_chat_template(messages, tools=tools, continue_final_message=True)
     ids = [*prompt, *whole["input_ids"][len(prompt) :], tokenizer.eos_token_id]
@@ -96,6 +107,7 @@ def _mistral_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) ->
 
 
 def _reply_text(vocabulary: Vocabulary, turn: _Turn, context: int, place: str) -> TokenizedText:
+    """Return the turn as a text in which only the reply is scored."""
     ids = turn.tokens.ids
     first = shared_length(turn.prompt_ids, ids)
     lead = [] if first else [vocabulary.prefix]
@@ -108,6 +120,7 @@ def _reply_text(vocabulary: Vocabulary, turn: _Turn, context: int, place: str) -
 
 
 def _continues(earlier: TokenizedText, later: TokenizedText) -> bool:
+    """Whether `later` begins with all the tokens of `earlier`, so that one text can hold both."""
     length = len(earlier.tokens.ids)
     return (
         earlier.lead == later.lead
@@ -117,6 +130,7 @@ def _continues(earlier: TokenizedText, later: TokenizedText) -> bool:
 
 
 def _merged(earlier: TokenizedText, later: TokenizedText) -> TokenizedText:
+    """Return `later`, with the turns of `earlier` scored too."""
     scored, (window,) = later.scored.copy(), later.windows
     scored[: len(earlier.scored)] = earlier.scored
     # While the chat fits the context, one window scores all its turns.

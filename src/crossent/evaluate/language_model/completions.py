@@ -1,4 +1,4 @@
-"""The texts of a prompt's completions, by lm-evaluation-harness's rules for `loglikelihood`."""
+"""Tokenizes a prompt's completions, by lm-evaluation-harness's rules for `loglikelihood`."""
 
 import numpy as np
 
@@ -11,21 +11,26 @@ from crossent.evaluate.language_model.windows import WindowBounds
 def causal_texts(
     vocabulary: Vocabulary, prompt: str, completions: dict[str, str], context: int
 ) -> list[TokenizedText]:
-    """A text for each completion. Their keys name them in messages."""
-    tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
-    stem_tokens, texts = tokenize(tokenizer, stem), []
-    first = len(stem_tokens.ids)
+    """Return a text for each of the `completions`, whose keys name them in messages."""
+    stem, space = _split_space(prompt)
+    stem_tokens, texts = tokenize(vocabulary.tokenizer, stem), []
+    prompt_length = len(stem_tokens.ids)
     for what, completion in completions.items():
-        whole, text, start = tokenize(tokenizer, prompt + completion), space + completion, first
-        splits_token = shared_length(stem_tokens.ids, whole.ids) < first
+        whole, text = tokenize(vocabulary.tokenizer, prompt + completion), space + completion
+        splits_token = shared_length(stem_tokens.ids, whole.ids) < prompt_length
         if splits_token:
             whole = _spliced(stem_tokens, whole, what)
+
         lead = vocabulary.opening if prompt else []
-        lead = lead if lead or first else [vocabulary.prefix]
-        if lead and whole.ids[:1].tolist() == lead[:1]:  # the text has its own start token
-            lead, start = [], max(first, 1)
-            text = text if first else text.removeprefix(vocabulary.decode(whole.ids[:1]))
-        window = reply_window(len(lead) + start, len(lead) + len(whole.ids), context, what)
+        if not lead and not prompt_length:  # The first scored token needs one before it.
+            lead = [vocabulary.prefix]
+        first_scored = prompt_length
+        if lead and whole.ids[:1].tolist() == lead[:1]:
+            # The text spells out the start token itself, which is then neither added nor scored.
+            lead, first_scored = [], max(prompt_length, 1)
+            if not prompt_length:
+                text = text.removeprefix(vocabulary.decode(whole.ids[:1]))
+        window = reply_window(len(lead) + first_scored, len(lead) + len(whole.ids), context, what)
         tokenized = _reply_text(vocabulary, lead, whole, window, text)
         texts.append(tokenized._replace(splits_token=splits_token))
     return texts
@@ -34,7 +39,7 @@ def causal_texts(
 def encoder_decoder_texts(
     vocabulary: Vocabulary, prompt: str, completions: dict[str, str], context: int
 ) -> list[TokenizedText]:
-    """As `causal_texts`, with the prompt and each completion tokenized apart."""
+    """Do as `causal_texts` does, but tokenize the prompt and each completion apart."""
     tokenizer, (stem, space) = vocabulary.tokenizer, _split_space(prompt)
     source = tokenize(tokenizer, stem, add_special_tokens=True)
     if not prompt or not len(source.ids):
@@ -43,19 +48,19 @@ def encoder_decoder_texts(
     for what, completion in completions.items():
         whole = joined([source, tokenize(tokenizer, space + completion)])
         window = reply_window(first, len(whole.ids), context, what)
-        window = window._replace(start=max(first - context, 0))  # the encoder has its own context
+        window = window._replace(start=max(first - context, 0))  # The encoder has its own context.
         texts.append(_reply_text(vocabulary, [], whole, window, space + completion))
     return texts
 
 
 def _split_space(prompt: str) -> tuple[str, str]:
-    """White space at a prompt's end is the completion's, since a token begins with its space."""
+    """Split off the white space at a prompt's end, since a word's token begins with its space."""
     stem = prompt.rstrip()
     return stem, prompt[len(stem) :]
 
 
 def _spliced(stem: Tokens, whole: Tokens, what: str) -> Tokens:
-    """For a prompt that ends inside a token: its own tokens, then the whole text's later ones."""
+    """Return the prompt's tokens and then the whole text's later ones, where the two disagree."""
     count = len(stem.ids)
     if len(whole.ids) <= count:
         raise ValueError(
@@ -72,6 +77,7 @@ def _spliced(stem: Tokens, whole: Tokens, what: str) -> Tokens:
 def _reply_text(
     vocabulary: Vocabulary, lead: list[int], tokens: Tokens, window: WindowBounds, text: str
 ) -> TokenizedText:
+    """Return a text in which `window` scores the reply, whose own text is `text`."""
     scored = np.arange(len(tokens.ids)) >= window.first - len(lead)
     dropped = vocabulary.dropped_bytes(tokens.ids[scored], text)
     unknown = vocabulary.unknown_tokens(tokens.ids[scored], text)

@@ -1,4 +1,8 @@
-"""A whole run: from a stream of records to the totals, and to the output as it goes."""
+"""Drives a whole run, for the command and for Python alike.
+
+`start_run` opens the models. `score_corpus` then takes the records through them, adds up the
+totals, and writes or resumes the output.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -21,33 +25,57 @@ if TYPE_CHECKING:
     from crossent.evaluate.language_model.scorer import Scorer
 
 
-def open_scorer(model: Any, options: Options, *, resumable: bool = False) -> "Scorer":
-    # Only now, so that a mistake is reported without the wait for PyTorch.
+def start_run(
+    model: Any,
+    records: Iterator[Record] | None,
+    options: Options,
+    ranks: Ranks,
+    progress: Progress,
+    *,
+    save: Path | None = None,
+    resumable: bool = False,
+) -> tuple["Scorer", Iterator[Record]]:
+    """Open the models, and return their scorer with the records that it is to score.
+
+    Every rank calls this. `records` is `None` on all but rank 0, and for a saved reference, which
+    has its own. With `save`, a reference is saved there first and then takes the model's place.
+    `resumable` is as in `Scorer`.
+    """
+    if save is not None:
+        _save_reference(model, records, options, save, ranks, progress)
+        # The reference lists any bad records, which have been allowed or reported by now.
+        model, records, options = save, None, replace(options, skip_bad=True)
+    scorer = _open_scorer(model, options, resumable=resumable and ranks.is_leader)
+    if records is None:
+        records = scorer.saved_records() if ranks.is_leader else iter(())
+    return scorer, records
+
+
+def _open_scorer(model: Any, options: Options, *, resumable: bool) -> "Scorer":
+    # It is imported only now, so that a mistake is reported without the wait for PyTorch.
     with needs_extra("hf"):
         from crossent.evaluate.language_model.scorer import Scorer
     return Scorer(model, options, resumable=resumable)
 
 
-def save_reference(
+def _save_reference(
     model: Any,
     records: Iterator[Record] | None,
     options: Options,
     folder: Path,
     ranks: Ranks,
     progress: Progress,
-) -> Options:
-    """Every rank calls this, and rank 0 with the records. Gives the options to score it with."""
+) -> None:
     if is_reference(model):
         raise ValueError(f"{model} is a saved reference already; to have another, copy its folder")
-    scorer = open_scorer(model, replace(options, against=[]), resumable=not ranks.rank)
+    scorer = _open_scorer(model, replace(options, against=[]), resumable=ranks.is_leader)
     from crossent.evaluate.language_model.reference.saving import ReferenceWriter
 
-    saving = ReferenceWriter(scorer, folder)
+    writer = ReferenceWriter(scorer, folder)
     if records is None:
-        ranks.serve(saving.save_part)
+        ranks.serve(writer.save_part)
     else:
-        saving.lead(records, ranks, progress)
-    return replace(options, skip_bad=True)
+        writer.save_all(records, ranks, progress)
 
 
 def score_corpus(
@@ -60,9 +88,10 @@ def score_corpus(
     output: Output | None = None,
     on_skip: Callable[[SkippedRecord], None] = lambda _: None,
 ) -> TextScore:
-    """Rank 0 calls this, while the others serve `scorer.score`.
+    """Score the records and return the totals. The other ranks meanwhile serve `scorer.score`.
 
     With `keeps_documents` the result has `by_document`, whose memory grows with the input.
+    `on_skip` is called with each record that is skipped.
     """
     with closing(_Results(scorer, output, on_skip)) as results:
         every, documents = buffers(records, scorer.buffer_scale), []
@@ -76,7 +105,7 @@ def score_corpus(
 
 
 def skip_or_raise(record: Record, error: ValueError, options: Options) -> SkippedRecord:
-    """Raises the error, unless bad records are skipped."""
+    """Return the record as skipped if the options allow that, and otherwise raise its error."""
     if not options.skip_bad:
         raise error
     return SkippedRecord(record.file, record.line, str(error))
@@ -94,9 +123,10 @@ class _Results:
         """For each buffer that is being scored, how many of its records are counted already."""
 
     def unfinished(self, every: Iterator[RecordBuffer], needs_all: bool) -> Iterator[RecordBuffer]:
-        """Count the records that the output has, and give the buffers that are still needed.
+        """Count the records that the output has, and yield the buffers that are still needed.
 
-        One that was done in part is scored whole, so that its batches are the same as ever.
+        A buffer that was done in part is scored whole, so that its batches are those of an unbroken
+        run. With `needs_all`, the finished buffers are scored again too.
         """
         for buffer in every:
             recalled = sum(map(self._recall, buffer.records))
@@ -107,6 +137,7 @@ class _Results:
             raise self._output.lost_record(None)
 
     def add(self, buffer: RecordBuffer, found: list[ScoredDocument | ValueError]) -> None:
+        """Count and write a buffer's results, apart from those that were recalled."""
         recalled = self._recalled.pop(buffer.number)
         for record, result in zip(buffer.records[recalled:], found[recalled:], strict=False):
             if isinstance(result, ValueError):
@@ -125,7 +156,7 @@ class _Results:
             self._output.close()
 
     def _recall(self, record: Record) -> bool:
-        """Whether an earlier run has dealt with the record, which is then counted."""
+        """Count the record if an earlier run dealt with it, and return whether one did."""
         output = self._output
         if output is None or not output.has_more:
             return False

@@ -10,7 +10,7 @@ _DIGITS = 16
 
 
 def digest(value: Any) -> str:
-    """Of anything that JSON can hold, and of dataclasses of it."""
+    """Return a short checksum of anything that JSON can hold, or of dataclasses of such values."""
     text = json.dumps(value, default=_stand_in)
     return hashlib.sha256(text.encode()).hexdigest()[:_DIGITS]
 

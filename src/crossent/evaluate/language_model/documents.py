@@ -1,4 +1,4 @@
-"""The kinds of document other than plain text, and the fields that make each."""
+"""The kinds of document, and how a record's fields are checked and turned into one."""
 
 import json
 from collections.abc import Mapping
@@ -13,14 +13,30 @@ _FORMS = '"text"; "prompt" and "completion"; "prompt", "choices" and "answer"; o
 
 @dataclass(frozen=True)
 class Completion:
+    """A prompt, and the text after it that is scored.
+
+    Attributes:
+        place: Where it came from, such as "a.jsonl, line 3", for messages.
+        prompt: The text that the model is given.
+        completion: The text that is scored.
+    """
+
     place: str
-    """Where it came from, for messages: "a.jsonl, line 3"."""
     prompt: str
     completion: str
 
 
 @dataclass(frozen=True)
 class Question:
+    """A multiple-choice question, of which each choice is scored as a completion.
+
+    Attributes:
+        place: Where it came from, for messages.
+        prompt: The text that the model is given.
+        choices: The texts that may follow it.
+        answer: The index of the right choice.
+    """
+
     place: str
     prompt: str
     choices: list[str]
@@ -29,16 +45,28 @@ class Question:
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, of which the assistant's turns are scored.
+
+    Attributes:
+        place: Where it came from, for messages.
+        messages: Dicts with "role" and "content".
+        tools: The tools to pass to the chat template, if any.
+    """
+
     place: str
     messages: list[dict[str, Any]]
     tools: Any = None
 
 
 Document = str | Completion | Question | Chat
+"""One thing to score. A string is a plain text, of which every token is scored."""
 
 
 def as_document(record: Any, place: str, field: str | None = None) -> Document:
-    """Check a string or a mapping. `field` names the one field to read: a text or a chat."""
+    """Return a string or a mapping as a document, or raise a `ValueError` that starts with `place`.
+
+    If `field` is given, only that field is read, as a text or as a chat's messages.
+    """
     if isinstance(record, Completion | Question | Chat):
         return record
     if isinstance(record, str):
@@ -52,7 +80,7 @@ def as_document(record: Any, place: str, field: str | None = None) -> Document:
         return _text(fields, field)
     kind = _kind(fields)
     if "completion" in kind:
-        completion = _continuation(fields.get("completion"), f"{place}: 'completion'")
+        completion = _nonempty_string(fields.get("completion"), f"{place}: 'completion'")
         return Completion(place, fields.string("prompt"), completion)
     if "choices" in kind:
         return _question(fields)
@@ -61,7 +89,7 @@ def as_document(record: Any, place: str, field: str | None = None) -> Document:
 
 @dataclass(frozen=True)
 class RecordFields:
-    """A record's fields in any letter case. A null is absent, as a table's empty cell is."""
+    """Looks up a record's fields in any letter case. A null is absent, like an empty cell."""
 
     record: Mapping[str, Any]
     place: str
@@ -94,13 +122,14 @@ class RecordFields:
 
 
 def _kind(fields: RecordFields) -> tuple[str, ...]:
+    """Return the names of the fields that make the record's document."""
     present = [n for n in ("text", "prompt", "completion", "choices", "messages") if fields.has(n)]
-    whole = [kind for kind in _KINDS if all(map(fields.has, kind))]
-    if not whole and ("text" in present or not present):
-        return ("text",)  # whatever stands beside a text only describes it
-    if whole and set(present) <= set(whole[0]):
-        return whole[0]
-    if whole or {"completion", "choices"} <= set(present):
+    complete = [kind for kind in _KINDS if all(map(fields.has, kind))]
+    if not complete and ("text" in present or not present):
+        return ("text",)  # Any other field beside a text only describes it.
+    if complete and set(present) <= set(complete[0]):
+        return complete[0]
+    if complete or {"completion", "choices"} <= set(present):
         raise ValueError(
             f"{fields.place} mixes the fields {', '.join(map(repr, present))}. A record has "
             f"{_FORMS}; --field reads one text or chat and ignores the rest"
@@ -121,7 +150,7 @@ def _text(fields: RecordFields, name: str) -> str:
 def _question(fields: RecordFields) -> Question:
     place, answer = fields.place, fields.get("answer")
     choices = [
-        _continuation(choice, f"{place}: choice {index}")
+        _nonempty_string(choice, f"{place}: choice {index}")
         for index, choice in enumerate(_list(fields, "choices"))
     ]
     # A table with empty cells writes its whole numbers as 1.0.
@@ -164,7 +193,7 @@ def _list(fields: RecordFields, name: str) -> list[Any]:
     return list(value)
 
 
-def _continuation(value: Any, place: str) -> str:
+def _nonempty_string(value: Any, place: str) -> str:
     if not (text := _string(value, place)):
         raise ValueError(f"{place} is empty, so it has no score")
     return text

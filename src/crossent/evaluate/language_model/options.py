@@ -15,7 +15,7 @@ _SUFFIXES = (".gguf", ".onnx")
 
 @dataclass(frozen=True)
 class Options:
-    """`score_text` describes them."""
+    """The keyword arguments of `score_text` that concern the models. It describes each."""
 
     tokenizer: Any = None
     against: Any = None
@@ -31,7 +31,7 @@ class Options:
     skip_bad: bool = False
 
     def checked(self, model: Any) -> "Options":
-        """The same options with `against` as a list. Mistakes show here, before PyTorch loads."""
+        """Return the options with `against` as a list, or raise for a mistake, without PyTorch."""
         check_windows(self.protocol or "rolling", self.context, self.stride)
         if self.batch_size is not None and self.batch_size < 1:
             raise ValueError(f"--batch-size must be at least 1; got {self.batch_size}")
@@ -56,17 +56,18 @@ class Options:
             if is_reference(each):
                 raise ValueError(f"{each} is a saved reference, so give it first, as the model")
         for each in filter(model_suffix, [model, *against]):
-            os.stat(each)  # A missing file raises.
+            os.stat(each)  # This reports a missing file.
         # A reference was saved with any bad records already skipped.
         return replace(self, against=list(against), skip_bad=self.skip_bad or is_reference(model))
 
 
 def is_reference(model: Any) -> bool:
+    """Whether `model` is the folder of a saved reference."""
     return isinstance(model, str | os.PathLike) and Path(model, MANIFEST).is_file()
 
 
 def model_suffix(model: Any) -> str | None:
-    """The suffix of a GGUF or ONNX file, and None for any other model."""
+    """Return the suffix of a GGUF or ONNX file, or `None` for any other model."""
     if not isinstance(model, str | os.PathLike) or os.path.isdir(model):
         return None
     suffix = Path(model).suffix.lower()

@@ -1,7 +1,7 @@
-"""`--output`: a line of JSON for each document, from which a later run can go on.
+"""Writes `--output`, a line of JSON for each document, and reads it back to resume a run.
 
-Every line stands alone and is checked by itself, so the file may have been cut anywhere. Its format
-is described in docs/corpus.md.
+Every line has its own checksum, so the file may have been cut anywhere. docs/corpus.md describes
+the format.
 """
 
 import json
@@ -25,12 +25,12 @@ OWN_KEYS = (
     *("file", "line", "nats", "tokens", "bytes", "perplexity", "bits_per_byte", "greedy"),
     *("choice_nats", "chosen", "chosen_normalized", "comparisons", _STATE),
 )
-"""A field of such a name cannot be kept."""
+"""The keys that a line has of its own, which `--keep` therefore cannot copy from a record."""
 _LINE_START = b'{"file": '
 
 
 def document_figures(document: ScoredDocument) -> dict[str, Any]:
-    """As the report's `by_document` has them."""
+    """Return a document's entry in the JSON report's `by_document`."""
     figures: dict[str, Any] = {
         "nats": document.nats,
         "tokens": document.scored_tokens,
@@ -45,7 +45,11 @@ def document_figures(document: ScoredDocument) -> dict[str, Any]:
 
 
 class Output:
-    """The lines that are there are read first. Nothing is written until all have been matched."""
+    """The output file of one run.
+
+    The lines of an earlier run are first matched to their records, one by one, through `recall`.
+    Nothing is written until all have been matched, so a file from another run is left as it was.
+    """
 
     def __init__(self, path: Path, scorer: "Scorer", field: str | None, keep: list[str]) -> None:
         """`field` and `keep` are those that the records were read with."""
@@ -66,18 +70,18 @@ class Output:
         return self._next is not None
 
     def recall(self, record: Record) -> Summary | None:
-        """The next line's summary, if that line is this record's."""
+        """Return the next line's summary and move on, or `None` if it is another record's."""
         line = self._next
         if line is None or (line.get("file"), line.get("line")) != (record.file, record.line):
             return None
         summary: Summary = line[_STATE].get("summary")
-        if line[_STATE].get("check") != _check(record, summary):
+        if line[_STATE].get("check") != _line_checksum(record, summary):
             raise self.refusal(f"is from another input, as {record.place} has changed")
         self._next = next(self._lines, None)
         return summary
 
     def lost_record(self, record: Record | None) -> ValueError:
-        """The error for an input that has `record`, or its end, where the next line's should be."""
+        """Return the error for a line whose record is gone. `record` is there, or the end."""
         line = self._next or {}
         found = "the input ends" if record is None else f"the input has {record.place}"
         place = f"{line.get('file')}, line {line.get('line')}"
@@ -90,13 +94,14 @@ class Output:
         )
 
     def add(self, record: Record, document: ScoredDocument, summary: Summary) -> None:
+        """Queue a document's line, for `flush` to write."""
         line = {"file": record.file, "line": record.line, **record.fields}
         line |= {name: line.get(name) for name in self._keep} | _figures(document)
         if document.comparisons:
             pairs = zip(self._candidates, document.comparisons, strict=True)
             line["comparisons"] = [{"model": name} | _figures(other) for name, other in pairs]
         stored = json_value(summary)
-        state = self._run | {"check": _check(record, stored), "summary": stored}
+        state = self._run | {"check": _line_checksum(record, stored), "summary": stored}
         self._pending.append(json.dumps(json_value(line) | {_STATE: state}, default=str) + "\n")
 
     def flush(self) -> None:
@@ -116,6 +121,7 @@ class Output:
         self.flush()
 
     def _read(self) -> Generator[dict[str, Any], None, None]:
+        """Yield the whole lines of an earlier run, and stop at one that was cut short."""
         if not self._size:
             return
         with self._path.open("rb") as file:
@@ -155,5 +161,5 @@ def _figures(document: ScoredDocument) -> dict[str, Any]:
     return document_figures(document) | means
 
 
-def _check(record: Record, summary: Any) -> str:
+def _line_checksum(record: Record, summary: Any) -> str:
     return digest([record.digest(), summary])

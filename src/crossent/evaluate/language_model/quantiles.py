@@ -14,10 +14,10 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Quantiles:
-    """Keeps values that are not negative in a temporary file, as float32.
+    """Keeps values that are not negative in a temporary file, as float32, and selects by radix.
 
-    Such values sort as their bits do. One pass counts the upper halves of the bits, and another
-    the lower halves of the values that share the upper half of the wanted one.
+    Such floats sort as their bits do. One pass counts the upper 16 bits of all values, which gives
+    those of the wanted one. Another counts the lower 16 bits of the values that share them.
     """
 
     def __init__(self) -> None:
@@ -29,9 +29,10 @@ class Quantiles:
         self._file.write(np.where(values > 0, values, 0).astype(np.float32).tobytes())
 
     def at(self, shares: Sequence[float]) -> list[float]:
-        """For each share, the least value that so many do not exceed. All are NaN if any value is.
+        """Return, for each share, the least value that this share of the values does not exceed.
 
-        Nothing is interpolated, as that gives NaN next to an infinite value.
+        Nothing is interpolated, as that gives NaN next to an infinite value. If any value is NaN,
+        so are all results.
         """
         if self._has_nan:
             return [math.nan] * len(shares)
@@ -55,7 +56,7 @@ class Quantiles:
 
     @staticmethod
     def _counts(halves: Iterator[NDArray[Any]]) -> NDArray[np.int64]:
-        """How many values have each half or a lower one."""
+        """Return the cumulative counts of 16-bit values."""
         counts = np.zeros(_HALF, np.int64)
         for chunk in halves:
             counts += np.bincount(chunk, minlength=_HALF)

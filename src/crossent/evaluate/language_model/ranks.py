@@ -1,7 +1,7 @@
-"""The processes that `torchrun` or `accelerate launch` starts, which share the buffers.
+"""Shares the buffers among the processes, or ranks, that `torchrun` or `accelerate` starts.
 
-Rank 0 reads the input and writes the results. It hands out buffers and takes back figures, which
-are small, so they travel over gloo whatever the devices are.
+Rank 0 reads the input and writes the results. It hands out buffers and takes back figures. Both are
+small, so they travel over gloo whatever the devices are.
 """
 
 import os
@@ -15,29 +15,35 @@ _LONGEST_WAIT = timedelta(days=1)
 
 
 class Ranks:
-    """By default a single process, which needs no `torch.distributed`."""
+    """This process's place among the others. By default it is alone, and needs no PyTorch."""
 
     def __init__(self, rank: int = 0, count: int = 1, group: Any = None) -> None:
         self.rank, self.count, self._group = rank, count, group
 
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is rank 0, which reads the input and writes the results."""
+        return self.rank == 0
+
     def map(self, work: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        """On rank 0: work on the first item, while the other ranks each serve one of the rest."""
+        """On rank 0, return `work` of each item. Each rank does one, and this one the first."""
         if self.count == 1:
             return [work(item) for item in items]
         self._scatter([[item] for item in items] + [[]] * (self.count - len(items)))
         return self._gather(work(items[0]))[: len(items)]
 
     def serve(self, work: Callable[[Any], Any]) -> None:
-        """On the other ranks: work on what rank 0 hands out, until it calls `release`."""
+        """On the other ranks, work on what rank 0 hands out, until it calls `release`."""
         while (share := self._scatter(None)) is not None:
             self._gather(work(share[0]) if share else None)
 
     def release(self) -> None:
+        """On rank 0, end the other ranks' `serve`."""
         if self.count > 1:
             self._scatter([None] * self.count)
 
     def own_device(self, name: str | None) -> str | None:
-        """This rank's device, of the kind that `name` gives or else of the machine's."""
+        """Return this rank's device, of the kind that `name` gives or that the machine has."""
         if self.count == 1 or (name is not None and ":" in name):
             return name
         import torch
@@ -53,7 +59,7 @@ class Ranks:
         from torch import distributed
 
         own: list[Any] = [None]
-        with _rank_lost_named():
+        with _reporting_lost_rank():
             distributed.scatter_object_list(own, shares, src=0, group=self._group)
         return own[0]
 
@@ -61,7 +67,7 @@ class Ranks:
         from torch import distributed
 
         results: list[Any] = [None] * self.count
-        with _rank_lost_named():
+        with _reporting_lost_rank():
             distributed.gather_object(result, None if self.rank else results, 0, self._group)
         return results
 
@@ -74,7 +80,7 @@ def launched_ranks() -> Iterator[Ranks]:
         return
     from torch import distributed
 
-    with _rank_lost_named():
+    with _reporting_lost_rank():
         distributed.init_process_group("gloo")
         group = distributed.new_group(timeout=_LONGEST_WAIT)
     try:
@@ -84,7 +90,7 @@ def launched_ranks() -> Iterator[Ranks]:
 
 
 @contextmanager
-def _rank_lost_named() -> Iterator[None]:
+def _reporting_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -1,6 +1,7 @@
-"""What a model is asked for: windows, and the rows of a batch that hold them.
+"""Turns a tokenized document into windows of model input, and groups those into rows of a batch.
 
-A row is one window, or those of a question's choices, whose prompt is then computed once.
+A row is usually one window. The windows of a question's choices share a row, so that their prompt
+is computed once.
 """
 
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ class Window(NamedTuple):
     targets: Ids
     """The tokens that they predict."""
     slots: Ids
-    """Where their results belong."""
+    """The index of each target in the arrays of results."""
 
     @property
     def length(self) -> int:
@@ -37,11 +38,15 @@ class Window(NamedTuple):
 
 
 BatchRow = list[Window]
-"""Its longest window is last."""
+"""The windows that share one row of a batch, with the longest last."""
 
 
 def windows_of(text: TokenizedText, first_slot: int, decoder_start: int | None) -> Iterator[Window]:
-    """`decoder_start` is the token that an encoder's decoder begins with."""
+    """Yield a text's windows, whose scored tokens take the slots from `first_slot` on.
+
+    `decoder_start` is an encoder-decoder model's first decoder input, and `None` for a causal
+    model.
+    """
     ids, lead = text.all_ids, len(text.lead)
     for start, first, stop in text.windows:
         predicted = first + np.flatnonzero(text.scored[first - lead : stop - lead])
@@ -60,6 +65,8 @@ def windows_of(text: TokenizedText, first_slot: int, decoder_start: int | None) 
 def rows_of(
     document: TokenizedDocument, first_slot: int, decoder_start: int | None, context: int
 ) -> list[BatchRow]:
+    """Return a document's rows. Choices with the same prompt share one, as far as they fit."""
+    # Equal choices have the same slots, and are run only once.
     distinct = dict(zip(document.slots, document.texts, strict=True))
     windows = [
         window
@@ -84,12 +91,12 @@ def rows_of(
 
 
 def prompt_length(row: BatchRow) -> int:
-    """How many of their inputs the row's windows share."""
+    """Return how many of their inputs the row's windows share."""
     return int(row[0].columns[0]) + 1
 
 
 def width(row: BatchRow) -> int:
-    """How many tokens the model reads."""
+    """Return how many tokens the model reads for the row."""
     if len(row) == 1:
         return row[0].length
     prompt = prompt_length(row)
@@ -103,7 +110,7 @@ def _fits(row: BatchRow, context: int) -> bool:
 
 
 def _merged(windows: list[Window]) -> list[Window]:
-    """Choices that differ only in their last token are one and the same call of the model."""
+    """Merge the windows with equal inputs, such as choices that differ only in their last token."""
     by_input: dict[tuple[bytes, bytes], list[Window]] = {}
     for window in windows:
         by_input.setdefault((window.source.tobytes(), window.inputs.tobytes()), []).append(window)

@@ -1,4 +1,4 @@
-"""The open models of a run, and what they make of a buffer of records."""
+"""The `Scorer`, which holds a run's open models and scores one buffer of records at a time."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -25,7 +25,7 @@ from crossent.evaluate.language_model.vocabulary import Vocabulary
 from crossent.evaluate.language_model.windows import check_windows
 from crossent.evaluate.progress import Progress, no_progress
 
-# Those of lm-evaluation-harness for a model without a limit, and of llama-perplexity.
+# These are the defaults of lm-evaluation-harness for a model without a limit, and of llama.cpp.
 _CONTEXT_IF_UNLIMITED, _LLAMA_CPP_CONTEXT = 2048, 512
 # An accelerator needs more documents to fill its batches with similar lengths. Several candidates
 # are each loaded again for every buffer, so a buffer must take much longer than loading.
@@ -41,20 +41,20 @@ class _ModelSummary(NamedTuple):
 
 
 class Scorer:
-    """Holds the first model, and one candidate at a time."""
+    """Holds the first model and one candidate at a time, so that only two need fit in memory."""
 
     def __init__(self, model: Any, options: Options, *, resumable: bool = False) -> None:
-        """`resumable` takes the models' checksums, which means reading their files once more."""
+        """Open the models. `resumable` also takes their checksums, which rereads their files."""
         self.options = options
         self.first = first = open_model(model, options)
         self._open: tuple[int, Runtime] | None = None
         # Each is opened now, so that a wrong one is refused before any work is done.
-        models = [_checked(first, resumable)]
-        models += [_checked(self._candidate(i), resumable) for i in range(len(options.against))]
+        models = [_summarize(first, resumable)]
+        models += [_summarize(self._candidate(i), resumable) for i in range(len(options.against))]
         self.facts = [each.facts for each in models]
         self.vocabulary = Vocabulary(first.tokenizer)
         self.digest = None
-        """Of the models and the tokenizer."""
+        """If the run is resumable, a checksum of the models and the tokenizer."""
         if resumable:
             self.digest = digest([self.vocabulary.digest(), *(each.digest for each in models)])
         protocol, context, stride = self._windows(models)
@@ -64,12 +64,12 @@ class Scorer:
 
     @property
     def buffer_scale(self) -> int:
-        """How many times the smallest buffer suits these models."""
+        """The factor by which buffers should be larger than the default, for these models."""
         scale = 1 if self.first.device.type == "cpu" else _ACCELERATOR_SCALE
         return scale * (_RELOADING_SCALE if len(self.options.against) > 1 else 1)
 
     def tokenize(self, record: Record) -> TokenizedDocument | ValueError:
-        """A record that cannot be scored gives its error."""
+        """Return the record's tokens, or its error if it cannot be scored."""
         content = record.content
         if isinstance(content, ValueError | TokenizedDocument):
             return content
@@ -79,19 +79,19 @@ class Scorer:
             return error
 
     def saved_records(self) -> Iterator[Record]:
-        """Those of the first model, which must be a saved reference."""
+        """Return the records of the first model, which must be a saved reference."""
         assert isinstance(self.first, SavedModel)
         return self.first.reference.records()
 
     def score(
         self, buffer: RecordBuffer, progress: Progress = no_progress
     ) -> list[ScoredDocument | ValueError]:
-        """A result for each record. Unless bad ones are skipped, the first is the last result."""
+        """Return each record's result. Without `skip_bad`, the first error ends the list."""
         tokenized = list(self._until_bad(map(self.tokenize, buffer.records)))
         documents = [each for each in tokenized if isinstance(each, TokenizedDocument)]
         for text in (text for each in documents for text in each.texts):
             if self.options.needs_spans and text.tokens.data:
-                token_edges(text.tokens)
+                token_edges(text.tokens)  # This raises now, and not after the whole run.
         predictions, shortcuts = self._predict(documents, progress)
         starts = accumulate((each.slot_count for each in documents), initial=0)
         return [
@@ -102,7 +102,7 @@ class Scorer:
         ]
 
     def rows(self, documents: list[TokenizedDocument], start: int) -> list[BatchRow]:
-        """The documents' rows, with slots that count on from `start`."""
+        """Return the documents' rows, with slots that count on from `start`."""
         rows, context = [], self.tokenizing.context
         for document in documents:
             rows += rows_of(document, start, self.first.decoder_start, context)
@@ -120,7 +120,7 @@ class Scorer:
     def _predict(
         self, documents: list[TokenizedDocument], progress: Progress
     ) -> tuple[list[Predictions], frozenset[str]]:
-        """Each model's predictions for all slots of the documents, and the shortcuts taken."""
+        """Return each model's predictions for all the documents' slots, and the shortcuts taken."""
         first, count = self.first, sum(each.slot_count for each in documents)
         start = documents[0].first_slot if documents else 0
         if isinstance(first, SavedModel) and not self.options.against:
@@ -145,7 +145,11 @@ class Scorer:
         into: list[Predictions],
         start: int,
     ) -> Iterator[int]:
-        """Run the first model, with a candidate if there is any. Yields each batch's tokens."""
+        """Run the first model, with candidate `index` if any, and store the results `into`.
+
+        The slot `start` is index 0 of the results. It yields each batch's number of tokens, for the
+        progress.
+        """
         first = self.first
         models, measure, results = [first], first.measure, into[:1]
         if self.options.against:
@@ -165,6 +169,7 @@ class Scorer:
                 yield sum(window.length for window in batch.windows)
 
     def _candidate(self, index: int) -> Runtime:
+        """Return a candidate, loading it in place of the one that is open."""
         if self._open is not None and self._open[0] != index:
             self._open = None
             gc.collect()  # A model refers to itself, and must be gone before the next is loaded.
@@ -173,7 +178,7 @@ class Scorer:
         return self._open[1]
 
     def _windows(self, models: list[_ModelSummary]) -> tuple[str, int, int]:
-        """The protocol, context and stride."""
+        """Return the protocol, context and stride, from the options and the models' limits."""
         options = self.options
         protocol, context, stride = options.protocol or "rolling", options.context, options.stride
         if isinstance(self.first, SavedModel):
@@ -192,6 +197,7 @@ class Scorer:
 
 
 def check_tokens(model: Runtime, rows: list[BatchRow]) -> None:
+    """Raise a `ValueError` if the rows hold a token that the model does not have."""
     parts = (ids for row in rows for w in row for ids in (w.source, w.inputs, w.targets))
     if (largest := max(int(ids.max(initial=0)) for ids in parts)) >= model.token_limit:
         raise ValueError(
@@ -200,5 +206,5 @@ def check_tokens(model: Runtime, rows: list[BatchRow]) -> None:
         )
 
 
-def _checked(model: Runtime, resumable: bool) -> _ModelSummary:
+def _summarize(model: Runtime, resumable: bool) -> _ModelSummary:
     return _ModelSummary(model.facts, model.longest_context, model.digest() if resumable else None)

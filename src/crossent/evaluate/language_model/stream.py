@@ -1,4 +1,4 @@
-"""Records in bounded buffers, and the buffers through the ranks, in the order of the input."""
+"""Cuts the records into buffers of bounded size, and runs those on the ranks in input order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,14 +15,17 @@ Result = TypeVar("Result")
 
 
 class RecordBuffer(NamedTuple):
-    """Consecutive records, within which windows are sorted by length."""
+    """Consecutive records that are scored together, so that similar lengths can share a batch."""
 
     number: int
     records: list[Record]
 
 
 def buffers(records: Iterable[Record], scale: int = 1) -> Iterator[RecordBuffer]:
-    """They depend on the input alone, so a resumed run makes the batches of an unbroken one."""
+    """Yield the records in buffers.
+
+    The cuts depend on the input alone, so that a resumed run makes the batches of an unbroken one.
+    """
     buffer, size = RecordBuffer(0, []), 0
     for record in records:
         buffer.records.append(record)
@@ -37,7 +40,7 @@ def buffers(records: Iterable[Record], scale: int = 1) -> Iterator[RecordBuffer]
 def run_buffers(
     work: Callable[..., Result], waiting: Iterator[RecordBuffer], ranks: Ranks, progress: Progress
 ) -> Iterator[tuple[RecordBuffer, Result]]:
-    """On rank 0: each buffer with its `work(buffer, progress=...)`, one buffer a rank at a time."""
+    """On rank 0, yield each buffer with its `work(buffer, progress=...)`, a buffer per rank."""
     meter = _RunProgress(progress)
     while group := list(islice(waiting, ranks.count)):
         meter.begin(group)
@@ -46,7 +49,11 @@ def run_buffers(
 
 
 class _RunProgress:
-    """Turns one buffer's progress into the run's, whose total follows from the share read."""
+    """Turns one buffer's progress into the whole run's.
+
+    The number of tokens is unknown until all are read, so it is estimated from the share of the
+    input that has been read.
+    """
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -56,6 +63,7 @@ class _RunProgress:
         self._ranks_factor = 1.0
 
     def begin(self, group: list[RecordBuffer]) -> None:
+        """Start on a group of buffers, one for each rank."""
         if self._start is None:  # A resumed run begins in the middle of the input.
             self._start = group[0].records[0].share if group[0].number else 0.0
         self._earlier, self._share = self.tokens, group[-1].records[-1].share

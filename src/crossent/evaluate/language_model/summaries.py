@@ -1,17 +1,17 @@
-"""What the totals take from one document.
+"""Reduces a scored document to the `Summary` that the totals need.
 
 A summary holds only JSON's types. It is stored in the document's line of the output, so that a
 resumed run adds up exactly what an unbroken one does.
 """
 
 import base64
+import math
 from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion
-from crossent.evaluate.language_model.uncertainty import unit_sums
 from crossent.evaluate.language_model.vocabulary import Vocabulary
 
 WORST_TOKENS = 10
@@ -19,27 +19,39 @@ _CONTEXT_TOKENS = 12
 
 
 class Summary(TypedDict, total=False):
-    """A name that begins with a number is that model's: 0 is the first, and 1 a candidate."""
+    """One document's part of the totals.
+
+    A name such as "1.kl" begins with its model's number: 0 is the first model, and 1 the first
+    candidate.
+
+    Attributes:
+        counts: Its part of the counts in `TextScore`, where that is not 0.
+        shortcuts: The shortcuts that were taken for its buffer.
+        sums: The sums of several values over its scored tokens.
+        blocks: The same sums over parts of it, which give a standard error if it is the only
+            document.
+        choices: For a question, 1 or 0 for outcomes such as "0.right".
+        divergences: For each candidate, the tokens' divergences as float32 in Base64.
+        worst: For each candidate, the fields of those tokens that may be among the run's worst.
+    """
 
     counts: dict[str, int]
-    """Fields of `TextScore`, where they are not 0."""
     shortcuts: list[str]
     sums: dict[str, float]
-    """Over its scored tokens."""
     blocks: dict[str, list[float]]
-    """The same over parts of it, in case it turns out to be the only document."""
     choices: dict[str, float]
-    """Of a question: 1 for each thing that holds, and 0 otherwise."""
     divergences: list[str]
-    """For each candidate, its tokens' divergences in float32, as Base64."""
     worst: list[list[dict[str, Any]]]
-    """For each candidate, the fields of its tokens that may be among the run's worst."""
 
 
 def summarize(
     document: ScoredDocument, vocabulary: Vocabulary, *, may_be_alone: bool, floors: list[float]
 ) -> Summary:
-    """`floors` has for each candidate the divergence that a token must pass to be a worst one."""
+    """Return a document's summary.
+
+    It has `blocks` if the document `may_be_alone`. `floors` has, for each candidate, the divergence
+    that a token must pass to be among the worst.
+    """
     counts = {
         "tokens": len(document.tokens.ids),
         "bytes": len(document.tokens.data),
@@ -62,7 +74,7 @@ def summarize(
     summary["sums"] |= {name: float(each.sum()) for name, each in values.items()}
     if may_be_alone:
         sizes = {"tokens": np.ones(document.scored_tokens), "bytes": _bytes_by_token(document)}
-        summary["blocks"] = {n: unit_sums([each]).tolist() for n, each in (sizes | values).items()}
+        summary["blocks"] = {n: _block_sums(each) for n, each in (sizes | values).items()}
     if isinstance(document, ScoredQuestion):
         summary["choices"] = _choices(document)
     if document.comparisons:
@@ -73,6 +85,7 @@ def summarize(
 
 
 def decoded(divergences: str) -> NDArray[np.float32]:
+    """Return the divergences that a summary holds in Base64."""
     return np.frombuffer(base64.b64decode(divergences), "<f4")
 
 
@@ -80,7 +93,16 @@ def _encoded(divergences: NDArray[np.float64]) -> str:
     return base64.b64encode(divergences.astype("<f4").tobytes()).decode()
 
 
+def _block_sums(values: NDArray[Any]) -> list[float]:
+    """Return the sums of √n blocks of n tokens' values.
+
+    Neighbouring tokens are not independent, but long blocks of them nearly are.
+    """
+    return [float(block.sum()) for block in np.array_split(values, math.isqrt(len(values)))]
+
+
 def _token_values(document: ScoredDocument) -> dict[str, NDArray[Any]]:
+    """Return each value that is summed over the scored tokens, by its name in the summary."""
     scored = document.scored
     values = {"0.nats": (first := document.surprisal[scored])}
     for number, other in enumerate(document.comparisons, start=1):
@@ -102,7 +124,7 @@ def _token_values(document: ScoredDocument) -> dict[str, NDArray[Any]]:
 
 
 def _bytes_by_token(document: ScoredDocument) -> NDArray[np.float64]:
-    """The scored bytes, shared among the scored tokens: by their edges, or else evenly."""
+    """Share the scored bytes among the scored tokens: by their sizes if known, or else evenly."""
     edges = document.tokens.edges
     sizes = np.ones(document.scored_tokens) if edges is None else np.diff(edges)[document.scored]
     shares: NDArray[np.float64] = sizes * (document.scored_bytes / max(sizes.sum(), 1))
@@ -110,6 +132,8 @@ def _bytes_by_token(document: ScoredDocument) -> NDArray[np.float64]:
 
 
 def _choices(question: ScoredQuestion) -> dict[str, float]:
+    """Return whether each model has the question right, and whether a candidate's answer flips."""
+
     def is_right(chosen: int | None) -> float:
         return np.nan if chosen is None else float(chosen == question.answer)
 
@@ -132,6 +156,7 @@ def _choices(question: ScoredQuestion) -> dict[str, float]:
 def _worst(
     first: ScoredDocument, other: ScoredDocument, floor: float, vocabulary: Vocabulary
 ) -> list[dict[str, Any]]:
+    """Return the fields of `WorstToken` for the largest divergences above `floor`."""
     assert other.divergence is not None
     ids, divergence = first.tokens.ids, other.divergence
     above = np.flatnonzero(first.scored & (divergence > floor))

@@ -1,4 +1,4 @@
-"""A document's figures, and its surprisal by token, word or character."""
+"""A scored document, with each token's surprisal: minus the logarithm of its probability."""
 
 import math
 import re
@@ -17,17 +17,22 @@ _WORD = re.compile(r" ?\S+|\s+?(?= \S)|\s+")
 
 
 class TextSpan(NamedTuple):
+    """A token, word or character, with its surprisal.
+
+    Attributes:
+        text: Its text. A byte that is only part of a character is spelled as an escape.
+        start, stop: Where it lies, in bytes of UTF-8 from the start of the document.
+        nats: Its surprisal, or `None` for a prompt or other text that was only context.
+    """
+
     text: str
-    """A byte that is only part of a character is spelled as an escape, such as `\\xe6`."""
     start: int
-    """In bytes of UTF-8, from the start of the document."""
     stop: int
     nats: float | None
-    """None for a prompt, or other text that was context only."""
 
 
 class Predictions(NamedTuple):
-    """One model's results, with a value for each slot."""
+    """One model's results, with a value for each slot. Only a candidate has a `divergence`."""
 
     surprisal: NDArray[np.float64]
     top: NDArray[np.int32]
@@ -42,50 +47,64 @@ class Predictions(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ScoredDocument:
-    """What one model made of one document. An array has a value for each token."""
+    """One model's figures for one document. Each array has a value for every token.
+
+    The properties `nats`, `perplexity` and `bits_per_byte` give its totals, and `spans` lists its
+    tokens, words or characters.
+
+    Attributes:
+        tokens: Its text in UTF-8 as `tokens.data`, and its token ids as `tokens.ids`.
+        surprisal: Each token's surprisal in nats, or 0 where it is not scored.
+        scored: Whether each token is scored.
+        scored_bytes: The bytes of the scored text.
+        top: The token that the model thought most likely in each place.
+        divergence: Under a candidate, KL(first model, candidate) in nats. Otherwise `None`.
+        prompted: Whether the tokens that are not scored are a prompt.
+        unknown_tokens: How many of its tokens are the tokenizer's unknown token.
+        dropped_bytes: How many of its bytes no token spells.
+        truncated: Whether its prompt lost its beginning, to fit the context.
+        splits_token: Whether its prompt ends inside a token.
+        comparisons: The same document under each candidate.
+        shortcuts: Which of "fused", "batched" and "shared_prompts" were used for its buffer.
+    """
 
     tokens: Tokens
     surprisal: NDArray[np.float64]
-    """In nats; 0 where the token is not `scored`."""
     scored: NDArray[np.bool_]
     scored_bytes: int
     top: NDArray[np.int32]
-    """The token that the model thought most likely in its place."""
     divergence: NDArray[np.float64] | None
-    """Of a candidate: KL(first model, candidate) in nats. Otherwise None."""
     prompted: bool
-    """Whether what is not scored is a prompt."""
     unknown_tokens: int
     dropped_bytes: int
     truncated: bool
-    """Whether its prompt lost its beginning, to fit the context."""
     splits_token: bool
-    """Whether its prompt ends inside a token."""
     comparisons: "tuple[ScoredDocument, ...]"
-    """The same document under each candidate."""
     shortcuts: frozenset[str]
-    """Those that were taken for it or its neighbours."""
 
     @property
     def nats(self) -> float:
+        """The total surprisal of the scored tokens."""
         return float(self.surprisal.sum())
 
     @property
     def scored_tokens(self) -> int:
+        """The number of scored tokens."""
         return int(self.scored.sum())
 
     @property
     def perplexity(self) -> float | None:
-        """For each scored token. None if there is none."""
+        """The exponential of the mean nats of a scored token, or `None` if there is none."""
         return exp(self.nats / self.scored_tokens) if self.scored_tokens else None
 
     @property
     def bits_per_byte(self) -> float | None:
+        """The mean bits of a scored byte, or `None` if there is none."""
         return self.nats / math.log(2) / self.scored_bytes if self.scored_bytes else None
 
     @property
     def kl_divergence(self) -> float | None:
-        """Of a candidate: the mean over the scored tokens."""
+        """Under a candidate, the mean divergence of a scored token. Otherwise `None`."""
         if self.divergence is None or not self.scored_tokens:
             return None
         return float(self.divergence.sum()) / self.scored_tokens
@@ -98,16 +117,35 @@ class ScoredDocument:
     def divergence_spans(
         self, by: str = "token", *, whole_characters: bool = False
     ) -> Iterator[TextSpan]:
-        """Of a candidate: as `spans`, with the KL divergence in place of the surprisal."""
+        """Do as `spans` does, with a candidate's KL divergence in place of the surprisal.
+
+        Args:
+            by, whole_characters: As in `spans`.
+
+        Returns:
+            An iterator of `TextSpan`, whose `nats` are divergences.
+
+        Raises:
+            ValueError: If this is the first model's document, and not one of its `comparisons`.
+        """
         if self.divergence is None:
             raise ValueError("only the documents in `comparisons` have a divergence")
         return replace(self, surprisal=self.divergence).spans(by, whole_characters=whole_characters)
 
     def spans(self, by: str = "token", *, whole_characters: bool = False) -> Iterator[TextSpan]:
-        """The text in pieces whose surprisals add up to the document's.
+        """Cut the text into pieces whose surprisals add up to the document's.
 
         A token that lies across words or characters is shared among them by its bytes.
-        `whole_characters` joins tokens that split a character.
+
+        Args:
+            by: What a piece is: "token", "word" or "char".
+            whole_characters: Join the tokens that split a character between them.
+
+        Returns:
+            An iterator of `TextSpan`, in the order of the text.
+
+        Raises:
+            ValueError: If `by` is unknown, or the tokenizer does not say where its tokens lie.
         """
         if by not in ("token", "word", "char"):
             raise ValueError(f'by must be "token", "word" or "char"; got {by!r}')
@@ -118,7 +156,7 @@ class ScoredDocument:
         if by != "token" or whole_characters:
             cuts = _word_edges(data) if by == "word" else character_edges(data)
             cuts = np.intersect1d(cuts, edges) if by == "token" else cuts
-            if self.prompted:  # a word may run on from the prompt into the reply
+            if self.prompted:  # A word may run on from the prompt into the reply.
                 changes = edges[1:-1][scored[1:] != scored[:-1]]
                 cuts = np.union1d(cuts, np.intersect1d(changes, character_edges(data)))
             nats = np.add.reduceat(_by_byte(nats, edges), cuts[:-1])
@@ -131,7 +169,15 @@ class ScoredDocument:
 
 @dataclass(frozen=True, slots=True)
 class ScoredQuestion(ScoredDocument):
-    """Its own figures are those of the prompt with the right choice."""
+    """A scored multiple-choice question.
+
+    The figures that it has as a `ScoredDocument` are those of the prompt with the right choice.
+
+    Attributes:
+        choices: The prompt with each choice, as a scored document.
+        choice_characters: The length of each choice.
+        answer: The index of the right choice.
+    """
 
     choices: list[ScoredDocument]
     choice_characters: list[int]
@@ -139,17 +185,18 @@ class ScoredQuestion(ScoredDocument):
 
     @property
     def choice_nats(self) -> list[float]:
+        """The total surprisal of each choice."""
         return [choice.nats for choice in self.choices]
 
     @property
     def chosen(self) -> int | None:
-        """The first choice with the fewest nats. None if the model gave NaN."""
-        return _least(np.array(self.choice_nats))
+        """The index of the first choice with the fewest nats, or `None` if the model gave NaN."""
+        return _argmin(np.array(self.choice_nats))
 
     @property
     def chosen_normalized(self) -> int | None:
-        """The same for nats a character, which does not favour short choices."""
-        return _least(np.divide(self.choice_nats, self.choice_characters))
+        """The same for the fewest nats per character, which does not favour short choices."""
+        return _argmin(np.divide(self.choice_nats, self.choice_characters))
 
 
 def scored_document(
@@ -158,7 +205,10 @@ def scored_document(
     start: int,
     shortcuts: frozenset[str],
 ) -> ScoredDocument:
-    """`predictions` are the first model's and each candidate's, with the document's at `start`."""
+    """Put a document together with its results, which begin at the index `start` of `predictions`.
+
+    Those are the first model's and then each candidate's.
+    """
     texts = document.texts
     shared: dict[str, Any] = {
         "prompted": document.prompted,
@@ -187,7 +237,7 @@ def scored_document(
             "divergence": None if model.divergence is None else by_token(model.divergence),
         }
 
-    def under(model: Predictions, others: tuple[ScoredDocument, ...] = ()) -> ScoredDocument:
+    def scored_by(model: Predictions, others: tuple[ScoredDocument, ...] = ()) -> ScoredDocument:
         own: dict[str, Any] = figures(model, document.counted) | {"comparisons": others}
         if document.answer is None:
             return ScoredDocument(**own)
@@ -198,16 +248,16 @@ def scored_document(
         lengths, answer = document.choice_characters, document.answer
         return ScoredQuestion(**own, choices=choices, choice_characters=lengths, answer=answer)
 
-    return under(predictions[0], tuple(map(under, predictions[1:])))
+    return scored_by(predictions[0], tuple(map(scored_by, predictions[1:])))
 
 
 def exp(nats: float) -> float:
-    """Infinite where `math.exp` would raise."""
+    """Return `e ** nats`, which is infinite where `math.exp` would raise."""
     with np.errstate(over="ignore"):
         return float(np.exp(nats))
 
 
-def _least(values: NDArray[np.float64]) -> int | None:
+def _argmin(values: NDArray[np.float64]) -> int | None:
     return None if np.isnan(values).any() else int(values.argmin())
 
 
@@ -219,6 +269,7 @@ def _word_edges(data: bytes) -> NDArray[np.int64]:
 def _by_byte(
     values: NDArray[np.float64 | np.bool_], edges: NDArray[np.int64]
 ) -> NDArray[np.float64]:
+    """Spread each token's value evenly over its bytes."""
     sizes = np.diff(edges)
     shares: NDArray[np.float64] = np.repeat(values / np.maximum(sizes, 1), sizes)
     # A token of no bytes, such as SentencePiece's leading space, goes to the byte after it.

@@ -1,4 +1,4 @@
-"""A tokenized document: its texts, which of their tokens are scored, and in which windows."""
+"""The types of a tokenized document, and the tokenizing of a plain text."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,10 +13,20 @@ from crossent.evaluate.language_model.windows import WindowBounds, cut_windows
 
 
 class TokenizedText(NamedTuple):
-    """A plain text, or a prompt with its reply."""
+    """One sequence of tokens for the model: a plain text, or a prompt with its reply.
+
+    Attributes:
+        lead: The tokens that are put before the text, such as BOS. They are never scored.
+        tokens: The text's own tokens.
+        scored: Whether each of those is scored.
+        windows: The calls of the model that score them. Their positions count the lead too.
+        scored_bytes, dropped_bytes, unknown_tokens: Its part of those counts in `TextScore`.
+        splits_token: Whether its prompt ends inside a token.
+        repeats_lead: Whether the lead also replaces every later window's first token, as in
+            llama.cpp.
+    """
 
     lead: list[int]
-    """Tokens before the text, such as BOS. The windows count them."""
     tokens: Tokens
     scored: NDArray[np.bool_]
     windows: list[WindowBounds]
@@ -24,9 +34,7 @@ class TokenizedText(NamedTuple):
     dropped_bytes: int
     unknown_tokens: int
     splits_token: bool = False
-    """Whether its prompt ends inside a token."""
     repeats_lead: bool = False
-    """Whether the lead also takes the place of every later window's first token."""
 
     @property
     def all_ids(self) -> Ids:
@@ -35,21 +43,28 @@ class TokenizedText(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenizedDocument:
-    """Each scored token has a slot: its place in the arrays of results or of saved states."""
+    """A document of any kind as one or more texts.
+
+    Each scored token has a slot, which is its index in the arrays of results or of saved states.
+    Windows are reordered for batching, and the slots say where their results belong.
+
+    Attributes:
+        prompted: Whether it has a prompt, as all but a plain text do.
+        texts: Its texts. A question has one for each choice.
+        answer: For a question, the index of the right choice.
+        choice_characters: For a question, the length of each choice.
+        first_slot: If it was read from a saved reference, its first slot there.
+    """
 
     prompted: bool
-    """False for a plain text."""
     texts: list[TokenizedText]
-    """A question has one for each choice."""
     answer: int | None = None
-    """None unless it is a question."""
     choice_characters: list[int] = field(default_factory=list)
     first_slot: int = 0
-    """In the saved reference that it was read from."""
 
     @cached_property
     def slots(self) -> list[range]:
-        """Those of each text, counted from the document's first.
+        """The slots of each text, counted from the document's first.
 
         Equal choices share theirs, so that rounding cannot break their tie.
         """
@@ -58,7 +73,8 @@ class TokenizedDocument:
         for text in self.texts:
             key = text.all_ids.tobytes(), text.scored.tobytes()
             if key not in known:
-                known[key] = range(count, count := count + int(text.scored.sum()))
+                known[key] = range(count, count + int(text.scored.sum()))
+                count = known[key].stop
             slots.append(known[key])
         return slots
 
@@ -68,7 +84,7 @@ class TokenizedDocument:
 
     @property
     def counted(self) -> range:
-        """Which texts count towards the totals. Of a question, that is the answer."""
+        """The indices of the texts that count towards the totals. Of a question, its answer."""
         if self.answer is None:
             return range(len(self.texts))
         return range(self.answer, self.answer + 1)
@@ -77,9 +93,10 @@ class TokenizedDocument:
 def plain_text(
     vocabulary: Vocabulary, text: str, place: str, protocol: str, context: int, stride: int
 ) -> TokenizedText:
+    """Tokenize a plain text, and cut it into the windows of `protocol`."""
     is_llama_cpp = protocol == "llama.cpp"
     if is_llama_cpp:
-        text = text.removesuffix("\n")  # So does llama-perplexity on reading a file.
+        text = text.removesuffix("\n")  # llama-perplexity does this when it reads a file.
     lead, tokens = vocabulary.lead(protocol), tokenize(vocabulary.tokenizer, text, literal=True)
     if text and not len(tokens.ids):
         raise ValueError(f"the tokenizer drops all of {place}, so it has no score")
@@ -92,7 +109,7 @@ def plain_text(
     scored_bytes = len(tokens.data) - dropped
     if not scored.all():
         scored_bytes = int(np.diff(token_edges(tokens))[scored].sum())
-        if dropped:  # the edges give each dropped byte to a neighbouring token
+        if dropped:  # The edges count each dropped byte to a neighbouring token.
             scored_bytes = min(scored_bytes, len(vocabulary.decode(tokens.ids[scored]).encode()))
     unknown = vocabulary.unknown_tokens(tokens.ids, "")
     counts = scored_bytes, dropped, unknown
@@ -100,7 +117,10 @@ def plain_text(
 
 
 def reply_window(first: int, stop: int, context: int, what: str) -> WindowBounds:
-    """The window of a reply and as much of its prompt's end as fits."""
+    """Return the window that scores tokens `first` to `stop - 1`, after as much prompt as fits.
+
+    `what` names the reply in messages.
+    """
     if stop <= first:
         raise ValueError(f"{what} has no score, as the tokenizer drops all of it")
     if stop - first > context:

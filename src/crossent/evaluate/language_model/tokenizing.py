@@ -1,4 +1,4 @@
-"""From a document of any kind to its tokens and windows."""
+"""Tokenizes a document of any kind, by handing it to the rules for that kind."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from crossent.evaluate.language_model.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class DocumentTokenizer:
-    """All that decides a document's tokens and windows."""
+    """A tokenizer together with the options that decide a document's windows."""
 
     vocabulary: Vocabulary
     protocol: str
@@ -21,6 +21,7 @@ class DocumentTokenizer:
 
     @property
     def windows(self) -> dict[str, str | int]:
+        """The options that decide the windows, as a reference and an output store them."""
         return {"protocol": self.protocol, "context": self.context, "stride": self.stride}
 
     def __call__(self, document: Document, place: str) -> TokenizedDocument:
@@ -35,10 +36,10 @@ class DocumentTokenizer:
             return TokenizedDocument(False, [text])
         if isinstance(document, Chat):
             return TokenizedDocument(True, chat_texts(vocabulary, document, context))
-        read = encoder_decoder_texts if self.has_encoder else causal_texts
+        texts_of = encoder_decoder_texts if self.has_encoder else causal_texts
         if isinstance(document, Completion):
             replies = {f"{place}: the completion": document.completion}
-            return TokenizedDocument(True, read(vocabulary, document.prompt, replies, context))
+            return TokenizedDocument(True, texts_of(vocabulary, document.prompt, replies, context))
         replies = {f"{place}: choice {i}": choice for i, choice in enumerate(document.choices)}
-        texts = read(vocabulary, document.prompt, replies, context)
+        texts = texts_of(vocabulary, document.prompt, replies, context)
         return TokenizedDocument(True, texts, document.answer, list(map(len, document.choices)))

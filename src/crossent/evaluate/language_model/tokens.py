@@ -1,4 +1,4 @@
-"""A text's tokens, and the bytes that each stands for."""
+"""Calls the tokenizer, and finds which bytes of the text each token stands for."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,17 +10,23 @@ Ids = NDArray[np.int64]
 
 
 class Tokens(NamedTuple):
+    """A text with its tokens."""
+
     data: bytes
     """The text in UTF-8."""
     ids: Ids
     edges: NDArray[np.int64] | None
-    """Token i is `data[edges[i] : edges[i + 1]]`. None if the tokenizer gives no offsets."""
+    """Byte offsets: token i is `data[edges[i] : edges[i + 1]]`. Some tokenizers give none."""
 
 
 def tokenize(
     tokenizer: Any, text: str, *, literal: bool = False, add_special_tokens: bool = False
 ) -> Tokens:
-    """`literal` reads a special token's name as text. `add_special_tokens` adds what the tokenizer adds."""
+    """Return a text's tokens.
+
+    With `literal`, a special token's name is read as ordinary text. With `add_special_tokens`, the
+    tokenizer adds its own, such as BOS.
+    """
     data, has_offsets = text.encode(), getattr(tokenizer, "is_fast", False)
     encoded = tokenizer(
         text,
@@ -40,11 +46,12 @@ def tokenize(
 
 
 def is_mistral_common(tokenizer: Any) -> bool:
-    """That tokenizer reads every name as text, and refuses to be told to."""
+    """Whether it is Mistral's tokenizer, which always reads names as text and takes no option."""
     return any(kind.__name__ == "MistralCommonBackend" for kind in type(tokenizer).__mro__)
 
 
 def joined(parts: Sequence[Tokens]) -> Tokens:
+    """Return the texts one after another, each with the tokens that it had."""
     if len(parts) == 1:
         return parts[0]
     data, ids = b"".join(part.data for part in parts), np.concatenate([part.ids for part in parts])
@@ -55,13 +62,14 @@ def joined(parts: Sequence[Tokens]) -> Tokens:
 
 
 def shared_length(first: Ids, second: Ids) -> int:
-    """How many tokens both begin with."""
+    """Return how many tokens both begin with."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def token_edges(tokens: Tokens) -> NDArray[np.int64]:
+    """Return the tokens' byte offsets, or raise a `ValueError` if the tokenizer gave none."""
     if tokens.edges is None:
         raise ValueError(
             "this tokenizer does not say where its tokens lie in the text, "
@@ -71,24 +79,31 @@ def token_edges(tokens: Tokens) -> NDArray[np.int64]:
 
 
 def character_edges(data: bytes) -> NDArray[np.int64]:
-    """Where each character of UTF-8 starts, and then the end."""
+    """Return the offset at which each character of UTF-8 starts, and then that of the end."""
+    # Every byte but a character's first has the form 10xxxxxx.
     starts = np.flatnonzero((np.frombuffer(data, np.uint8) & 0xC0) != 0x80)
     return np.append(starts, len(data)).astype(np.int64)
 
 
 def _byte_level_edges(tokenizer: Any, encoded: Any, text: str) -> NDArray[np.int64] | None:
-    """A byte-level vocabulary spells each byte as one letter, so a token's length is its size."""
+    """Return the byte offsets under a byte-level vocabulary, or `None` under any other.
+
+    Such a vocabulary spells each byte as one letter, so a token's length is its number of bytes.
+    """
     backend = tokenizer.backend_tokenizer
     if type(backend.decoder).__name__ != "ByteLevel":
         return None
     spelled = encoded.tokens()
     if backend.decoder.decode(spelled) != text:
-        return None  # the tokenizer normalised the text
+        return None  # The tokenizer has normalised the text.
     return np.cumsum([0, *map(len, spelled)], dtype=np.int64)
 
 
 def _offset_edges(offsets: NDArray[np.int64], data: bytes) -> NDArray[np.int64]:
-    """Offsets count characters, so tokens that share one are given equal parts of its bytes."""
+    """Turn the tokenizer's character offsets into byte offsets.
+
+    Tokens that share a character are given equal parts of its bytes.
+    """
     starts, ends = character_edges(data)[offsets].T
     edges = np.maximum.accumulate(np.concatenate([[0], ends[:-1], [len(data)]]))
     # A token that the tokenizer adds, such as T5's EOS, is empty and says that it lies at 0.
@@ -96,5 +111,5 @@ def _offset_edges(offsets: NDArray[np.int64], data: bytes) -> NDArray[np.int64]:
     shared = np.concatenate([[False], overlaps, [False]])
     known = np.flatnonzero(~shared)
     even = np.interp(np.arange(len(edges)), known, edges[known]).astype(np.int64)
-    # The later token keeps a byte of it: SentencePiece's lone space claims the next letter too.
+    # The later token keeps at least a byte, as SentencePiece's lone space claims the next letter.
     return np.maximum.accumulate(np.minimum(even, edges - shared))

@@ -1,4 +1,4 @@
-"""The figures of a whole run, added up a document at a time in memory that does not grow."""
+"""Adds up the figures of a whole run, one document at a time, in memory that does not grow."""
 
 import math
 from collections import Counter
@@ -34,7 +34,10 @@ _TOO_SHORT = {
 
 
 class _Sums:
-    """Sums of named values over independent units, and of their products for standard errors."""
+    """Sums of named values over independent units, and of their products for standard errors.
+
+    A unit is a document, because the tokens within one are not independent.
+    """
 
     def __init__(self) -> None:
         self.units = 0
@@ -59,7 +62,7 @@ class _Sums:
             return float(np.divide(self.total(name), self.total(per)))
 
     def error(self, name: str, per: str) -> float | None:
-        """The standard error of the ratio. None for one unit."""
+        """Return the standard error of `ratio(name, per)`, or `None` for one unit."""
         x, n, ratio = self._index[name], self._index[per], self.ratio(name, per)
         products = self._products
         with np.errstate(invalid="ignore"):
@@ -68,6 +71,8 @@ class _Sums:
 
 
 class RunTotals:
+    """Takes each document's `Summary`, and gives the run's `TextScore` at the end."""
+
     def __init__(self, models: list[ModelInfo], tokenizing: DocumentTokenizer, device: str) -> None:
         self._models, self._tokenizing, self._device = models, tokenizing, device
         self._counts: Counter[str] = Counter()
@@ -78,7 +83,7 @@ class RunTotals:
         self._skipped: list[SkippedRecord] = []
 
     def summarize(self, document: ScoredDocument) -> Summary:
-        """What `add` would need of the document, if it came next."""
+        """Return what `add` needs of the document that comes next."""
         floors = [w[-1].kl_divergence if len(w) == WORST_TOKENS else 0.0 for w in self._worst]
         is_first, vocabulary = not self._documents.units, self._tokenizing.vocabulary
         return summarize(document, vocabulary, may_be_alone=is_first, floors=floors)
@@ -93,10 +98,10 @@ class RunTotals:
         blocks = summary.get("blocks", {})
         for block in zip(*blocks.values(), strict=True):
             self._blocks.add(dict(zip(blocks, block, strict=True)))
-        for spread, divergences in zip(
+        for quantiles, divergences in zip(
             self._quantiles, summary.get("divergences", ()), strict=False
         ):
-            spread.add(decoded(divergences))
+            quantiles.add(decoded(divergences))
         for worst, tokens in zip(self._worst, summary.get("worst", ()), strict=False):
             worst += [_worst_token(record, fields) for fields in tokens]
             worst.sort(key=lambda token: -token.kl_divergence)
@@ -108,8 +113,8 @@ class RunTotals:
             self._skipped.append(skipped)
 
     def close(self) -> None:
-        for spread in self._quantiles:
-            spread.close()
+        for quantiles in self._quantiles:
+            quantiles.close()
 
     def result(self, by_document: list[ScoredDocument]) -> TextScore:
         counts, tokenizing = self._counts, self._tokenizing
@@ -146,19 +151,20 @@ class RunTotals:
         return f"there is no text to score{cause}"
 
     def _mean(self, name: str, per: str = "tokens") -> tuple[float, float | None]:
-        """A mean and its standard error, which for a lone document comes from its blocks."""
+        """Return a mean and its standard error, which for one document comes from its blocks."""
         units = self._documents if self._documents.units > 1 else self._blocks
         return self._documents.ratio(name, per), units.error(name, per)
 
     def _share(self, name: str) -> tuple[float | None, float | None]:
-        """A share of the questions, and its standard error."""
+        """Return a share of the questions and its standard error, both `None` without any."""
         if not self._questions.units:
             return None, None
         return self._questions.ratio(name, "questions"), self._questions.error(name, "questions")
 
     def _figures(self, number: int, by_document: list[ScoredDocument]) -> ModelMetrics:
+        """Return the figures of model `number`, where 0 is the first model."""
         mean, error = self._mean(f"{number}.nats")
-        a_byte, byte_error = self._mean(f"{number}.nats", "bytes")
+        per_byte, byte_error = self._mean(f"{number}.nats", "bytes")
         accuracy, accuracy_error = self._share(f"{number}.right")
         by_length, by_length_error = self._share(f"{number}.right_by_length")
         return ModelMetrics(
@@ -167,7 +173,7 @@ class RunTotals:
             standard_error=error,
             perplexity=exp(mean),
             perplexity_standard_error=_times(error, exp(mean)),
-            bits_per_byte=a_byte / math.log(2),
+            bits_per_byte=per_byte / math.log(2),
             bits_per_byte_standard_error=_times(byte_error, 1 / math.log(2)),
             accuracy=accuracy,
             accuracy_standard_error=accuracy_error,
@@ -180,15 +186,18 @@ class RunTotals:
         divergence, divergence_error = self._mean(f"{number}.kl")
         difference, difference_error = self._mean(f"{number}.difference")
         change, change_error = self._mean(f"{number}.change")
-        median, high, higher, most = self._quantiles[number - 1].at([0.5, 0.99, 0.999, 1.0])
+        median, percentile_99, percentile_99_9, maximum = self._quantiles[number - 1].at(
+            [0.5, 0.99, 0.999, 1.0]
+        )
+        mean_squared_change = self._documents.ratio(f"{number}.squared_change", "tokens")
         return TextComparison(
             **vars(self._figures(number, by_document)),
             kl_divergence=divergence,
             kl_standard_error=divergence_error,
             kl_median=median,
-            kl_99th_percentile=high,
-            kl_99_9th_percentile=higher,
-            kl_maximum=most,
+            kl_99th_percentile=percentile_99,
+            kl_99_9th_percentile=percentile_99_9,
+            kl_maximum=maximum,
             top_token_agreement=self._documents.ratio(f"{number}.same_top", "tokens"),
             difference=difference,
             difference_standard_error=difference_error,
@@ -196,8 +205,7 @@ class RunTotals:
             perplexity_ratio_standard_error=_times(difference_error, exp(difference)),
             probability_change=change,
             probability_change_standard_error=change_error,
-            probability_change_rms=self._documents.ratio(f"{number}.squared_change", "tokens")
-            ** 0.5,
+            probability_change_rms=mean_squared_change**0.5,
             flips=int(self._questions.total(f"{number}.flips")),
             flips_to_wrong=int(self._questions.total(f"{number}.flips_to_wrong")),
             flips_to_right=int(self._questions.total(f"{number}.flips_to_right")),

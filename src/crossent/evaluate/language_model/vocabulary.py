@@ -1,4 +1,4 @@
-"""What a tokenizer puts before a text, and what it loses of one."""
+"""Facts about a tokenizer: what it puts before a text, what it loses of one, and its padding."""
 
 import re
 from typing import Any
@@ -9,21 +9,23 @@ from crossent.evaluate.language_model.digests import digest
 from crossent.evaluate.language_model.tokens import Ids, tokenize
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
-# How converters and trainers name the tokens that only fill a vocabulary to a round size.
+# Converters and trainers give such names to tokens that only fill a vocabulary to a round size.
 _PADDING = re.compile(r"[<\[].*(pad|unused|dummy).*[>\]]", re.IGNORECASE)
 _MOST_PADDING = 4096
-# Shows how a tokenizer normalises and splits text.
+# This text shows how a tokenizer normalises and splits, for its checksum.
 _SAMPLE = "It's  12345.6\r\n\n\tCaf\xe9 cafe\u0301 \ufb01n \u5e8a\u524d \U0001f600 (x)=y_z ... "
 
 
 class Vocabulary:
+    """A tokenizer, with what is learned about it by tokenizing one letter."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._letter = tokenize(tokenizer, "a").ids.tolist()
         self._letter_length = len(self._decode(self._letter))
-        add_special_tokens = tokenize(tokenizer, "a", add_special_tokens=True).ids.tolist()
+        with_special = tokenize(tokenizer, "a", add_special_tokens=True).ids.tolist()
         self.opening: list[int] = (
-            add_special_tokens[: add_special_tokens.index(self._letter[0])] if self._letter else []
+            with_special[: with_special.index(self._letter[0])] if self._letter else []
         )
         """The tokens that it puts before any text: BOS for Llama, and none for GPT-2."""
 
@@ -36,40 +38,42 @@ class Vocabulary:
         raise ValueError("the tokenizer has no BOS or EOS token to start from; use --protocol hf")
 
     def lead(self, protocol: str) -> list[int]:
-        """What a plain document's first token follows."""
+        """Return the tokens that are put before a plain text under `protocol`."""
         if protocol == "rolling":
             return [self.prefix]
         return [token for token in self.opening[:1] if token == self.tokenizer.bos_token_id]
 
     def digest(self) -> str:
-        """Tells the tokenizer from any that would give other tokens."""
+        """Return a checksum that tells the tokenizer from any that would give other tokens."""
         tokenizer = self.tokenizer
-        # Not its own serialised form, which changes with the library's version.
+        # Its serialised form would not do, because that changes with the library's version.
         rules = sorted(tokenizer.get_vocab().items()), tokenize(tokenizer, _SAMPLE).ids.tolist()
         special = self.opening, tokenizer.bos_token_id, tokenizer.eos_token_id
         return digest([rules, special, getattr(tokenizer, "chat_template", None)])
 
     def unknown_tokens(self, ids: Ids, text: str) -> int:
+        """Return how many of `ids` are the unknown token, except those that `text` spells out."""
         count = int(np.sum(ids == self.tokenizer.unk_token_id))
         # GPT-2's unknown token is also its end of text, which a completion may ask for by name.
         return count and max(count - text.count(self.tokenizer.unk_token), 0)
 
     def decode(self, ids: Ids) -> str:
-        # After a letter, since a decoder strips the space that begins a text.
+        """Return the text of some tokens, with any space that they begin with."""
+        # They are decoded after a letter, since a decoder strips the space that begins a text.
         return self._decode(self._letter + ids.tolist())[self._letter_length :]
 
     def dropped_bytes(self, ids: Ids, text: str) -> int:
-        """By how many bytes the tokens fall short of spelling the text.
+        """Return by how many bytes the tokens fall short of spelling the text.
 
-        The model pays nothing for a byte that the vocabulary lacks or a normaliser removes, and
-        no more for a page of unknown text than for a letter of it.
+        The model pays nothing for a byte that the vocabulary lacks or a normaliser removes, and no
+        more for a page of unknown text than for a letter of it.
         """
         if self.unknown_tokens(ids, text):
             ids = ids[ids != self.tokenizer.unk_token_id]
         spelled = self.decode(ids)
         if not text[:1].isspace():
-            spelled = spelled.removeprefix(" ")  # SentencePiece's own
-        # A byte that is left of a broken character comes back as a replacement, which has three.
+            spelled = spelled.removeprefix(" ")  # SentencePiece adds this space itself.
+        # A stray byte of a broken character is decoded as U+FFFD, which takes two bytes more.
         broken = max(spelled.count(_REPLACEMENT) - text.count(_REPLACEMENT), 0)
         return max(len(text.encode()) - (len(spelled.encode()) - 2 * broken), 0)
 
@@ -97,11 +101,11 @@ def check_same_vocabulary(first: Any, second: Any, names: str) -> None:
 
 
 def unpadded_size(tokenizer: Any) -> int:
-    """The number of its tokens, without any padding at the end."""
+    """Return the number of a tokenizer's tokens, without any padding at the end."""
     vocabulary: dict[str, int] = tokenizer.get_vocab()
     return 1 + max(index for token, index in vocabulary.items() if not _PADDING.fullmatch(token))
 
 
 def is_padded(tokens: int, *widths: int) -> bool:
-    """Whether heads of these widths each hold that many real tokens, and few others."""
+    """Whether heads of these `widths` each cover all real `tokens`, and differ only by padding."""
     return tokens <= min(widths) and max(widths) - min(widths) <= _MOST_PADDING

@@ -1,4 +1,8 @@
-"""How a text that is longer than the context is cut into windows."""
+"""Cuts a text that is longer than the model's context into windows.
+
+A protocol is one tool's rule for that. They give different perplexities, so each is followed
+exactly, and docs/lm.md sets them side by side.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,6 +28,7 @@ class WindowBounds(NamedTuple):
 
 
 def check_windows(protocol: str, context: int | None, stride: int | None) -> None:
+    """Raise a `ValueError` if the protocol, context and stride do not go together."""
     if protocol not in PROTOCOLS:
         raise ValueError(f"protocol must be one of {', '.join(PROTOCOLS)}; got {protocol!r}")
     if context is not None and context < _SHORTEST_CONTEXT[protocol]:
@@ -39,18 +44,18 @@ def check_windows(protocol: str, context: int | None, stride: int | None) -> Non
 
 
 def cut_windows(count: int, protocol: str, context: int, stride: int) -> Iterator[WindowBounds]:
-    """The windows of `count` tokens, a prefix token included."""
+    """Yield the windows of a text of `count` tokens, which includes any that are put before it."""
     if protocol == "llama.cpp":  # It scores the second half of whole windows only.
         for start in range(0, count - context + 1, context):
             yield WindowBounds(start, start + context // 2 + 1, start + context)
         return
-    # A window of the guide's holds its last target too, so it predicts one token fewer.
+    # Under "hf" the context holds the last target too, so a window predicts one token fewer.
     span = context + 1 if protocol == "rolling" else context
     done = 1
     for start in range(0, count, stride):
         stop = min(start + span, count)
         if protocol == "rolling":
-            start = max(stop - span, 0)  # the last window is filled with context
+            start = max(stop - span, 0)  # This fills the last window with context.
         first = max(done, start + 1)
         if first < stop:
             yield WindowBounds(start, first, stop)

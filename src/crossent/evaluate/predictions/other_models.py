@@ -1,4 +1,4 @@
-"""Reads and scores the models of `against`, which lie in the first model's table or in their own."""
+"""Reads and scores the models of `against`, from the first model's table or from their own."""
 
 import os
 from dataclasses import replace

@@ -5,7 +5,7 @@ content, and hands over to its reader:
 
 - `delimited.py` for CSV, and `json_files.py` and `json_lines.py` for JSON. Both parse `chunks.py`'s
   pieces of the file on several threads.
-- `formats.py` for Parquet, Feather, workbooks and saved arrays, and `arrays.py` for objects in memory.
+- `formats.py` for Parquet, Feather, workbooks and saved arrays, and `arrays.py` for objects.
 - `grid.py` and `headers.py` find the header among rows of text.
 - `stacking.py` joins several files, and `pivoting.py` reshapes a long table.
 

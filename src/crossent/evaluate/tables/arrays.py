@@ -159,7 +159,7 @@ def _holds_classes(scores: NDArray[Any], axis: int) -> bool:
 
 
 def array_table(name: str, arrays: Arrays, axes: ArrayAxes) -> Table:
-    """Return a table of the arrays that fit `axes`. Another may name the classes, or gets a note."""
+    """Return a table of the arrays that fit `axes`. Another may name the classes, or is noted."""
     rows, axis = axes
     count = math.prod(rows)
     columns: Arrays = {}
@@ -193,7 +193,7 @@ def array_table(name: str, arrays: Arrays, axes: ArrayAxes) -> Table:
 
 
 def _name_classes(table: Table, names: NDArray[Any]) -> bool:
-    """Give class names, such as scikit-learn's `classes_`, to the scores. Return whether they fit."""
+    """Give class names, such as scikit-learn's `classes_`, to the scores. Say if they fit."""
     fitting = [c for c in table.columns if c.has_fractions and max(c.width, 2) == len(names)]
     if not fitting or len(set(classes := list(map(text_of, names.tolist())))) < len(names):
         return False

@@ -78,7 +78,7 @@ def parse_number(text: str) -> float:
 
 
 def factorize(cells: pa.Array) -> tuple[list[str], Integers]:
-    """Return the different cells as text, in order of appearance, and each row's index into them."""
+    """Return the different cells as text, as they first come, and each row's index into them."""
     encoded = cells.dictionary_encode(null_encoding="encode")
     return list(map(text_of, encoded.dictionary.to_pylist())), _as_numpy(encoded.indices)
 
@@ -112,7 +112,7 @@ def _as_numpy(cells: pa.Array) -> NDArray[Any]:
 
 
 def as_lists(cells: pa.Array) -> pa.Array:
-    """Return the cells as lists, splitting text that JSON, Python or NumPy wrote for a list or dict."""
+    """Return the cells as lists, splitting text that JSON, Python or NumPy wrote for one."""
     if is_list(cells.type):
         return cells
     values = pc.utf8_trim(_without_names(cells), "[](){},'\" \t\r\n")
@@ -186,7 +186,7 @@ def as_matrix(cells: pa.Array, width: int) -> Floats:
 
 
 def _log_likelihoods(pairs: pa.Array) -> Floats:
-    """Return the number in each of lm-evaluation-harness's `[log-likelihood, is greedy]`, or NaN."""
+    """Return the number in lm-evaluation-harness's `[log-likelihood, is greedy]`, or NaN."""
     if is_text(pairs.type.value_type) and len(pairs) and (lengths(pairs) == 2).all():
         items = pairs.flatten()
         texts, codes = factorize(items)

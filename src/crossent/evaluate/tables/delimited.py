@@ -37,7 +37,7 @@ def open_delimited(path: Path, name: str, encoding: str, lines: list[str]) -> Ta
 
 
 def _separator(lines: list[str]) -> str:
-    """Return the separator that splits the lines into equally many cells from the earliest row on."""
+    """Return the separator that gives rows of their usual width, from the earliest line on."""
     starts = {}
     # Commas come last, because decimal commas make a file of semicolons look regular under both.
     for separator in "\t;|,":

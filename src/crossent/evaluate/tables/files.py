@@ -95,7 +95,7 @@ class Files:
         if isinstance(label_content, Table):
             return table, label_content
 
-        # The labels have the predictions' rows if they have one value for each, or a class axis too.
+        # The labels have the predictions' rows if they have a value for each, or a class axis.
         if axes is None or not any(
             array.size == table.expected_rows or array.ndim > len(axes.row_shape) > 1
             for array in label_content.values()

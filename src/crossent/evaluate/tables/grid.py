@@ -88,7 +88,7 @@ def row_batches(
     positions: Mapping[int, bool],
     size: int,
 ) -> Iterator[Batch]:
-    """Yield rows of text as batches of columns. The first row has the index `start` in the table."""
+    """Yield rows of text as batches of columns. The first has the index `start` in the table."""
     data = enumerate(rows, start)
     while batch := list(itertools.islice(data, min(size, 2**17 // width + 1))):
         for index, row in batch:

@@ -58,7 +58,7 @@ def as_number(name: str) -> float | None:
 
 
 def words(name: str) -> list[str]:
-    """Return the words and numbers in a name such as `.pred_class` or `PassengerId`, in lower case."""
+    """Return the words and numbers of a name such as `.pred_class` or `UserId`, in lower case."""
     return [token.casefold() for token in _TOKEN.findall(name) if token.isalnum()]
 
 
@@ -205,7 +205,7 @@ def match_names(names: Iterable[str], labels: Iterable[str]) -> dict[Affix, set[
 
 
 def _spans(name: str) -> Iterator[tuple[int, int]]:
-    """Yield the bounds of each run of whole tokens, so that `cat` is in `p_cat` but not `bobcat`."""
+    """Yield the bounds of each run of whole tokens, so `cat` is in `p_cat` but not `bobcat`."""
     edges = [0, *(token.end() for token in _TOKEN.finditer(name))]
     if len(edges) > _MOST_TOKENS:
         edges = [*edges[:5], *edges[-5:]]

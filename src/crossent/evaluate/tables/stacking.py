@@ -62,7 +62,7 @@ def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
 
 
 def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield a file, or each file below a folder, with the columns that folders like `fold=0` give."""
+    """Yield a file, or each file below a folder, with the columns from folders like `fold=0`."""
     if not os.path.isdir(path):
         yield path, {}
         return
@@ -97,7 +97,7 @@ def _stacked_file(table: Table, partitions: dict[str, str]) -> _StackedFile:
 
 
 def _stacked(name: str, parts: list[_StackedFile]) -> Table:
-    """Return the table of `parts`, with a column added for each partition and for the file's name."""
+    """Return the table of `parts`, with a column added for each partition and for the file."""
     first = parts[0]
     names = [field.name for field in first.fields]
     # pandas saves its index only where that is not the default one, so some files may lack it.
@@ -161,7 +161,7 @@ def _with_other_header(name: str, parts: list[_StackedFile]) -> Table:
 
 
 def _positions_in(part: _StackedFile, wanted: list[str], first: _StackedFile) -> list[int]:
-    """Return the position in a file of each `wanted` column, whose order and spelling may differ."""
+    """Return a file's position of each `wanted` column, as their order and spelling may differ."""
     own = [field.name for field in part.fields]
     if part.classes != first.classes:
         raise ValueError(f"{part.name} and {first.name} list different classes")

@@ -212,7 +212,7 @@ class Table:
         return sum(block.size for block in self.read(texts=self.columns[:1]))
 
     def distinct(self, column: Column, most: int) -> set[str]:
-        """Return the different cells of a column, stopping early once there are more than `most`."""
+        """Return the different cells of a column, stopping once there are more than `most`."""
         found = set(column.texts)
         for block in () if self.head_is_complete else self.read(texts=[column]):
             if len(found) > most:
@@ -256,7 +256,7 @@ class Table:
         return column
 
     def columns_named(self, names: Sequence[str]) -> list[Column]:
-        """Return the columns of these names. A name may also be several, with commas between them."""
+        """Return the columns of these names. A name may also be several, joined by commas."""
         parts = (
             part for name in names for part in ([name] if self.find(name) else name.split(","))
         )

@@ -1,4 +1,4 @@
-"""Mistakes that the first records show, before a model is loaded."""
+"""Reports the mistakes that the first records show, before the wait for a model."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -9,7 +9,7 @@ from crossent.evaluate.language_model.stream import buffers
 
 
 def checked_fields(records: Iterator[Record], keep: Sequence[str]) -> Iterator[Record]:
-    """The same records, unless a field to keep is in none of the first, and so is misspelt."""
+    """Return the same records, unless a field to `keep` is in none of the first, as if misspelt."""
     start, good = _start(records)
     for name in keep:
         if good and not any(name in record.fields for record in good):
@@ -19,11 +19,12 @@ def checked_fields(records: Iterator[Record], keep: Sequence[str]) -> Iterator[R
 
 
 def checked_start(records: Iterator[Record], options: Options) -> Iterator[Record]:
-    """The same records, unless the first is bad, or they are few and do not fit the options."""
+    """Return the same records, unless the first is bad or a short input does not fit `options`."""
     start, good = _start(records)
     if start and isinstance(error := start[0].content, ValueError) and not options.skip_bad:
         raise error
     if (following := next(records, None)) is not None:
+        # The checks below need the whole input, and there is more than one buffer of it.
         return chain(start, [following], records)
     if not any(record.content for record in start):
         raise ValueError("there is no text to score")
@@ -36,6 +37,6 @@ def checked_start(records: Iterator[Record], options: Options) -> Iterator[Recor
 
 
 def _start(records: Iterator[Record]) -> tuple[list[Record], list[Record]]:
-    """Take the first buffer's records. Also gives those of them that are documents."""
+    """Take the first buffer's records. Return them all, and those that are good documents."""
     start = next((buffer.records for buffer in buffers(records)), [])
     return start, [record for record in start if not isinstance(record.content, ValueError)]

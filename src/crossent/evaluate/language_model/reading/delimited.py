@@ -1,11 +1,10 @@
-"""Documents in CSV, and in other tables whose cells are all text.
+"""Reads documents from CSV, and from other tables whose cells are all text.
 
 `score`'s reader is made for numbers: it trims cells, and may take a space for the separator. Here
 every character of a cell counts, and the header alone decides the separator.
 """
 
 import ast
-import csv
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,9 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, TextIO
 
-_LONGEST_CELL = 2**31 - 1
+from crossent.evaluate.private_csv import private_csv_module
+
+_csv = private_csv_module(longest_cell=2**31 - 1)
 _LISTS = ("choices", "messages", "tools")
 _REPLIES = ("completion", "choices")
 
@@ -21,7 +22,7 @@ _REPLIES = ("completion", "choices")
 def csv_rows(
     text: TextIO, name: str, field: str | None, prefers_tabs: bool
 ) -> Iterator[tuple[int, str, Any]]:
-    """Each row below the header: its first line, its cells' text, and its fields or an error."""
+    """Yield each row below the header as its line number, its text, and its fields or an error."""
     # Excel may write a line such as `sep=;` above the header.
     filled = ((n, line) for n, line in enumerate(text) if line.strip() and line[:4] != "sep=")
     top, first = next(filled, (0, ""))
@@ -29,7 +30,7 @@ def csv_rows(
     # A blank after a separator is a cell's own, unless the header has one there too.
     is_spaced = first.count(separator + " ") == first.count(separator) > 0
     lines = chain([first], text)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    reader = _csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     rows = _rows(reader, name, top)
     header = [cell.strip() for cell in next(rows, (0, []))[1]]
     for repeated, count in Counter(filter(None, header)).most_common(1):
@@ -44,24 +45,21 @@ def csv_rows(
 
 
 def _rows(reader: Any, name: str, lines_above: int) -> Iterator[tuple[int, list[str]]]:
-    while True:
-        line = lines_above + reader.line_num + 1
-        # The limit is the whole process's, and by default less than a long document.
-        limit = csv.field_size_limit(_LONGEST_CELL)
-        try:
-            row = next(reader, None)
-        except csv.Error as error:
-            cause = f"a quote is not closed rightly ({error})"
-            raise ValueError(f"{name}, line {line}: {cause}") from None
-        finally:
-            csv.field_size_limit(limit)
-        if row is None:
-            return
-        yield line, row
+    """Yield each row with the number of the line on which it starts."""
+    line = lines_above + 1
+    try:
+        for row in reader:
+            yield line, row
+            line = lines_above + reader.line_num + 1
+    except _csv.Error as error:
+        raise ValueError(f"{name}, line {line}: a quote is not closed rightly ({error})") from None
 
 
 def from_cells(cells: Mapping[str, Any], field: str | None) -> dict[str, Any]:
-    """A row of text as a record. An empty cell is a null, but for an empty text or prompt."""
+    """Return a row of text as a record's fields, with its lists and its answer parsed.
+
+    An empty cell becomes a null, unless it is the document's own text or prompt.
+    """
     filled = {name.lower() for name, cell in cells.items() if cell}
     may_be_empty = "prompt" if filled.intersection(_REPLIES) else "text"
     chosen = field and field.lower()
@@ -79,7 +77,7 @@ def from_cells(cells: Mapping[str, Any], field: str | None) -> dict[str, Any]:
 
 
 def _as_list(cell: str) -> Any:
-    """A list as JSON or Python writes it. Anything else stays text."""
+    """Parse a list as JSON or Python writes it. Anything else stays text."""
     with suppress(ValueError, RecursionError):
         return json.loads(cell) if cell.lstrip().startswith("[") else cell
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

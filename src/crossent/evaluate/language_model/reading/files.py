@@ -1,4 +1,4 @@
-"""Files and folders as one stream of records."""
+"""Reads files and folders as one stream of records."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from crossent.evaluate.language_model.reading.records import Record, as_record
 Source = str | os.PathLike[str] | BinaryIO
 """A file, a folder, `-` for standard input, or an open file."""
 
-# What the Hub and `datasets` keep beside a data set's documents.
+# The Hub and `datasets` keep these files beside a data set's documents.
 _NOT_DATA = re.compile(r"(README|LICENSE)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
 
 
@@ -34,23 +34,27 @@ class _InputFile(NamedTuple):
 def read_documents(
     source: Source, *, format: str | None = None, field: str | None = None, encoding: str = "utf-8"
 ) -> list[Document]:
-    """All documents of a file or folder, as `crossent lm` reads them.
+    """Read all the documents of a file or folder, as `crossent lm` does.
 
     Args:
-        source: A file, a folder, or a file that is open for reading bytes.
+        source: A file, a folder, or a stream that is open for reading bytes.
         format: "text", "jsonl" or "csv". By default it is told from the content and the name.
-        field: The one field or column to read: a text, or a chat's messages.
+        field: The one field or column to read, as a text or as a chat's messages.
         encoding: The encoding of text files.
 
     Returns:
-        The documents, for `score_text`. A plain text is one document, line ends as they are.
+        A list of documents for `score_text`: strings, and `Completion`, `Question` and `Chat`
+        objects. A plain text file is one string, with its line ends as they are.
 
     Raises:
-        ValueError: A record is no document. The message names its file and line.
+        ValueError: If a record is not a document. The message names its file and line.
+        OSError: If a file cannot be opened.
 
-    >>> import io
-    >>> read_documents(io.BytesIO(b'{"text": "one"}\\n{"text": "two"}'))
-    ['one', 'two']
+    Example:
+        >>> import io
+        >>> from crossent.evaluate import read_documents
+        >>> read_documents(io.BytesIO(b'{"text": "one"}\\n{"text": "two"}'))
+        ['one', 'two']
     """
     documents = []
     for record in read_records([source], format=format, field=field, encoding=encoding):
@@ -77,7 +81,7 @@ def read_records(
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
     if format == "text" and field is not None:
         raise ValueError("--field is for JSON Lines and tables, but --format is text")
-    reading_codec(encoding)
+    reading_codec(encoding)  # This refuses an unknown encoding now.
     written = {path.resolve() for path in results}
     files = [file for source in sources for file in _files_in(source, written)]
     real_paths = Counter(os.path.realpath(file.path) for file in files if file.path)
@@ -99,7 +103,7 @@ def read_records(
 
 
 def _files_in(source: Source, written: set[Path]) -> list[_InputFile]:
-    # Not at the top, as Arrow would slow the start of every command.
+    # This is imported here, because Arrow would slow the start of every command.
     from crossent.evaluate.tables.stacking import files_at
 
     if not isinstance(source, str | os.PathLike):
@@ -121,7 +125,7 @@ def _is_data(name: str, written: set[Path]) -> bool:
 
 
 def _size(file: _InputFile) -> int | None:
-    """None for a pipe. A missing file is reported here, before hours of work on the others."""
+    """Return a file's size, or `None` for a pipe. A missing file raises now, before any work."""
     if file.path is None:
         return None
     size = os.stat(file.path).st_size
@@ -131,7 +135,7 @@ def _size(file: _InputFile) -> int | None:
 def _read(
     file: _InputFile, format: str | None, field: str | None, encoding: str, keep: Sequence[str]
 ) -> Iterator[Record]:
-    """The records of one file. If it is damaged, all of its rest is one bad record."""
+    """Yield the records of one file. If it is damaged, all of its rest is one bad record."""
     name, line = file.path or "-", 0
     stream = sys.stdin.buffer if file.source == "-" else cast(BinaryIO, file.source)
     with open(file.path, "rb") if file.path else nullcontext(stream) as raw:

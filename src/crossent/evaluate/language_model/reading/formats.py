@@ -1,4 +1,8 @@
-"""One file's values, whatever its format and packing."""
+"""Reads one file's values, whatever its format and compression.
+
+The modules of `tables` are imported where they are used, because Arrow would slow the start of
+every command.
+"""
 
 import gzip
 import io
@@ -24,15 +28,13 @@ Value = tuple[int, str, Any]
 
 _HEAD_BYTES = 4096
 _MOST_PACKINGS = 2
-_ZIP = b"PK\x03\x04"
-_WORKBOOKS = (_ZIP, b"\xd0\xcf\x11\xe0")
-_TABLES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", *_WORKBOOKS)
+# JSON starts with an object, a list of objects, or a list of strings.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*"(\\.|[^"\\\n])*"\s*,\s*"')
 _JSON_STRING = re.compile(r'\s*"(\\.|[^"\\])*"\s*')
 
 
 class FileReader:
-    """Text is read as it arrives. Only a table or archive that is piped or packed is copied."""
+    """Reads one file. Text is streamed, and only a piped or packed table is copied first."""
 
     def __init__(
         self, raw: BinaryIO, path: str | None, format: str | None, field: str | None, encoding: str
@@ -45,27 +47,30 @@ class FileReader:
         self._share_of_rows: float | None = None
 
     def share(self) -> float:
-        """How much of the file has been read."""
+        """Return the share of the file that has been read."""
         if self._share_of_rows is not None:
             return self._share_of_rows
         return self._raw.tell() / self._size if self._size else 0.0
 
     def values(self) -> Iterator[Value]:
-        # Not at the top, as Arrow would slow the start of every command.
+        """Yield each record's line, place and value."""
+        from crossent.evaluate.tables.files import ARROW_FILE, ARROW_STREAM, OLD_EXCEL, PARQUET, ZIP
         from crossent.evaluate.tables.table import reporting_damage
 
         with ExitStack() as stack, reporting_damage(self.name, gzip.BadGzipFile, OSError):
             stream, head, path = self._unpacked(stack)
-            if head.startswith(_TABLES) and self._format is None:
+            is_workbook = head.startswith((ZIP, OLD_EXCEL))
+            is_table = is_workbook or head.startswith((PARQUET, ARROW_FILE, ARROW_STREAM))
+            if is_table and self._format is None:
                 path = path or _copied(stream, stack)
-                yield from self._table_rows(path, is_text=head.startswith(_WORKBOOKS))
+                yield from self._table_rows(path, is_text=is_workbook)
                 return
             with decoding(self.name, self._encoding):
                 yield from self._text_values(stream, head, stack)
 
     def _unpacked(self, stack: ExitStack) -> tuple[BinaryIO, bytes, str | None]:
-        """The content, its first bytes, and the path of a file that holds just that content."""
-        from crossent.evaluate.tables.files import COMPRESSIONS, archive_members
+        """Return the content, its first bytes, and the path of any file with just that content."""
+        from crossent.evaluate.tables.files import COMPRESSIONS, ZIP, archive_members
         from crossent.evaluate.tables.table import reporting_damage
 
         stream: Any = self._raw
@@ -77,18 +82,19 @@ class FileReader:
             if openers:
                 stream, path = stack.enter_context(openers[0](stream)), None
                 continue
-            if not head.startswith(_ZIP):
+            if not head.startswith(ZIP):
                 return stream, head, path
             path = path or _copied(stream, stack)
             archive = stack.enter_context(zipfile.ZipFile(path))
             if len(members := archive_members(archive)) != 1:
                 return stream, head, path  # A workbook is an archive of several files.
             self._suffixes += Path(members[0].lower()).suffixes
-            with reporting_damage(self.name, RuntimeError):  # It has a password.
+            with reporting_damage(self.name, RuntimeError):  # It may have a password.
                 stream, path = stack.enter_context(archive.open(members[0])), None
         raise ValueError(f"{self.name} is packed more than twice; unpack it")
 
     def _table_rows(self, path: str, *, is_text: bool) -> Iterator[Value]:
+        """Yield a table's rows. With `is_text`, its cells are parsed as those of CSV are."""
         from crossent.evaluate.tables.files import opened_files
         from crossent.evaluate.tables.table import NoRows
 
@@ -111,7 +117,7 @@ class FileReader:
         text = stack.enter_context(io.TextIOWrapper(stream, codec, "surrogateescape", newline))
         if format == "csv":
             values = csv_rows(text, self.name, self._field, ".tsv" in self._suffixes)
-        elif re.match(r"\s*(\[|\{\s*\n)", start):
+        elif re.match(r"\s*(\[|\{\s*\n)", start):  # It is an array, or has indented objects.
             values = json_values(text, self.name)
         else:
             values = json_lines(text, self.name)
@@ -123,7 +129,10 @@ class FileReader:
             yield line, place, self._undecodable(written, place) or value
 
     def _format_of(self, start: str) -> str:
-        """JSON shows in the content. CSV does not, since prose has commas too."""
+        """Return the format of a text that begins with `start`.
+
+        JSON shows in the content. CSV needs its name or a field, since prose has commas too.
+        """
         is_named_text = self._suffixes[-1:] == [".txt"]
         suffixes = set() if is_named_text else set(self._suffixes)
         lines = [line for line in start.split("\n") if line.strip()]
@@ -134,13 +143,16 @@ class FileReader:
             return "jsonl"
         if suffixes & {".csv", ".tsv"} or self._field is not None:
             return "csv"
-        if "\0" * 4 in (start[1:8:2], start[0:8:2]) or "\0" * 8 in start:
+        # In UTF-16, every other byte of Latin text is zero.
+        looks_like_utf16 = "\0" * 4 in (start[1:8:2], start[0:8:2])
+        if looks_like_utf16 or "\0" * 8 in start:
             raise QuestionError(
                 f"{self.name} is in none of the formats that can be read",
                 choice("if it is UTF-16 text", encoding="utf-16"),
                 choice("to score it as it is", format="text"),
             )
-        is_quoted = all(map(_JSON_STRING.fullmatch, lines[:-1])) and lines[1:]
+        # The last line may be cut short, so only its start is checked.
+        is_quoted = len(lines) > 1 and all(map(_JSON_STRING.fullmatch, lines[:-1]))
         if is_quoted and lines[-1].startswith('"') and not is_named_text:
             raise QuestionError(
                 f"{self.name} may be JSON Lines of strings, or prose with a quotation a line",
@@ -150,6 +162,7 @@ class FileReader:
         return "text"
 
     def _undecodable(self, written: str, place: str) -> ValueError | None:
+        """Return the error for a record with bytes that could not be decoded, or `None`."""
         codec = reading_codec(self._encoding)
         try:
             with decoding(place, self._encoding):

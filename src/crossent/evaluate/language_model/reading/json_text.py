@@ -1,4 +1,4 @@
-"""JSON, one value at a time. Each comes with its line, and with the text that it was read from."""
+"""Parses JSON one value at a time. Each is yielded as its line number, its text and its value."""
 
 import json
 import re
@@ -12,7 +12,7 @@ _LONGEST_LITERAL = 16
 
 
 def json_lines(text: TextIO, name: str) -> Iterator[tuple[int, str, Any]]:
-    """A line that is not JSON gives an error in place of its value."""
+    """Yield the value on each line, or an error in its place if the line is not JSON."""
     for number, line in enumerate(text, start=1):
         if line.strip():
             try:
@@ -23,7 +23,7 @@ def json_lines(text: TextIO, name: str) -> Iterator[tuple[int, str, Any]]:
 
 
 def json_values(text: TextIO, name: str) -> Iterator[tuple[int, str, Any]]:
-    """The items of an array, or objects that each take several lines."""
+    """Yield the items of an array, or objects that each take several lines."""
     decoder, chunk, at, line, in_array = json.JSONDecoder(), "", 0, 1, False
     while True:
         if at == len(chunk):
@@ -49,6 +49,7 @@ def json_values(text: TextIO, name: str) -> Iterator[tuple[int, str, Any]]:
 
 
 def _is_cut(error: Exception, chunk: str) -> bool:
+    """Whether a parse failed only because the chunk ends inside the value."""
     if not isinstance(error, json.JSONDecodeError):
         return False
     return error.pos > len(chunk) - _LONGEST_LITERAL or error.msg.startswith("Unterminated string")

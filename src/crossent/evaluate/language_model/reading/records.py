@@ -1,4 +1,4 @@
-"""A record of the input: a document with its origin, or the reason why it is none."""
+"""The `Record`: one item of the input, as a document or as the reason why it is not one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
@@ -9,28 +9,39 @@ from crossent.evaluate.language_model.texts import TokenizedDocument
 
 
 class Record(NamedTuple):
+    """One item of the input, with where it came from.
+
+    Attributes:
+        file: Its file, or `None` for a document that was given in Python.
+        line: Its line, counted from 1. In a table without lines it is the row.
+        place: Both in words, such as "a.jsonl, line 3", for messages.
+        content: The document, which a saved reference holds already tokenized. A bad record holds
+            its error, so that it can be skipped.
+        fields: Its id, and the other fields that the user wants beside its figures.
+        share: The share of the whole input that has been read, if that is known.
+    """
+
     file: str | None
-    """None for a document that was given in Python."""
     line: int
-    """Counted from 1. In a table without lines it is the row."""
     place: str
-    """Where it stands, for messages: "a.jsonl, line 3"."""
     content: Document | TokenizedDocument | ValueError
-    """A saved reference holds its documents tokenized."""
     fields: Mapping[str, Any] = {}
-    """Its id, and the other fields that the user wants beside its figures."""
     share: float | None = None
-    """How much of the whole input has been read, if that is known."""
 
     @property
     def size(self) -> int:
-        """About how many characters it holds."""
+        """About how many characters it holds.
+
+        This decides where buffers end, and so which records each part of a saved reference has. It
+        counts a document's `repr`, so renaming a document's class or fields would keep a saved
+        reference from resuming.
+        """
         if isinstance(self.content, TokenizedDocument):
             return sum(len(text.tokens.data) for text in self.content.texts)
         return len(str(self.content))
 
     def digest(self) -> str:
-        """Tells it from any other record. One from a reference is covered by that one's own."""
+        """Return its checksum. A reference's tokens are left out, as they have their own."""
         content = None if isinstance(self.content, TokenizedDocument) else self.content
         return digest([self.file, self.line, self.fields, content])
 
@@ -38,7 +49,7 @@ class Record(NamedTuple):
 def as_record(
     value: Any, file: str | None, line: int, place: str, field: str | None, keep: Sequence[str]
 ) -> Record:
-    """`value` is a row or a JSON value, or the error that reading it gave."""
+    """Return the record of `value`, which is a row, a JSON value, or the error from reading one."""
     if isinstance(value, ValueError):
         return Record(file, line, place, value)
     try:
@@ -51,7 +62,7 @@ def as_record(
 
 
 def records_of(given: Any, field: str | None) -> Iterator[Record]:
-    """The records of one document, or of any iterable of them."""
+    """Yield the records of one document, or of any iterable of them."""
     if hasattr(given, "columns"):  # Iterating a data frame would give its columns' names.
         raise ValueError(
             'a data frame is no iterable of documents; pass frame["text"], or its rows'

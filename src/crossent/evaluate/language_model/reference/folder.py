@@ -18,7 +18,7 @@ from crossent.evaluate.language_model.tokens import Ids
 
 
 class ReferenceFolder:
-    """Opening one reads every file once, to compare it with its checksum."""
+    """A finished reference. Opening one reads every file once, to compare it with its checksum."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,7 +35,9 @@ class ReferenceFolder:
         self.shortcuts = frozenset(manifest["shortcuts"])
         sizes = [part["states"] for part in manifest["parts"]]
         self._names = [
-            format.states_name(p, i) for p, of in enumerate(sizes) for i in range(len(of))
+            format.states_name(part, index)
+            for part, files in enumerate(sizes)
+            for index in range(len(files))
         ]
         self._file_starts = np.cumsum([0, *(size for part in sizes for size in part)])
         self._part_starts = np.cumsum([0, *map(sum, sizes)])
@@ -45,6 +47,7 @@ class ReferenceFolder:
         return Head(tensors["weight"], tensors.get("bias"), **self.manifest["head"])
 
     def part(self, number: int) -> list[Record]:
+        """Return the records of one part, which were one buffer when they were saved."""
         path = self.path / format.documents_name(number)
         return format.read_documents_file(path, int(self._part_starts[number]))
 
@@ -57,18 +60,18 @@ class ReferenceFolder:
                 yield record._replace(share=share)
 
     def states(self, slots: Ids) -> Tensor:
-        """The last hidden state before each of these scored tokens."""
+        """Return the last hidden state before each of these scored tokens."""
         return self._read("hidden", slots)
 
     def predictions(self, start: int, count: int) -> Predictions:
-        """The model's own results for `count` slots."""
+        """Return the saved model's own results for `count` slots from `start`."""
         if not count:
             return Predictions.empty(0, compared=False)
         slots = np.arange(start, start + count)
         return Predictions(*(self._read(name, slots).numpy() for name in ("surprisal", "top")))
 
     def _read(self, name: str, slots: Ids) -> Tensor:
-        """Each run of neighbouring slots is one slice of a file, and no more of it is read."""
+        """Read the tensor `name` at `slots`, with one slice for each run of neighbours."""
         files = np.searchsorted(self._file_starts, slots, side="right") - 1
         breaks = np.flatnonzero((np.diff(slots) != 1) | (np.diff(files) != 0)) + 1
         parts = []

@@ -45,11 +45,13 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """Write the manifest with a checksum of its own."""
     text = json.dumps(manifest | {"checksum": digest(manifest)}, indent=1)
     write_file(folder / MANIFEST, text.encode())
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest, or raise a `ValueError` if it is damaged or of another version."""
     path = folder / MANIFEST
     if not path.is_file():
         raise ValueError(f"{folder} is not a saved reference, as it has no {MANIFEST}")
@@ -85,7 +87,7 @@ def read_metadata(path: Path) -> dict[str, Any]:
 def documents_file(
     records: Sequence[Record], contents: Sequence[TokenizedDocument | ValueError], **facts: Any
 ) -> bytes:
-    """A part's records, each with its tokens or with the reason why it was skipped."""
+    """Return the file of a part's records, each with its tokens or why it was skipped."""
     entries, arrays = [], dict[str, Any]()
     for number, (record, document) in enumerate(zip(records, contents, strict=True)):
         entry = {name: getattr(record, name) for name in ("file", "line", "place", "fields")}
@@ -110,7 +112,7 @@ def _arrays(text: TokenizedText) -> Iterator[tuple[str, Any]]:
 
 
 def read_documents_file(path: Path, first_slot: int) -> list[Record]:
-    """A part's records. `first_slot` is that of its first scored token in the whole reference."""
+    """Return a part's records. Its first scored token has `first_slot` in the whole reference."""
     arrays, records = safetensors.numpy.load_file(path), []
     for number, entry in enumerate(read_metadata(path)["records"]):
         content: TokenizedDocument | ValueError

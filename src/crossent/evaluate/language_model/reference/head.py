@@ -1,4 +1,4 @@
-"""A head apart from its model, which turns saved hidden states back into the model's logits."""
+"""Takes a model's head out of it, so that saved hidden states can be turned back into logits."""
 
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -26,26 +26,33 @@ _OPERATIONS: dict[str, Any] = {
 
 
 class Head(NamedTuple):
+    """A model's last layer, with what the model then does to that layer's result.
+
+    Attributes:
+        weight, bias: Those of the linear layer.
+        steps: The operations after it. They are kept one by one, because in 16 bits each rounds.
+        logit_scale, softcap: The same operations as options of the `linear_*` functions.
+    """
+
     weight: Tensor
     bias: Tensor | None
     steps: list[Step]
-    """What the model does to the layer's result. In 16 bits each step rounds."""
     logit_scale: float | None
     softcap: float | None
-    """With `logit_scale`, the same steps as options of the `linear_*` functions."""
 
     def to(self, *where: Any) -> "Head":
         bias = None if self.bias is None else self.bias.to(*where)
         return self._replace(weight=self.weight.to(*where), bias=bias)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Rounded as the model's own are."""
+        """Return the logits of hidden states, rounded as the model's own are."""
         logits = nn.functional.linear(hidden.to(self.weight.device), self.weight, self.bias)
         for name, constant in self.steps:
             logits = _OPERATIONS[name](logits, constant)
         return logits
 
     def measure(self, hidden: Tensor, batch: Batch) -> heads.BatchStats:
+        """Return the batch's figures: fused, unless 16-bit rounding is part of the logits."""
         if self.weight.itemsize < 4:
             return self.measure_logits(hidden, batch)
         options = {"bias": self.bias, "logit_scale": self.logit_scale, "softcap": self.softcap}
@@ -54,6 +61,7 @@ class Head(NamedTuple):
         )
 
     def measure_logits(self, hidden: Tensor, batch: Batch) -> heads.BatchStats:
+        """Return the batch's figures from its logits, made a few positions at a time."""
         rows = heads.piece_rows(len(self.weight), self.weight.device)
         return heads.from_logits(
             [lambda _, pieces: (self.logits(hidden[piece]) for piece in pieces)], batch, rows
@@ -61,7 +69,7 @@ class Head(NamedTuple):
 
 
 class _RecordedLogits(LossLogits):
-    """Deferred logits that also keep each step by itself."""
+    """A stand-in for the head's result, which records each operation that the model does to it."""
 
     def __init__(self, *args: Any, steps: tuple[Step, ...] = (), **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -89,12 +97,12 @@ class _RecordedLogits(LossLogits):
 
 
 def hidden_states(model: TransformersModel, batch: Batch) -> Tensor:
-    """What the head would be given at the batch's scored positions."""
+    """Return what the head would be given at the batch's scored positions."""
     return _recorded(model, batch).hidden[batch.rows, batch.columns]
 
 
 def head_of(model: TransformersModel) -> Head:
-    """The model's head, if it gives the model's own logits on a few tokens."""
+    """Return the model's head, once it is shown to give the model's own logits on a few tokens."""
     tokens = np.arange(5, 15) % model.token_limit
     sample = head_sample(tokens[:0] if model.decoder_start is None else tokens, tokens)
     refusal = f"{model.facts.model} cannot be saved, as its head cannot be replayed"
@@ -105,7 +113,7 @@ def head_of(model: TransformersModel) -> Head:
         logits = _recorded(model, sample)
         hidden = logits.hidden[sample.rows, sample.columns]
         head: Head = through_head(logits.head, hidden, partial(_as_head, logits))
-    except Exception as error:  # whatever a model's code raises on meeting deferred logits
+    except Exception as error:  # A model's code may raise anything on meeting the stand-in.
         raise ValueError(f"{refusal}: {error}") from error
     own = heads.from_logits([model.whole_logits], sample, len(hidden))
     if not heads.agree(

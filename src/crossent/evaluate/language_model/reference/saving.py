@@ -37,7 +37,7 @@ _TOKENS_A_FILE = 1 << 14
 
 
 class ReferenceWriter:
-    """Making one refuses a model whose head cannot be replayed, and writes nothing yet."""
+    """Saves a reference. Making one checks that the head can be replayed, and writes nothing."""
 
     def __init__(self, scorer: Scorer, folder: Path) -> None:
         model = scorer.first
@@ -48,13 +48,13 @@ class ReferenceWriter:
             )
         self._scorer, self._model, self._folder = scorer, model, folder
         self._parts = 0
-        """How many the input has made so far."""
+        """How many parts the input has made so far."""
         self._schedule = Batcher(scorer.options.batch_size)
         with model.running():
             self._head = head_of(model)
 
-    def lead(self, records: Iterator[Record], ranks: Ranks, progress: Progress) -> None:
-        """Rank 0 calls this, while the others serve `save_part`."""
+    def save_all(self, records: Iterator[Record], ranks: Ranks, progress: Progress) -> None:
+        """Save every missing part. Rank 0 calls this, while the others serve `save_part`."""
         manifest = self._begin()
         missing = self._missing(buffers(records), manifest.get("parts"))
         for _, error in run_buffers(self.save_part, missing, ranks, progress):
@@ -65,7 +65,7 @@ class ReferenceWriter:
         ranks.release()
 
     def _begin(self) -> dict[str, Any]:
-        """The manifest of this run: an earlier one's if it was the same, or else a new one."""
+        """Return the manifest of an earlier run with the same settings, or write a new one."""
         folder, model, head = self._folder, self._model, self._head
         manifest = {
             "version": format.VERSION,
@@ -99,25 +99,30 @@ class ReferenceWriter:
     def _missing(
         self, every: Iterator[RecordBuffer], finished: list[Any] | None
     ) -> Iterator[RecordBuffer]:
-        """The buffers whose part is not there yet. `finished` lists a whole reference's parts."""
+        """Yield the buffers whose part is not there yet, and check the others against the input.
+
+        `finished` lists the parts if the reference is already complete.
+        """
         other_input = self._refusal("is from another input, or from other --field or --keep")
         for buffer in every:
             self._parts += 1
             if finished is not None and self._parts > len(finished):
                 raise other_input
             checksum = _input_digest(buffer)
-            part = self._facts(format.documents_name(buffer.number))
+            part = self._metadata(format.documents_name(buffer.number))
             if part.get("input", checksum) != checksum:
                 raise other_input
             states = _states_names(buffer.number, part)
-            is_whole = part and all(self._facts(name).get("input") == checksum for name in states)
+            is_whole = part and all(
+                self._metadata(name).get("input") == checksum for name in states
+            )
             if not is_whole and finished is None:
                 yield buffer
         if (self._folder / format.documents_name(self._parts)).exists():
             raise other_input
 
-    def _facts(self, name: str) -> dict[str, Any]:
-        """A file's metadata, with its records' checksum. Empty if the file is absent or cut."""
+    def _metadata(self, name: str) -> dict[str, Any]:
+        """Return a file's metadata, which is empty if the file is absent or cut short."""
         try:
             return format.read_metadata(self._folder / name)
         except (FileNotFoundError, SafetensorError):
@@ -126,7 +131,7 @@ class ReferenceWriter:
     def save_part(
         self, buffer: RecordBuffer, progress: Progress = no_progress
     ) -> ValueError | None:
-        """Gives the error of a record that cannot be scored, unless those are skipped."""
+        """Save one buffer as a part. A bad record's error is returned, for rank 0 to raise."""
         if not (self._folder / MANIFEST).exists():
             return ValueError(f"--save {self._folder} must be a folder that all machines share")
         contents = [self._scorer.tokenize(record) for record in buffer.records]
@@ -138,7 +143,7 @@ class ReferenceWriter:
         done, total = 0, sum(w.length for rows in files for row in rows for w in row)
         for index, rows in enumerate(files):
             name = format.states_name(buffer.number, index)
-            if self._facts(name).get("input") != checksum:
+            if self._metadata(name).get("input") != checksum:
                 for tokens in self._save_states(name, rows, checksum):
                     progress(done := done + tokens, total)
         part = format.documents_file(
@@ -152,7 +157,11 @@ class ReferenceWriter:
         return None
 
     def _rows_by_file(self, documents: list[TokenizedDocument]) -> Iterator[list[BatchRow]]:
-        """A file holds neighbouring slots, so a question's rows stay together."""
+        """Yield the rows of each states file.
+
+        A file's slots must be consecutive, and a question's rows are not in slot order, so they are
+        kept together.
+        """
         rows: list[BatchRow] = []
         start = tokens = 0
         for document in documents:
@@ -167,7 +176,7 @@ class ReferenceWriter:
             yield rows
 
     def _save_states(self, name: str, rows: list[BatchRow], checksum: str) -> Iterator[int]:
-        """Yields each batch's tokens."""
+        """Run the rows and write their states file. Yield each batch's tokens, for the progress."""
         model, head = self._model, self._head
         slots = np.concatenate([window.slots for row in rows for window in row])
         start, count = slots.min(), len(slots)

@@ -1,6 +1,7 @@
-"""A GGUF file, run by llama.cpp through the C interface that llama-cpp-python exposes.
+"""Runs a GGUF file in llama.cpp, through the C interface that llama-cpp-python exposes.
 
-Its `Llama` class would hold the logits of a whole context, and compute them for every position.
+That package's `Llama` class would hold the logits of a whole context, and compute them for every
+position.
 """
 
 import ctypes
@@ -25,11 +26,15 @@ from crossent.evaluate.language_model.runtimes.loading import choose_device, loa
 from crossent.evaluate.language_model.runtimes.runtime import Runtime
 from crossent.evaluate.language_model.vocabulary import check_same_vocabulary
 
-# As `Llama` does, a call reads this many tokens. llama.cpp rounds a context up to the second.
-_CALL_TOKENS, _CONTEXT_STEP = 512, 256
+# A call reads as many tokens as one of `Llama` does, so that the figures are the same.
+_CALL_TOKENS = 512
+# llama.cpp rounds a context up to a multiple of this.
+_CONTEXT_STEP = 256
 
 
 class GgufModel(Runtime):
+    """A GGUF model, which runs one window at a time."""
+
     def __init__(self, name: str, tokenizer: Any, device: str | None, trusted: bool) -> None:
         # llama.cpp describes each step of loading on standard error.
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
@@ -73,6 +78,7 @@ class GgufModel(Runtime):
             whole = torch.cat([logits.clone() for logits in calls])
             yield from (whole[torch.from_numpy(order[piece])] for piece in pieces)
             return
+        # The calls and the pieces are cut at different places, so the logits are regrouped.
         ready = torch.empty(0, self.classes)
         for count in (len(order[piece]) for piece in pieces):
             parts = []
@@ -80,10 +86,10 @@ class GgufModel(Runtime):
                 parts.append(ready.clone())  # The next call overwrites it.
                 count, ready = count - len(ready), next(calls)
             parts, ready = [*filter(len, parts), ready[:count]], ready[count:]
-            yield torch.cat(parts) if parts[1:] else parts[0]
+            yield torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _calls(self, window: Window, columns: Any) -> Iterator[Tensor]:
-        """The logits at `columns`, a call at a time, in llama.cpp's own memory."""
+        """Yield the logits at `columns`, call by call, as views of llama.cpp's own memory."""
         context = self._context(len(window.inputs))
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
         wanted = np.zeros(len(window.inputs), np.int8)
@@ -100,7 +106,7 @@ class GgufModel(Runtime):
                 yield torch.from_numpy(np.ctypeslib.as_array(logits, (count, self.classes)))
 
     def _context(self, tokens: int) -> Any:
-        """One that is just large enough, as the cache of a model's longest can take many GiB."""
+        """Return a context just large enough for `tokens`, as the longest can take many GiB."""
         size = -(-tokens // _CONTEXT_STEP) * _CONTEXT_STEP
         if size not in self._contexts:
             _free(self._contexts)
@@ -122,12 +128,11 @@ class GgufModel(Runtime):
         return value.value.decode(errors="replace")
 
     def _file_type(self) -> str:
-        """Such as Q4_K_M."""
+        """Return the name of the file's quantisation, such as Q4_K_M."""
         number = self._metadata("general.file_type")
         for name, value in vars(llama_cpp).items():
-            if (found := re.fullmatch("LLAMA_FTYPE_(ALL|MOSTLY)_(.*)", name)) and str(
-                value
-            ) == number:
+            found = re.fullmatch("LLAMA_FTYPE_(ALL|MOSTLY)_(.*)", name)
+            if found and str(value) == number:
                 return found[2]
         description = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_desc(self._model, description, len(description))
@@ -142,7 +147,7 @@ def _free(contexts: dict[int, Any], model: Any = None) -> None:
 
 
 def _shards(path: Path) -> list[Path]:
-    """A large model is split into files such as `a-00001-of-00003.gguf`, and named by the first."""
+    """Return all the files of a model that may be split, given one like `a-00001-of-00003.gguf`."""
     if (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)) is None:
         return [path]
     stem, count = split.groups()

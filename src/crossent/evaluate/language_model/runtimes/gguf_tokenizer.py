@@ -10,7 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 
 class GgufTokenizer:
-    """It may be used only while its model is open."""
+    """The tokenizer of an open GGUF model. It must not be used once that model is freed."""
 
     def __init__(self, vocabulary: Any, chat_template: str | None) -> None:
         self._vocabulary, self.chat_template = vocabulary, chat_template
@@ -29,7 +29,7 @@ class GgufTokenizer:
     def __call__(
         self, text: str, *, add_special_tokens: bool, split_special_tokens: bool, **_: Any
     ) -> dict[str, Any]:
-        """The ids, and under "edges" where each lies in the text's bytes if they spell it."""
+        """Return the token ids under "input_ids", and their byte offsets under "edges"."""
         data = text.encode()
         tokens = (llama_cpp.llama_token * (2 * len(data) + 8))()
         count = llama_cpp.llama_tokenize(
@@ -83,10 +83,10 @@ class GgufTokenizer:
         ]
 
     def _edges(self, ids: list[int], data: bytes) -> Any:
-        """Each token's bytes are looked for where the last one's ended.
+        """Return the byte offsets, by looking for each token's bytes where the last one's ended.
 
-        SentencePiece adds a space before a text, which then takes no bytes. A token that does
-        not match, such as the unknown one, takes those up to the next that does.
+        SentencePiece adds a space before a text, which then takes no bytes. A token that does not
+        match, such as the unknown one, takes none either, and its bytes go to the next that does.
         """
         edges = [0]
         for token in ids:

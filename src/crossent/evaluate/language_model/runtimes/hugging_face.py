@@ -1,4 +1,9 @@
-"""A Transformers model: its own forward pass, and the shortcuts that give the same figures."""
+"""Runs a Transformers model, with whichever shortcuts give the figures of its own forward pass.
+
+There are three ways to the figures, from the least memory to the most: the head fused with the
+loss, the model's own head on a few positions at a time, and the whole logits. The first two are
+each tried against the third on a few tokens before they are used.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -39,7 +44,7 @@ _SETTINGS = ("config.json", "adapter_config.json", "*.py")
 
 
 class TransformersModel(Runtime):
-    """Making one tries the model on a few tokens."""
+    """A Transformers model. Making one runs it on a few tokens, to check that it is causal."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.model = model = language_model_in(loaded.wrapped)
@@ -58,9 +63,9 @@ class TransformersModel(Runtime):
             self.batch_tokens = min(max(_CPU_VALUES // width, _FEWEST_TOKENS), self.batch_tokens)
 
         parameters = inspect.signature(model.forward).parameters.values()
-        takes_it = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
-        self._options = {"return_dict": True} | ({"use_cache": False} if takes_it else {})
-        self._splits: bool | None = None
+        takes_use_cache = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
+        self._options = {"return_dict": True} | ({"use_cache": False} if takes_use_cache else {})
+        self._runs_head_in_pieces: bool | None = None
         with self.running():
             self.classes = self._check_causal()
 
@@ -81,13 +86,15 @@ class TransformersModel(Runtime):
                 module.training = training
 
     def logits(self, batch: Batch, pieces: list[slice]) -> Iterator[Tensor]:
-        if self._splits is None:
-            self._splits = self._head_splits(batch.windows[0])
-        return (self._logits_in_pieces if self._splits else self.whole_logits)(batch, pieces)
+        if self._runs_head_in_pieces is None:
+            self._runs_head_in_pieces = self._can_run_head_in_pieces(batch.windows[0])
+        return (self._logits_in_pieces if self._runs_head_in_pieces else self.whole_logits)(
+            batch, pieces
+        )
 
     def measure(self, batch: Batch) -> BatchStats:
         if self.fused is None:
-            self.fused = self._head_fuses(batch.windows[0])
+            self.fused = self._can_fuse_head(batch.windows[0])
         return self._fused(batch) if self.fused else super().measure(batch)
 
     def may_batch(self, longest: int) -> bool:
@@ -98,10 +105,11 @@ class TransformersModel(Runtime):
         )
 
     def forward(self, batch: Batch) -> Any:
-        """The plain path: the model is called once, untouched."""
+        """Call the model once, as it is, and return its logits."""
         return self._wrapped(**self._arguments(batch)).logits
 
     def whole_logits(self, batch: Batch, pieces: list[slice]) -> Iterator[Tensor]:
+        """Do as `logits` does, from the whole logits of one plain call."""
         logits = self.forward(batch)
         for piece in pieces:
             yield logits[batch.rows[piece], batch.columns[piece]]
@@ -116,11 +124,11 @@ class TransformersModel(Runtime):
 
     @property
     def rounds_coarsely(self) -> bool:
-        """In 16 bits, any other order of arithmetic gives visibly different figures."""
+        """Whether it runs in 16 bits, where the order of arithmetic changes the figures."""
         return self.rounding > torch.finfo(torch.float32).eps
 
     def _arguments(self, batch: Batch) -> dict[str, Any]:
-        """The batch on the model's device. A prompt that rows share is encoded here, once."""
+        """Return the batch's inputs on the model's device. A shared prompt is encoded once."""
         inputs: dict[str, Any] = {
             name: x.to(self.device, self.model.dtype if x.is_floating_point() else None)
             for name, x in batch.inputs.items()
@@ -133,10 +141,14 @@ class TransformersModel(Runtime):
         return inputs | self._options
 
     def _logits_in_pieces(self, batch: Batch, pieces: list[slice]) -> Iterator[Tensor]:
-        """The model's own head, on a few positions at a time. The layers under it run once."""
+        """Do as `logits` does, by running the model's own head on a few positions at a time.
+
+        The whole model is called for each piece, so that any scaling or capping after the head is
+        its own. The layers under the head run only the first time.
+        """
         arguments, outputs = self._arguments(batch), dict[Any, Any]()
 
-        def remembered(body: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_body_once(body: Any, *args: Any, **kwargs: Any) -> Any:
             if body not in outputs:
                 outputs[body] = body(*args, **kwargs)
             return outputs[body]
@@ -147,13 +159,14 @@ class TransformersModel(Runtime):
                 return args[0][batch.rows[piece], batch.columns[piece]][None]
 
             head = self.model.get_output_embeddings()
-            with body_replaced(self.model, remembered), head.register_forward_pre_hook(select):
+            with body_replaced(self.model, run_body_once), head.register_forward_pre_hook(select):
                 logits = self._wrapped(**arguments).logits[0]
             if not outputs:
                 raise ValueError("the model has no body to tell from its head")
             yield logits
 
     def _fused(self, batch: Batch) -> BatchStats:
+        """Return the figures from a call in which the head's product is put off and then fused."""
         with logits_deferred(self.model):
             logits: DeferredLogits = self.forward(batch)
 
@@ -164,23 +177,23 @@ class TransformersModel(Runtime):
         measured: BatchStats = through_head(logits.head, hidden, measure)
         return measured
 
-    def _head_fuses(self, window: Window) -> bool:
+    def _can_fuse_head(self, window: Window) -> bool:
         # A head in 16 bits rounds its logits, and the fused layer would not.
         if self.rounds_coarsely:
             return False
         sample = head_sample(window.source, window.inputs)
-        own = heads.from_logits([self.whole_logits], sample, _HEAD_TOKENS)
-        return heads.agree(heads.attempt(partial(self._fused, sample)), own)
+        plain = heads.from_logits([self.whole_logits], sample, _HEAD_TOKENS)
+        return heads.agree(heads.attempt(partial(self._fused, sample)), plain)
 
-    def _head_splits(self, window: Window) -> bool:
+    def _can_run_head_in_pieces(self, window: Window) -> bool:
         head = self.model.get_output_embeddings()
         if head is None or self._reads_whole_input(head):
             return False
         sample = head_sample(window.source, window.inputs)
-        own = heads.from_logits([self.whole_logits], sample, _HEAD_TOKENS)
+        plain = heads.from_logits([self.whole_logits], sample, _HEAD_TOKENS)
         half = (len(sample.targets) + 1) // 2
         found = heads.attempt(partial(heads.from_logits, [self._logits_in_pieces], sample, half))
-        return heads.agree(found, own, max(heads.ROUNDING, self.rounding))
+        return heads.agree(found, plain, max(heads.ROUNDING, self.rounding))
 
     def _reads_whole_input(self, part: nn.Module) -> bool:
         """Whether `part` treats a token by what else is in the call, in ways a trial could miss.
@@ -194,7 +207,7 @@ class TransformersModel(Runtime):
         return any(type(module).__module__.startswith(kinds) for module in part.modules())
 
     def _changes_with_length(self, longest: int) -> bool:
-        """LongRoPE turns all positions differently once any row passes the original context."""
+        """Whether it has LongRoPE, which changes all positions once any row is long enough."""
         config = self.model.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
         if "longrope" not in str(rope) or not isinstance(rope, dict):
@@ -202,32 +215,32 @@ class TransformersModel(Runtime):
         return bool(longest > rope.get("original_max_position_embeddings", 0))
 
     def _check_causal(self) -> int:
-        """Refuse a model that sees later tokens. Gives its number of classes."""
+        """Refuse a model that sees later tokens. Otherwise return its number of classes."""
         tokens = (CAUSALITY_TOKENS % self._embeddings).to(self.device)
         inputs: dict[str, Tensor] = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if self.decoder_start is not None:
             inputs |= {"input_ids": tokens[[0, 0]], "decoder_input_ids": tokens}
-        # Without its wrapper: an activated LoRA looks ahead for the rest of its tokens.
+        # The PEFT wrapper is left out, because an activated LoRA looks ahead for its own tokens.
         logits = self.model(**inputs, **self._options).logits.float()
         check_causal(self.facts.model, logits, self.rounding)
         return int(logits.shape[-1])
 
 
 def head_sample(source: Ids, inputs: Ids) -> Batch:
-    """A few of a window's tokens, on which to try a head."""
+    """Return a batch of a few of a window's tokens, on which to try a head."""
     tokens = inputs[:_HEAD_TOKENS]
     columns, targets = np.arange(len(tokens)), np.roll(tokens, -1)
     return as_batch([[Window(source[-_HEAD_TOKENS:], tokens, columns, targets, columns)]])
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """A folder may hold the weights in several formats, of which Transformers reads one."""
-    own = next(filter(None, (set(folder.glob(pattern)) for pattern in _WEIGHTS)), set[Path]())
-    return sorted(own | set(folder.glob(_ADAPTER_WEIGHTS)))
+    """Return the weight files that Transformers reads, as a folder may hold several formats."""
+    plain = next(filter(None, (set(folder.glob(pattern)) for pattern in _WEIGHTS)), set[Path]())
+    return sorted(plain | set(folder.glob(_ADAPTER_WEIGHTS)))
 
 
 def _real_type(model: Any) -> str:
-    """The type of its weights. `model.dtype` is only that of the ones left unquantised."""
+    """Return the type of the weights. `model.dtype` gives only that of the unquantised ones."""
     floats = str(model.dtype).removeprefix("torch.")
     for module in model.modules():
         weight = getattr(module, "weight", None)
@@ -241,7 +254,7 @@ def _real_type(model: Any) -> str:
 
 
 def _decoder_start(model: Any, name: str) -> int | None:
-    """The first input of an encoder's decoder, as `generate` chooses it."""
+    """Return an encoder-decoder model's first decoder input, as `generate` chooses it."""
     if not model.config.is_encoder_decoder:
         return None
     for key in ("decoder_start_token_id", "bos_token_id"):

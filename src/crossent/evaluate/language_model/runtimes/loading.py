@@ -1,4 +1,4 @@
-"""A Transformers model and its tokenizer, by name or folder."""
+"""Loads a Transformers model and its tokenizer by name or folder, with one-line errors."""
 
 import json
 import os
@@ -29,15 +29,24 @@ _TOKENIZER_FILES = (
 
 
 class LoadedModel(NamedTuple):
+    """A model that is ready to run.
+
+    Attributes:
+        name: Its name, for the report.
+        wrapped: The model in any PEFT wrapper. The wrapper is what must be called, because it may
+            decide when an adapter acts.
+        tokenizer: Its tokenizer.
+        folders: The folders of the model and its adapter, or none if it was given already loaded.
+    """
+
     name: str
     wrapped: Any
-    """What is called: the model in its PEFT wrapper, which may decide when an adapter acts."""
     tokenizer: Any
     folders: list[Path]
-    """Of the model and its adapter. Empty for one that was given already loaded."""
 
 
 def longest_context(config: Any) -> int | None:
+    """Return the most tokens that a configuration allows, or `None` if it sets no limit."""
     config = config.get_text_config()
     return next(filter(None, (getattr(config, name, None) for name in _CONTEXT_NAMES)), None)
 
@@ -70,12 +79,12 @@ def load(
 
 
 def _folder(name: str, file: str) -> Path:
-    """Where a model lies that has just been loaded, perhaps from the Hub."""
+    """Return the local folder of a model that has just been loaded, perhaps from the Hub."""
     return Path(cached_file(name, file, local_files_only=True) or file).parent
 
 
 def _unwrapped(model: Any) -> Any:
-    """Without the wrappers that only spread or compile the work. Others may change the logits."""
+    """Remove the wrappers that only spread or compile the work. Others may change the logits."""
     spreading = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     while isinstance(model, spreading) or type(model).__name__ == "OptimizedModule":
         (model,) = model.children()
@@ -83,6 +92,7 @@ def _unwrapped(model: Any) -> Any:
 
 
 def choose_device(name: str | None) -> torch.device:
+    """Return the named device once it is shown to work, or by default any accelerator."""
     if name is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -106,7 +116,7 @@ def _load_model(name: str, device: torch.device, dtype: str | None, trusted: boo
             device_map=device,
             output_loading_info=True,
         )
-    # Those of an adapter in the model's own folder are PEFT's to check.
+    # Keys with ".default" belong to an adapter in the model's own folder, which PEFT checks.
     if missing := sorted(key for key in report["missing_keys"] if ".default" not in key):
         raise ValueError(
             f"{name} is not a whole language model: it lacks {len(missing)} of the weights "
@@ -116,7 +126,7 @@ def _load_model(name: str, device: torch.device, dtype: str | None, trusted: boo
 
 
 def _base_of_adapter(name: str) -> str | None:
-    """The model under the PEFT adapter `name`. None if that is no adapter."""
+    """Return the model under the PEFT adapter `name`, or `None` if that is no adapter."""
     with _loading(name, "a language model"):
         if (path := find_adapter_config_file(name)) is None:
             return None
@@ -129,7 +139,7 @@ def _base_of_adapter(name: str) -> str | None:
 
 
 def _with_adapter(model: Any, name: str) -> Any:
-    """By PEFT itself: Transformers' own loader never activates an activated LoRA."""
+    """Add the adapter through PEFT, as Transformers' loader never turns on an activated LoRA."""
     try:
         from peft import PeftModel
     except ModuleNotFoundError:
@@ -145,6 +155,7 @@ def has_tokenizer(name: str) -> bool:
 
 
 def load_tokenizer(tokenizer: Any, name: str, trusted: bool) -> Any:
+    """Return `tokenizer`, loaded if it is a name. By default it is that of the model `name`."""
     if tokenizer is None and not name:
         raise ValueError("this model was not loaded by name, so pass its tokenizer too")
     tokenizer = name if tokenizer is None else tokenizer
@@ -167,7 +178,7 @@ def _loading(name: str, what: str) -> Iterator[None]:
         raise ValueError(f"there is no folder {name}")
     try:
         yield
-    except Exception as error:  # the Hub, safetensors and tokenizers each have their own types
+    except Exception as error:  # The Hub, safetensors and tokenizers have their own types.
         if "trust_remote_code" in str(error):
             raise ValueError(
                 f"{name} needs to run code of its own; if you trust it, pass --trust-remote-code"

@@ -1,4 +1,4 @@
-"""An ONNX model, run by ONNX Runtime."""
+"""Runs an ONNX model in ONNX Runtime."""
 
 import math
 import re
@@ -25,12 +25,12 @@ from crossent.evaluate.language_model.runtimes.runtime import (
 from crossent.evaluate.language_model.tokens import Ids
 
 _CACHE = re.compile(r"past(_key|_value|_key_values)?[._]\d.*")
-# A model that is merged from two branches takes its first; 0 asks for every position's logits.
+# These inputs are given zeros, which choose the branch without a cache and all positions' logits.
 _ZEROS = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep", "token_type_ids")
 
 
 class OnnxModel(Runtime):
-    """Its tokenizer and configuration lie beside it, or one folder up as on the Hub."""
+    """An ONNX model, whose tokenizer and configuration lie beside it, or one folder up."""
 
     def __init__(
         self, name: str, tokenizer: Any, device: str | None, trusted: bool, first: Runtime | None
@@ -65,7 +65,7 @@ class OnnxModel(Runtime):
         self.longest_context = length or _context_in(folder)
         outputs = [each.name for each in self._session.get_outputs()]
         self._output = "logits" if "logits" in outputs else outputs[0]
-        # In one call, since dynamic quantisation scales by all that a call holds.
+        # Both rows go in one call if they can, since dynamic quantisation scales each call anew.
         tokens = CAUSALITY_TOKENS.numpy()
         logits = torch.cat(
             [self._run(each) for each in (tokens[:, None] if rows == 1 else [tokens])]
@@ -81,7 +81,7 @@ class OnnxModel(Runtime):
             yield logits[columns[0] : columns[-1] + 1] if is_range else logits[columns]
 
     def _run(self, tokens: Ids) -> Tensor:
-        """The logits, `[rows, tokens, classes]`. An input of fixed size is padded to it."""
+        """Return the logits as `[rows, tokens, classes]`. An input of fixed size is padded."""
         rows, length = tokens.shape
         padded = np.zeros((self._rows or rows, self._length or length), np.int64)
         padded[:rows, :length] = tokens
@@ -99,6 +99,7 @@ class OnnxModel(Runtime):
         return torch.from_numpy(logits)[:rows, :length]
 
     def _input(self, wanted: Any, tokens: Ids) -> Any:
+        """Return the array to feed to the input that ONNX Runtime describes as `wanted`."""
         name, (rows, length) = wanted.name, tokens.shape
         kind = getattr(onnx.TensorProto, wanted.type.removeprefix("tensor(")[:-1].upper())
         dtype = onnx.helper.tensor_dtype_to_np_dtype(kind)
@@ -139,7 +140,7 @@ def _session(name: str, device: torch.device) -> Any:
 
 
 def _weights(path: Path) -> tuple[str, list[Path]]:
-    """The types that hold a tenth or more of the weights, and the files of those kept outside."""
+    """Return the types that hold a tenth or more of the weights, and any separate weight files."""
     counts: Counter[str] = Counter()
     files, graphs = set(), [onnx.load(path, load_external_data=False).graph]
     for graph in graphs:

@@ -1,4 +1,4 @@
-"""What `lm` asks of a model, whichever library runs it."""
+"""The interface between `lm` and a model, whichever library runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,54 +15,58 @@ from crossent.evaluate.language_model.heads import BatchStats, from_logits, piec
 from crossent.evaluate.language_model.report import ModelInfo
 
 CAUSALITY_TOKENS = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]])
-"""Two rows that agree in their first half."""
+"""Two rows that agree in their first half, so a causal model's logits there must agree too."""
 
 
 class Runtime(ABC):
-    """An open model. A subclass sets the attributes and gives `logits`; the rest is optional."""
+    """An open model. A subclass must set the attributes without defaults, and define `logits`."""
 
     facts: ModelInfo
     tokenizer: Any
     classes: int
     """The width of its logits."""
     files: list[Path]
-    """All that decides its figures. Empty for a model that was given already loaded."""
+    """The files that decide its figures. There are none if it was given already loaded."""
     longest_context: int | None = None
     decoder_start: int | None = None
-    """The first input of an encoder's decoder. None for a causal model."""
+    """An encoder-decoder model's first decoder input. It is `None` for a causal model."""
     device = torch.device("cpu")
     batch_tokens = 1 << 13
     """How many tokens make a good batch."""
     fused: bool | None = None
-    """Whether `measure` does without logits. None until that has been tried."""
+    """Whether `measure` does without logits. It is `None` until that has been tried."""
 
     @abstractmethod
     def logits(self, batch: Batch, pieces: list[slice]) -> Iterator[Tensor]:
-        """The logits of each slice of the batch's targets."""
+        """Yield the logits of each slice of the batch's targets, as `[targets, classes]`."""
 
     def measure(self, batch: Batch) -> BatchStats:
+        """Return the batch's figures under this model alone."""
         return from_logits([self.logits], batch, piece_rows(self.classes, self.device))
 
     def may_batch(self, longest: int) -> bool:
-        """Whether windows of up to `longest` tokens may share a call, pending a trial."""
+        """Whether it is worth trying to put windows of up to `longest` tokens in one call."""
         return False
 
     @property
     def token_limit(self) -> int:
-        """It reads and predicts the ids below this."""
+        """One more than the largest token id that it can both read and predict."""
         return self.classes
 
     def running(self) -> AbstractContextManager[None]:
-        """A block in which it may be called."""
+        """Return the context in which the model must be called."""
         return nullcontext()
 
     def digest(self) -> str:
-        """Tells it from any other model, also from one that had its name."""
+        """Return a checksum that tells it from any other model, even one of the same name."""
         return digest([self.facts.dtype, *map(file_digest, self.files)])
 
 
 def check_causal(name: str, logits: Tensor, rounding: float) -> None:
-    """Refuse a model whose logits for `CAUSALITY_TOKENS` depend on later tokens."""
+    """Refuse a model whose `logits` for `CAUSALITY_TOKENS` depend on later tokens.
+
+    `rounding` is the relative precision of its arithmetic.
+    """
     tolerance = max(1e-4, 8 * rounding) * logits.nan_to_num(0.0, 0.0, 0.0).abs().max()
     if ((logits[0, :2] - logits[1, :2]).abs() > tolerance).any():
         raise ValueError(f"{name} is not a causal model: it sees the tokens that it predicts")

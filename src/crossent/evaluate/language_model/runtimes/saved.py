@@ -1,4 +1,4 @@
-"""A saved reference in the place of its model."""
+"""Replays a saved reference in the place of its model."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,7 @@ from crossent.evaluate.language_model.runtimes.runtime import Runtime
 
 
 class SavedModel(Runtime):
-    """It knows only its own documents, and finds a batch's hidden states by their slots."""
+    """A model that knows only its own documents, and looks up hidden states by their slots."""
 
     def __init__(self, folder: Path, device: str | None, trusted: bool) -> None:
         self.reference = ReferenceFolder(folder)
@@ -38,7 +38,7 @@ class SavedModel(Runtime):
         return digest(self.reference.manifest)
 
     def windows(self, options: Options) -> tuple[str, int, int]:
-        """The protocol, context and stride that it was saved with. Others are refused."""
+        """Return the protocol, context and stride that it was saved with, and refuse any others."""
         saved = self.reference.manifest["windows"]
         for name, value in saved.items():
             if getattr(options, name) not in (None, value):

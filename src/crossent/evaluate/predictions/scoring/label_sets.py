@@ -89,7 +89,7 @@ class LabelSets:
     def _targets(
         self, block: TableBlock, column: Column, texts: list[str], codes: Integers, rows: Integers
     ) -> Floats:
-        """Return the target of each cell, whose text is `texts[codes]` and whose row is in `rows`."""
+        """Return each cell's target, given its text `texts[codes]` and its row in `rows`."""
         targets = list(map(self._target, texts))
         if None in targets:
             bad = targets.index(None)

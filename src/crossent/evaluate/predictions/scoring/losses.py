@@ -33,7 +33,7 @@ class LossArray:
         self._end += len(self._parts[-1])
 
     def whole(self, result: Score) -> NDArray[np.float64]:
-        """Return the losses in nats. `result` tells how many ignored rows came after the last block."""
+        """Return the losses in nats. `result` tells how many ignored rows end the table."""
         rest = np.full(result.rows + result.ignored_rows - self._end, np.nan)
         return np.concatenate([*self._parts, rest])
 
@@ -81,7 +81,7 @@ class LossFile:
         layout: Layout,
         groups: list[str],
     ) -> None:
-        """Write a block's rows, with their `losses` and those of each model in `against`, in nats."""
+        """Write a block's rows, with their `losses` and each model's in `against`, in nats."""
         labels, predicted = row_classes(rows, layout, slice(None))
         columns = {
             "row": rows.indices + 1,

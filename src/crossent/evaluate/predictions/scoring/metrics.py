@@ -144,7 +144,7 @@ class Metrics:
         return losses.clip(-math.log1p(-self._epsilon), -math.log(self._epsilon))
 
     def _add_calibration(self, rows: RowBlock, happened: np.ndarray) -> None:
-        """Bin the positive class's probability, or else the top class's with whether it `happened`."""
+        """Bin the positive class's probability, or the top class's with whether it `happened`."""
         if self._is_yes_or_no:
             probability = rows.scores.probabilities[:, 1]
             happened = rows.targets if rows.targets.ndim == 1 else rows.targets[:, 1]

@@ -1,4 +1,4 @@
-"""Streams the rows of a `Reading` in blocks, with their labels, weights and groups joined to them."""
+"""Streams the rows of a `Reading` in blocks, each with its labels, weights and groups."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -104,9 +104,10 @@ class RowReader:
         numbers = list(reading.layout.columns)
         extras = reading.id, reading.group, reading.predicted, reading.correct, reading.weight
         texts = list(filter(None, (*extras, reading.label_copy)))
-        (numbers if labels.are_distributions and not self._label_sets else texts).extend(
-            labels.columns
-        )
+        if labels.are_distributions and not self._label_sets:
+            numbers += labels.columns
+        else:
+            texts += labels.columns
         own = set(reading.table.columns)
         blocks = reading.table.read(
             [c for c in numbers if c in own], [c for c in texts if c in own]
@@ -184,7 +185,7 @@ class RowReader:
         return np.column_stack([np.where(classes == _IGNORED, _IGNORED, 1 - shares), shares])
 
     def _distributions(self, block: TableBlock) -> Targets:
-        """Return the targets of labels with a value for each class. One-hot rows give their class."""
+        """Return the targets of one-hot or soft labels. One-hot rows give their class."""
         labels, width = self._labels, len(self._classes)
         given = np.column_stack([block.numbers[column] for column in labels.columns])
         indices = list(map(self._index.find, labels.classes)) if labels.classes else range(width)
@@ -218,8 +219,9 @@ class RowReader:
         weights = as_numbers(block.cells[column]).astype(np.float64)
         if not (valid := (weights >= 0) & (weights < np.inf)).all():
             row = int(valid.argmin())
+            where = self._locate(column, block.start + row)
             raise ValueError(
-                f"{self._locate(column, block.start + row)}: the weight must be a number from 0 up, "
+                f"{where}: the weight must be a number from 0 up, "
                 f"without thousands marks, and is {block.cells[column][row].as_py() or ''!r}"
             )
         return weights

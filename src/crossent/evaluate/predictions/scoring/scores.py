@@ -56,7 +56,7 @@ class BlockScores(NamedTuple):
         return np.asarray(losses, np.float64)
 
     def binary_losses(self, shares: Floats) -> Floats:
-        """Return each row's loss in nats for two classes, where `shares` are the second's targets."""
+        """Return each row's loss in nats for two classes, given the second's `shares`."""
         if self.logits is None:
             both = np.column_stack([1 - shares, shares])
             return np.asarray(crossent.cross_entropy(both, self.probabilities))
@@ -118,7 +118,7 @@ class ScoreReader:
         return BlockScores(crossent.softmax(values), top, values), np.isfinite(peaks)
 
     def _probabilities(self, values: Floats) -> tuple[BlockScores, np.ndarray]:
-        """Return the scores for these probabilities, rescaled to sum to 1, and which rows are valid."""
+        """Return these probabilities as scores, rescaled to sum to 1, and which rows are valid."""
         valid = np.True_
         if not values.min() >= 0:
             valid, values = values.min(axis=1) >= -RANGE_TOLERANCE, np.maximum(values, 0)
@@ -129,7 +129,7 @@ class ScoreReader:
         return BlockScores(values, _top_classes(values), None), valid & (errors <= self._tolerance)
 
     def _raise_for_row(self, values: Floats, row: int) -> NoReturn:
-        """Raise the error that best explains why the table's `row`, with these `values`, is invalid."""
+        """Raise the error that explains why the table's `row`, with its `values`, is invalid."""
         where, columns = self._table.locate(row), self._layout.columns
         bad = np.isnan(values) | (values == np.inf)
         if bad.any():
