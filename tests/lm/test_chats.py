@@ -89,6 +89,14 @@ def test_tools_and_calls():
     assert score(record, template).nats == pytest.approx(expected, rel=1e-6)
 
 
+def test_a_turn_of_only_calls_counts_their_bytes():
+    calls = "{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %}"
+    record = chat("a", None)
+    record["messages"][1]["tool_calls"] = [{"type": "function", "function": {"name": "天气"}}]
+    result = score(record, CHATML.replace("{{ m.content }}", calls))
+    assert result.scored_bytes == len("天气()".encode())
+
+
 @pytest.mark.parametrize(
     ("record", "template", "message"),
     [

@@ -86,7 +86,9 @@ def _turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> _Turn:
         finished = render(history)
         if finished.endswith(end) and not prompt.startswith(finished):
             reply = reply.removesuffix(end)
-    content_bytes = min(len(content.encode()), len(message["content"].encode()) or len(content))
+    # A template may trim the content or add to it. A turn of only tool calls has none of its own.
+    written, given = len(content.encode()), len(message["content"].encode())
+    content_bytes = min(written, given) if given else written
     tokens = tokenize(tokenizer, prompt + reply)
     return _Turn(tokenize(tokenizer, prompt).ids, tokens, reply, content_bytes)
 
