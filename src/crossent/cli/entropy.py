@@ -26,6 +26,8 @@ from crossent.evaluate.symbols import (
 
 
 class SymbolChoice(StrEnum):
+    """The values of `--by`."""
+
     BYTE = "byte"
     CHAR = "char"
     WORD = "word"

@@ -25,18 +25,24 @@ from crossent.extras import needs_extra
 
 
 class ProtocolChoice(StrEnum):
+    """The values of `--protocol`."""
+
     ROLLING = "rolling"
     HF = "hf"
     LLAMA_CPP = "llama.cpp"
 
 
 class SpanChoice(StrEnum):
+    """The values of `--by`."""
+
     TOKEN = "token"
     WORD = "word"
     CHAR = "char"
 
 
 class FormatChoice(StrEnum):
+    """The values of `--format`."""
+
     TEXT = "text"
     JSONL = "jsonl"
     CSV = "csv"

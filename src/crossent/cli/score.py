@@ -13,6 +13,8 @@ from crossent.cli.render import print_json, print_note
 
 
 class KindChoice(StrEnum):
+    """The values of `--kind`."""
+
     PROBABILITY = "probability"
     PERCENT = "percent"
     LOGIT = "logit"

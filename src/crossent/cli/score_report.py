@@ -61,6 +61,7 @@ def costliest(parts: list[SubsetScore], most: int) -> list[SubsetScore]:
 
 
 def _headline(result: Score, unit: Unit) -> Iterator[tuple[str, str]]:
+    """Yield the report's first lines, as names and values."""
     yield "cross-entropy", _with_interval(result.cross_entropy, result.interval, unit)
     if (zeros := result.zero_probability) is not None:
         rows = _first_few([str(row) for row in zeros.rows], zeros.count)
@@ -153,6 +154,7 @@ def _print_differences(groups: list[GroupDifference], title: str, by: str, unit:
 
 
 def _print_parts(title: str, kind: str, parts: list[SubsetScore], unit: Unit) -> None:
+    """Print a table of classes or groups, whose first column is headed `kind`."""
     shown = costliest(parts, _MOST_LINES)
     print_heading(title)
     rows = [
@@ -183,7 +185,9 @@ def _print_rows(rows: list[WorstRow], unit: Unit) -> None:
         unit.value: [number(row.loss) for row in rows],
     }
     print_heading("Worst rows")
-    print_table(list(columns), zip(*columns.values(), strict=True), ">" + "<" * (len(columns) - 3))
+    # The names between the row's number and the two figures are aligned left.
+    align = ">" + "<" * (len(columns) - 3)
+    print_table(list(columns), zip(*columns.values(), strict=True), align)
 
 
 def _reading(result: Score, labels_file: str | None) -> Iterator[tuple[str, str]]:

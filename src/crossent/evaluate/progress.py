@@ -7,4 +7,4 @@ Progress = Callable[[float, float | None], None]
 
 
 def no_progress(done: float, total: float | None) -> None:
-    """The callback for when nobody is watching."""
+    """Ignore the progress. This is the default wherever a function takes such a callback."""

@@ -261,6 +261,7 @@ def _count_words(texts: Iterable[str]) -> Counter[str]:
 
 
 def _count_lines(texts: Iterable[str]) -> Counter[str]:
+    """Count the lines without their ends, which may be LF, CRLF or CR."""
     counts = Counter[str]()
     unfinished: list[str] = []
     after_return = False

@@ -89,6 +89,7 @@ class RunTotals:
         return summarize(document, vocabulary, may_be_alone=is_first, floors=floors)
 
     def add(self, record: Record, summary: Summary) -> None:
+        """Count one document, whether it was scored now or by an earlier run."""
         self._counts.update(summary["counts"], documents=1)
         self._shortcuts.update(summary["shortcuts"])
         if "sums" in summary:
@@ -117,6 +118,7 @@ class RunTotals:
             quantiles.close()
 
     def result(self, by_document: list[ScoredDocument]) -> TextScore:
+        """Return the run's result. `by_document` is empty if the documents were not kept."""
         counts, tokenizing = self._counts, self._tokenizing
         if not self._documents.units:
             raise ValueError(self._why_nothing_was_scored())

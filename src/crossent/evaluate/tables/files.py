@@ -110,7 +110,7 @@ class Files:
         found: Any = data
         # A list of strings that is given as `labels` holds the labels themselves, and not paths.
         if (paths := paths_in(data)) and (role != "labels" or isinstance(data, str | os.PathLike)):
-            if paths[1:] or os.path.isdir(paths[0]):
+            if len(paths) > 1 or os.path.isdir(paths[0]):
                 table = stack(paths, lambda path: self.tables(path, role, None, class_axis)[0])
                 return table.name, table
             data = paths[0]
@@ -187,6 +187,7 @@ class Files:
         return self._open(copy, name, depth + 1)
 
     def _open_text(self, path: Path, name: str) -> Any:
+        """Open a file of text, as JSON if its start or its name says so, and otherwise as CSV."""
         from crossent.evaluate.tables import delimited, json_files
 
         codec = reading_codec(self._encoding)

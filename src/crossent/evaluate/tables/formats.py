@@ -76,7 +76,8 @@ def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
 
     with reporting_damage(name, CalamineError), path.open("rb") as file:
         book = CalamineWorkbook.from_filelike(file)
-        if sheet is not None and sheet not in book.sheet_names and book.sheet_names[1:]:
+        # The option applies to every file, so a workbook with one sheet may name it otherwise.
+        if sheet is not None and sheet not in book.sheet_names and len(book.sheet_names) > 1:
             raise ValueError(
                 f"{name} has no sheet {sheet!r}; it has {quoted_list(book.sheet_names)}"
             )

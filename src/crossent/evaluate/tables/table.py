@@ -33,7 +33,7 @@ whether only its numbers are needed, which lets a reader of text parse them at o
 """
 
 HEAD_ROWS = 1000
-_HEAD_VALUES = 100_000
+_HEAD_BYTES = 2_000_000
 # A block of this many values stays in the processor's cache between passes over it.
 _BLOCK_VALUES = 2**19
 _DAMAGE = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
@@ -153,11 +153,13 @@ class Table:
     def _read_head(self, width: int) -> tuple[Batch, bool]:
         """Return the first rows of all `width` columns, and whether they are the whole table."""
         batches, rows, size = [], 0, 0
-        for batch in self._batches(dict.fromkeys(range(width), False), 100 if width > 99 else 20):
+        # Batches are small, since a cell may be a long list. With many columns they are larger.
+        batch_rows = 100 if width >= 100 else 20
+        for batch in self._batches(dict.fromkeys(range(width), False), batch_rows):
             batches.append(batch)
             rows += len(batch[0])
             size += sum(plain.nbytes for a in batch.values() for _, plain in cells.flatten("", a))
-            if is_cut := rows >= HEAD_ROWS or size > 20 * _HEAD_VALUES:
+            if is_cut := rows >= HEAD_ROWS or size > _HEAD_BYTES:
                 break
         if not rows:
             raise NoRows(self.name)
@@ -322,11 +324,14 @@ def _with_keys(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> 
     for keys in (column for column in lists if not column.has_fractions):
         names = head[keys.position]
         classes = sorted(set(cells.factorize(names.flatten())[0])) if keys.width < 10**4 else []
-        is_named = keys.numbers is None or bool({"classes", "indices"} & set(words(keys.name)))
+        # A list of whole numbers may be anything, so it takes a name to make it one of classes.
+        names_classes = keys.numbers is None or bool({"classes", "indices"} & set(words(keys.name)))
         for scores in (c for c in lists if c.is_list and c is not keys and c in columns):
-            is_sibling = scores.position[0] == keys.position[0] and scores.has_fractions
-            is_complete = len(classes) == scores.width == cells.list_width(names)
-            if scores.numbers is not None and (is_sibling or (is_named and is_complete)):
+            is_same_struct = scores.position[0] == keys.position[0] and scores.has_fractions
+            lists_every_class = len(classes) == scores.width == cells.list_width(names)
+            if scores.numbers is not None and (
+                is_same_struct or (names_classes and lists_every_class)
+            ):
                 numbers = cells.sort_by_keys(scores.numbers, names, classes)
                 joined = replace(scores, numbers=numbers, classes=classes, keys=keys.position)
                 columns = [joined if c is scores else c for c in columns if c is not keys]

@@ -22,6 +22,8 @@ _NOT_DATA = re.compile(r"(README|LICENSE)(\.\w+)?|(dataset_(infos?|dict)|state)\
 
 
 class _InputFile(NamedTuple):
+    """A file to read: a path, `-` for standard input, or an open stream."""
+
     source: str | BinaryIO
     partitions: dict[str, str]
     """The fields that its folders give, such as `lang=en`."""

@@ -106,6 +106,7 @@ class FileReader:
                 yield number, f"{self.name}, row {number}", value
 
     def _text_values(self, stream: BinaryIO, head: bytes, stack: ExitStack) -> Iterator[Value]:
+        """Yield the values of a file of plain text, JSON or CSV, whose first bytes are `head`."""
         codec = reading_codec(self._encoding)
         start = head.decode(codec, "ignore")
         format = self._format or self._format_of(start)
@@ -123,6 +124,7 @@ class FileReader:
             values = json_lines(text, self.name)
         for index, (line, written, value) in enumerate(values):
             place = f"{self.name}, line {line}"
+            # A .json file may be one object of columns, which the reader of tables understands.
             if not index and self._path and ".json" in self._suffixes and _holds_columns(value):
                 yield from self._table_rows(self._path, is_text=False)
                 return

@@ -103,6 +103,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def _load_model(name: str, device: torch.device, dtype: str | None, trusted: bool) -> Any:
+    """Load a model, and refuse one whose files lack some of its weights."""
     if dtype is None:
         # A CPU is slow in 16 bits, and widening the stored weights loses nothing.
         dtype = "float32" if device.type == "cpu" else "auto"

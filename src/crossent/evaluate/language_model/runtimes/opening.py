@@ -52,6 +52,7 @@ def _lacks_tokenizer(model: Any) -> bool:
 
 
 def _check_comparable(first: Runtime, candidate: Runtime) -> None:
+    """Refuse two models unless each logit stands for the same token in both."""
     names = f"{first.facts.model} and {candidate.facts.model}"
     check_same_vocabulary(first.tokenizer, candidate.tokenizer, names)
     if first.decoder_start != candidate.decoder_start:

@@ -35,6 +35,8 @@ _SAMPLED_IDS, _MOST_SAMPLED_ROWS, _MOST_COLUMNS = 20, 2**15, 12
 
 
 class _SampledRow(NamedTuple):
+    """A row's score, and its cells in the columns that could be ids or classes."""
+
     score: float
     cells: dict[Column, str]
 

@@ -208,6 +208,7 @@ class RowReader:
         return shares
 
     def _weights(self, block: TableBlock) -> Floats | None:
+        """Return each row's weight, or `None` if the rows are not weighted."""
         if (column := self._reading.weight) is None:
             return None
         # A comma is read as a decimal mark, which would be wrong for a weight such as 1,250.

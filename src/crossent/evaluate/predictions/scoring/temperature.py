@@ -25,6 +25,8 @@ class TemperatureFit(NamedTuple):
 
 
 class _SampledRows(NamedTuple):
+    """The rows that were kept from one or more blocks."""
+
     draws: Floats
     """Each row's random number from 0 to 1."""
     logits: Floats
