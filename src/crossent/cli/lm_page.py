@@ -17,7 +17,7 @@ from crossent.cli.render import number, printable
 from crossent.evaluate.language_model.report import TextScore
 from crossent.evaluate.language_model.surprisal import ScoredDocument, ScoredQuestion, TextSpan
 
-# The scales are fixed, so that two pages can be compared. Each shade doubles a divergence.
+# The scales are fixed, so that two pages can be compared. A divergence doubles with each shade.
 _SHADES, _BITS_A_SHADE, _FAINTEST_DIVERGENCE = 11, 2, 2.0**-9
 # A browser lays out only the blocks in view, which keeps a book's page quick.
 _SPANS_A_BLOCK = 500

@@ -69,18 +69,17 @@ def _packed_choices(rows: list[BatchRow]) -> tuple[dict[str, Tensor], list[Ids]]
     """
     tokens, positions, branches, columns = [], [], [], []
     for row in rows:
-        prompt = prompt_length(row)
-        parts = [row[0].inputs[:prompt], *(window.inputs[prompt:] for window in row)]
+        shared = prompt_length(row)
+        parts = [row[0].inputs[:shared], *(window.inputs[shared:] for window in row)]
         lengths = [len(part) for part in parts]
         tokens.append(np.concatenate(parts))
-        positions.append(
-            np.concatenate([np.arange(prompt), *(prompt + np.arange(n) for n in lengths[1:])])
-        )
+        choice_positions = [shared + np.arange(length) for length in lengths[1:]]
+        positions.append(np.concatenate([np.arange(shared), *choice_positions]))
         branches.append(np.repeat(np.arange(len(parts)), lengths))
-        for each, start in zip(row, np.cumsum(lengths), strict=False):
-            columns.append(
-                np.where(each.columns < prompt, each.columns, each.columns - prompt + start)
-            )
+        for window, start in zip(row, np.cumsum(lengths), strict=False):
+            # A column after the prompt moves to where its choice now starts.
+            own = window.columns
+            columns.append(np.where(own < shared, own, own - shared + start))
     branch = padded(branches)
     query, key = branch[:, None, :, None], branch[:, None, None, :]
     visible = ((key == 0) | (key == query)).tril_()

@@ -188,9 +188,8 @@ class RunTotals:
         divergence, divergence_error = self._mean(f"{number}.kl")
         difference, difference_error = self._mean(f"{number}.difference")
         change, change_error = self._mean(f"{number}.change")
-        median, percentile_99, percentile_99_9, maximum = self._quantiles[number - 1].at(
-            [0.5, 0.99, 0.999, 1.0]
-        )
+        quantiles = self._quantiles[number - 1]
+        median, percentile_99, percentile_99_9, maximum = quantiles.at([0.5, 0.99, 0.999, 1.0])
         mean_squared_change = self._documents.ratio(f"{number}.squared_change", "tokens")
         return TextComparison(
             **vars(self._figures(number, by_document)),

@@ -24,9 +24,8 @@ class Vocabulary:
         self._letter = tokenize(tokenizer, "a").ids.tolist()
         self._letter_length = len(self._decode(self._letter))
         with_special = tokenize(tokenizer, "a", add_special_tokens=True).ids.tolist()
-        self.opening: list[int] = (
-            with_special[: with_special.index(self._letter[0])] if self._letter else []
-        )
+        before_letter = with_special.index(self._letter[0]) if self._letter else 0
+        self.opening: list[int] = with_special[:before_letter]
         """The tokens that it puts before any text: BOS for Llama, and none for GPT-2."""
 
     @property

@@ -65,11 +65,8 @@ def score_other_model(
     second: Reading, request: Request, with_bins: bool, base: float, progress: Progress
 ) -> tuple[Score, Floats]:
     """Return another model's own result, and the loss in nats of each row of its table."""
-    reader, metrics, losses = (
-        RowReader(second, request.ignore),
-        Metrics(second, 0, base),
-        LossArray(),
-    )
+    reader, losses = RowReader(second, request.ignore), LossArray()
+    metrics = Metrics(second, worst=0, base=base)
     for rows in reader:
         losses.add(rows, metrics.add(rows))
         progress(int(rows.indices[-1]) + 1, second.table.expected_rows)

@@ -57,7 +57,10 @@ def grid_table(
     is_header, is_sure = _is_header(head[top], head[top + 1 :])
     names, width = head[top], max(map(len, head[top : top + 2]))
     if not (is_header and is_sure) and top and _names_all_but_one(head[top - 1], usual):
-        top, names, is_header, is_sure = top - 1, ["", *head[top - 1]], True, True
+        # R's header is one cell short, so it was passed over above.
+        top -= 1
+        names = ["", *head[top]]
+        is_header = is_sure = True
     # A last column may have no name and few cells. Its separator is still in most rows.
     cells_per_row = Counter(map(len, itertools.islice(rows(), top, len(head)))).most_common(1)[0][0]
     width = max(len(names), min(width, usual), cells_per_row)
@@ -68,7 +71,8 @@ def grid_table(
         titles = next(damaged, top)
         # `numpy.savetxt` writes its header as a comment.
         given = [names[0].removeprefix("# "), *names[1:]] if has_header else []
-        read = partial(scan or partial(_scan, name, rows), width, titles + has_header)
+        skipped = titles + 1 if has_header else titles
+        read = partial(scan or partial(_scan, name, rows), width, skipped)
         found = Table(name, given + [""] * (width - len(given)), read, expected)
         if titles:
             found.notes.append(f"{name}: rows of text above the table were skipped: {titles}")

@@ -329,9 +329,8 @@ def _with_keys(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> 
         for scores in (c for c in lists if c.is_list and c is not keys and c in columns):
             is_same_struct = scores.position[0] == keys.position[0] and scores.has_fractions
             lists_every_class = len(classes) == scores.width == cells.list_width(names)
-            if scores.numbers is not None and (
-                is_same_struct or (names_classes and lists_every_class)
-            ):
+            belong_together = is_same_struct or (names_classes and lists_every_class)
+            if belong_together and scores.numbers is not None:
                 numbers = cells.sort_by_keys(scores.numbers, names, classes)
                 joined = replace(scores, numbers=numbers, classes=classes, keys=keys.position)
                 columns = [joined if c is scores else c for c in columns if c is not keys]

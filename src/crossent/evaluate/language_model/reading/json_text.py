@@ -24,7 +24,9 @@ def json_lines(text: TextIO, name: str) -> Iterator[tuple[int, str, Any]]:
 
 def json_values(text: TextIO, name: str) -> Iterator[tuple[int, str, Any]]:
     """Yield the items of an array, or objects that each take several lines."""
-    decoder, chunk, at, line, in_array = json.JSONDecoder(), "", 0, 1, False
+    decoder = json.JSONDecoder()
+    chunk, at = "", 0  # `chunk[at:]` has been read but not yet parsed.
+    line, in_array = 1, False
     while True:
         if at == len(chunk):
             chunk, at = text.read(_CHUNK), 0

@@ -34,12 +34,8 @@ class LabelSets:
         skipped: set[str],
         locate: Callable[[Column, int], str],
     ) -> None:
-        self._columns, self._classes, self._skipped, self._locate = (
-            labels.columns,
-            classes,
-            skipped,
-            locate,
-        )
+        self._columns, self._classes = labels.columns, classes
+        self._skipped, self._locate = skipped, locate
         self._index = ClassIndex(classes)
         indices = list(map(self._index.find, labels.classes or classes))
         # Labels whose names differ from the scores' were listed by the user in the same order.

@@ -65,9 +65,8 @@ class LossSums:
 
     def part(self, index: int, name: str, nats_per_unit: float) -> SubsetScore:
         """Return the means of one part, in a unit that is worth `nats_per_unit`."""
-        rows, weight, loss, correct, squared_weight, weight_times_loss, squared_loss = self._sums[
-            :, index
-        ].tolist()
+        sums = self._sums[:, index].tolist()
+        rows, weight, loss, correct, squared_weight, weight_times_loss, squared_loss = sums
         if not rows:
             return SubsetScore(name, 0, None, None, None)
         mean, interval = loss / weight, None
@@ -77,18 +76,11 @@ class LossSums:
             squared_residuals = max(expanded, 0)
             if (error := ratio_standard_error(squared_residuals, rows, weight)) is not None:
                 margin = _Z_95 * error
-                interval = (
-                    max(mean - margin, self._lowest) / nats_per_unit,
-                    (mean + margin) / nats_per_unit,
-                )
+                low, high = max(mean - margin, self._lowest), mean + margin
+                interval = low / nats_per_unit, high / nats_per_unit
         count = int(rows) if rows.is_integer() else rows
-        return SubsetScore(
-            name,
-            count,
-            mean / nats_per_unit,
-            interval,
-            None if math.isnan(correct) else correct / weight,
-        )
+        accuracy = None if math.isnan(correct) else correct / weight
+        return SubsetScore(name, count, mean / nats_per_unit, interval, accuracy)
 
     def parts(self, names: list[str], nats_per_unit: float) -> list[SubsetScore]:
         return [

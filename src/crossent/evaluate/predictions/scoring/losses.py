@@ -42,11 +42,8 @@ class LossFile:
     """Writes the losses to a draft, which replaces `path` only once every row has been scored."""
 
     def __init__(self, path: Path, inputs: Iterable[str], base: float) -> None:
-        self._path, self._nats_per_unit, self._is_csv = (
-            path,
-            math.log(base),
-            path.suffix.lower() == ".csv",
-        )
+        self._path, self._nats_per_unit = path, math.log(base)
+        self._is_csv = path.suffix.lower() == ".csv"
         if not self._is_csv and path.suffix.lower() != ".parquet":
             raise ValueError(f"{path}: the name of the losses' file must end in .csv or .parquet")
         if not path.parent.is_dir():

@@ -80,7 +80,7 @@ class Metrics:
 
         self._add_losses(rows, losses, clipped, correct)
         self._brier += float(_weighted(errors, weights).sum())
-        if not self._zero_count:
+        if not self._zero_count:  # No temperature can mend an infinite loss.
             self._temperature_sample.add(rows)
         self._add_calibration(rows, correct)
         return losses
@@ -100,7 +100,8 @@ class Metrics:
         sizes, shares = np.bincount(row_indices), rows.targets.ravel()[known]
         scores = BlockScores(*(None if part is None else part[known] for part in rows.scores))  # type: ignore[arg-type]
         weights = _weighted(1 / sizes, rows.weights)[row_indices]
-        each, correct = scores.binary_losses(shares), abs(1 - scores.predicted - shares)
+        each = scores.binary_losses(shares)
+        correct = abs(1 - scores.predicted - shares)  # This is the target's share of the top class.
         self._classes.add(labels, each, correct, weights)
         self._yes_weights += np.bincount(labels, weights * shares, len(self._names))
         losses, clipped, row_correct = (
@@ -236,10 +237,8 @@ def row_classes(
 ) -> tuple[list[str] | None, list[str] | None]:
     """Return the labels and predicted classes of the `chosen` rows, each `None` if unknown."""
     if layout.is_multi_label:
-        predicted, names = (
-            rows.scores.predicted.reshape(rows.targets.shape),
-            np.array(layout.classes),
-        )
+        predicted = rows.scores.predicted.reshape(rows.targets.shape)
+        names = np.array(layout.classes)
         truth, predicted_names = (
             [", ".join(names[row]) for row in shares[chosen] > 0.5]
             for shares in (rows.targets, predicted)
