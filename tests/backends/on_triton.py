@@ -10,7 +10,7 @@ from crossent.frameworks.torch.products import CudaDevice
 
 def in_tiles():
     """As if every layer were large. tests/gpu/test_products.py has the route of small ones."""
-    return mock.patch.object(CudaDevice, "max_uncounted_work", 0)
+    return mock.patch.object(CudaDevice, "max_unfiltered_work", 0)
 
 
 class Interpreted(Torch):

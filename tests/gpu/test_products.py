@@ -255,7 +255,7 @@ def test_the_portable_path_keeps_to_its_workspace(function):
     inputs = {}
     for layer in (LAYER, Q_LAYER) if function == "divergence" else (LAYER,):
         inputs |= {layer.hidden: hidden, layer.weight: weight}
-        inputs |= {layer.side.scale: 9.0, layer.side.squeeze: 0.1}
+        inputs |= {layer.side.scale: 9.0, layer.side.inverse_cap: 0.1}
     if function != "divergence":
         inputs |= {LABELS: labels, CLASS_WEIGHTS: torch.ones(4000), SMOOTHING: 0.1, Z_LOSS: 0.1}
     measures = {
@@ -287,4 +287,4 @@ def test_without_triton_the_default_workspace_gives_three_products(classes):
     }
     settings = LinearSettings(Shard.whole(classes), None)
     wanted = tuple(part.gradient for part in layer)
-    assert plan_layer(TensorDevice("cpu", None), wanted, layer, settings).has_whole_row_tiles(8192)
+    assert plan_layer(TensorDevice("cpu", None), wanted, layer, settings).has_full_width_tiles(8192)

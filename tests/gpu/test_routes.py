@@ -18,14 +18,14 @@ from launches import Launches
 
 ROWS, HIDDEN, CLASSES = 132, 72, 600
 """Each is a little over a whole number of the product's blocks."""
-SMALL = CudaDevice.max_uncounted_work
+SMALL = CudaDevice.max_unfiltered_work
 ROUTES = {
-    "whole": {"max_uncounted_work": SMALL},
+    "whole": {"max_unfiltered_work": SMALL},
     "by count": {},
     "kept": {},
     "early": {"default_workspace": 200_000, "min_rows": 16},
     "recomputed": {"default_workspace": 100_000},
-    "unfused, whole": {"max_uncounted_work": SMALL},
+    "unfused, whole": {"max_unfiltered_work": SMALL},
     "unfused": {},
 }
 ROUNDING = torch.finfo(torch.bfloat16).eps / 2 * 2**0.5
@@ -48,7 +48,7 @@ def taking(route, device):
         return launcher(launch, device)
 
     with (
-        mock.patch.multiple(CudaDevice, **{"max_uncounted_work": 0} | ROUTES[route]),
+        mock.patch.multiple(CudaDevice, **{"max_unfiltered_work": 0} | ROUTES[route]),
         mock.patch.object(products, "is_hopper", return_value="unfused" not in route),
         mock.patch.object(blocks, "_WARPS", 4 if device == "cuda" else 32),  # For speed.
         mock.patch.object(

@@ -14,11 +14,18 @@ import crossent
 import crossent.torch
 import reference
 from backends.on_torch import choosing, multiplying
+from crossent.formulas.layers import LAYER
+from crossent.formulas.losses import row_loss
+from crossent.formulas.measures import SURPRISAL
+from crossent.formulas.reductions import reduced, row_weight
 from crossent.frameworks.numpy import CPU
+from crossent.frameworks.torch import devices
 from crossent.frameworks.torch.products import CpuTensorDevice, TensorDevice
 from crossent.kernels.cpu import products
 from crossent.kernels.linear import saved
-from crossent.kernels.linear.products import Products
+from crossent.kernels.linear.settings import LinearSettings, Shard
+from crossent.kernels.linear.strategy import Strategies
+from crossent.kernels.linear.tile_products import Products
 
 ONE_MORE_ROUNDING = 2**0.5
 """A plain layer's gradient is rounded at least once, and independent errors add in quadrature."""
@@ -141,6 +148,18 @@ def test_tiles_borrow_the_room_of_a_float32_sum(rows, heights):
     assert (found <= ONE_MORE_ROUNDING * theirs + 1e-7).all()
 
 
+def test_the_example_on_the_architecture_page():
+    shapes = {LAYER.hidden: (1, 576), LAYER.weight: (49_152, 576)}
+    layer = {part: torch.empty(shape, dtype=torch.bfloat16) for part, shape in shapes.items()}
+    wanted = reduced(row_loss(SURPRISAL), row_weight()), *(part.gradient for part in layer)
+    with multiplying("bfloat16"):
+        plan = devices.plan_for(wanted, layer, LinearSettings(Shard.whole(49_152), None))
+    assert (plan.rows.one_tile, plan.rows.full_width) == (1244, 1219)
+    strategies = Strategies(plan, layer, (*layer,))
+    assert strategies.for_rows(2438) is strategies.in_forward
+    assert strategies.for_rows(2439) is strategies.in_forward_as_sums
+
+
 @pytest.mark.parametrize("job", ["loss", "token_stats", "log_probs_at"])
 def test_one_tile_leaves_out_the_rows_that_do_not_count(route, job):
     (hidden, *rest), labels = make_layer(counted=100)
@@ -148,7 +167,7 @@ def test_one_tile_leaves_out_the_rows_that_do_not_count(route, job):
     spy = mock.patch.object(
         CpuTensorDevice, "multiply", autospec=True, side_effect=CpuTensorDevice.multiply
     )
-    with mock.patch.object(CpuTensorDevice, "max_uncounted_work", 0), spy as multiply:
+    with mock.patch.object(CpuTensorDevice, "max_unfiltered_work", 0), spy as multiply:
         assert (errors(*lines(job, "one tile"), layer, labels.view(3, 100)) < 1e-6).all()
     rows = 300 if job == "log_probs_at" else 100
     work = [call.args[1].numel() * call.args[2].shape[1] for call in multiply.call_args_list]

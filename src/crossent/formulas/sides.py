@@ -16,13 +16,13 @@ Then one sweep gathers two statistics of the row, from which the softmax follows
 
     log_sum = log1p(rest)        p = exp(gap) / (1 + rest)        log p = gap - log_sum
 
-The usual stable softmax keeps `1 + rest`. That rounds a `rest` of 1e-9 away, and with it the whole
-loss of a confident prediction. The scale is applied only after the peak is subtracted, so that a
-large offset common to all the logits costs no digits either.
+The usual stable softmax keeps `1 + rest`. In float32 that rounds a `rest` of 1e-9 away, and with it
+the whole loss of a confident prediction. The scale is applied only after the peak is subtracted, so
+that a large shift of all the logits costs no digits either.
 
 Methods here do not compute numbers at once: a back end calls them on its own arrays, or on symbolic
-values that it then compiles. So they choose between values with `xp.where`. A Python `if` only asks
-which options a kernel has, as in `self.row_scale in row`.
+values that it then compiles. So they choose between values with `xp.where`. A Python `if` asks only
+about the kernel: which options it has, as in `self.row_scale in row`, or what its back end prefers.
 """
 
 import math
@@ -65,7 +65,11 @@ class Side:
         self.logits = logits
         self.scale = Operand(f"{prefix}scale", Kind.SCALAR)
         self.row_scale = Operand(f"{prefix}row_scale", Kind.PER_ROW)
-        """Takes the place of `scale` where the temperature is an array, which may be learned."""
+        """Takes the place of `scale` where the temperature is an array, which may be learned.
+
+        `arguments/temperature.py` divides by the temperature in the framework's own operations. So
+        a kernel gives the gradient of this operand, and autograd takes it on to the temperature.
+        """
         self.inverse_cap = Operand(f"{prefix}inverse_cap", Kind.SCALAR)
         self.z = Measure(
             f"{prefix}z",
@@ -76,7 +80,7 @@ class Side:
         )
         """The transformed logits. Measures give their derivatives with respect to these, and the
         chain rule then applies the transform's own."""
-        self._gap_gradient = Sum(f"{prefix}gap_gradient", term=self._gap_times_upstream)
+        self._centred_sum = Sum(f"{prefix}centred_sum", term=self._centred_term)
         self.peak = Peak(f"{prefix}peak", of=logits, masked=-math.inf)
         """The largest logit, before the transform. The transform keeps the logits' order."""
         self.rest = Sum(
@@ -97,7 +101,8 @@ class Side:
         """The second step of the transform."""
         if self.row_scale not in row:
             return row.times(self.scale, values)
-        # A masked logit skips the product, or its -inf would be the derivative of a learned scale.
+        # The inner `where` keeps a masked logit's -inf out of the product. Otherwise autodiff would
+        # compute 0 * inf for the scale's gradient, even though the outer one drops that product.
         xp = row.xp
         finite = is_finite(row.xp, values)
         scale = xp.astype(row[self.row_scale], values.dtype)
@@ -126,23 +131,23 @@ class Side:
     def _scale_gradient(self, row: Row) -> Array:
         """The gradient with respect to a row's scale: `sum(upstream * c)`, for capped logits c.
 
-        A large common offset would cancel in that sum, so it is taken as
+        A large shift of all c would cancel in that sum, so it is taken as
         `sum(upstream * (c - max(c))) + max(c) * sum(upstream)`. The last sum is known exactly: it
         is 0 for most measures, and the others declare it as their `shift_derivative`.
         """
-        gradient = row[self._gap_gradient]
+        gradient = row[self._centred_sum]
         for measure in consumers(row.given)[self.z]:
             if measure.shift_derivative is not None:
                 from_peak = self._capped_peak(row) * measure.shift_derivative(row)
                 gradient = gradient + from_peak * row[measure.gradient]
         return gradient
 
-    def _gap_times_upstream(self, at: Element) -> Array:
-        """A term of the first of those sums. A masked class adds 0."""
+    def _centred_term(self, at: Element) -> Array:
+        """`upstream * (c - max(c))`, or 0 for a masked class."""
         xp = at.xp
-        gap = self._capped(at) - self._capped_peak(at.row)
-        finite = is_finite(xp, gap)
-        return xp.where(finite, at[self.z.gradient] * xp.where(finite, gap, 0.0), 0.0)
+        centred = self._capped(at) - self._capped_peak(at.row)
+        finite = is_finite(xp, centred)
+        return xp.where(finite, at[self.z.gradient] * xp.where(finite, centred, 0.0), 0.0)
 
     # Gaps and their exponentials
 
@@ -179,8 +184,9 @@ class Side:
     def offset_exp(self, at: Element) -> Array:
         """`exp(gap + offset)`, for an offset that the back end chooses for each row.
 
-        With that freedom its exponential is quicker and more exact; see `Tile.exp`. The offset
-        cancels in a probability, and is divided out of a sum once a row, not once a class.
+        With that freedom its exponential is quicker and more exact; see `Tile.exp`. The CPU
+        kernels, for example, make the peak's result about 2**64, and the portable back end makes it
+        1. The offset cancels in a probability, and is divided out of a sum once a row.
         """
         return self._offset_exp_of(at.row, self._capped(at))
 
@@ -239,7 +245,10 @@ class Side:
 
     @cached
     def _compare_peaks(self, late: Part) -> _PeakComparison:
-        """It takes the later part, so that both parts share one cached result."""
+        """Which of two parts has the higher peak, and by how much.
+
+        It is always given the later part, so that both share one cached result.
+        """
         xp, row, dtype = late.xp, late.row, late[self.rest].dtype
         late_peak, early_peak = late[self.peak], late.other[self.peak]
         late_is_higher = late_peak > early_peak
@@ -314,7 +323,7 @@ class Side:
         """
         xp = row.xp
         rest = self.checked_rest(row)
-        # Nothing equals NaN. This takes one comparison for each class, where `&` would take more.
+        # This is `(logit == peak) & (rest < 1)`. Nothing equals NaN, so each class needs one test.
         is_over_half = logit == xp.where(rest < 1.0, row[self.peak], math.nan)
         near_one = (mass - target) - mass * (rest * self.peak_probability(row))
         return xp.where(is_over_half, near_one, mass * p - target)

@@ -100,8 +100,9 @@ class Tile(Protocol):
     def count_term(self, chosen: Array, ones: Array) -> Array:
         """A term whose sum counts the classes that are `chosen`. Most back ends return `chosen`.
 
-        A back end that a framework differentiates uses `ones` instead. That is the `exp` above,
-        which is 1 at a chosen class, but has the derivative that a boolean lacks.
+        A back end that a framework differentiates uses `ones` instead, which has the derivative
+        that a boolean lacks. `ones` is the `exp` above, and such a back end must take an offset of
+        0, so that it is 1 at the peak.
         """
 
 

@@ -102,7 +102,7 @@ def is_correctness(name: str) -> bool:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether a name has a word such as `normalized`, whose values are never classes."""
+    """Whether a name has a word such as "fold" or "epoch", whose values are never classes."""
     return bool(_BOOKKEEPING_WORDS & set(words(name)))
 
 

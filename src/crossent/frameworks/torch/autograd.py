@@ -133,22 +133,22 @@ _apply = modes.direct_apply(_Function)
 
 
 def _times_upstream(
-    gradients: list[Tensor], types: list[Any], factor: Tensor, is_plain: bool
+    gradients: list[Tensor], types: list[Any], upstream: Tensor, is_plain: bool
 ) -> list[Tensor]:
-    """Scale the gradients that the forward pass formed by the upstream gradient, `factor`.
+    """Scale the gradients that the forward pass formed by the upstream gradient, `upstream`.
 
     Any that are still a layer's float32 sums are then rounded to their `types`.
     """
     if not is_plain:
-        return [gradient * dense(factor) for gradient in gradients]
-    is_one = factor.is_cpu and factor.item() == 1.0
+        return [gradient * dense(upstream) for gradient in gradients]
+    is_one = upstream.is_cpu and upstream.item() == 1.0
     found = []
     for gradient, dtype in zip(gradients, types, strict=True):
-        if not factor.is_cpu:  # On a GPU, one kernel both scales and rounds.
+        if not upstream.is_cpu:  # On a GPU, one kernel both scales and rounds.
             out = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
-            found.append(torch.mul(gradient, factor, out=out))
+            found.append(torch.mul(gradient, upstream, out=out))
             continue
-        scaled = gradient if is_one else gradient.mul_(factor)
+        scaled = gradient if is_one else gradient.mul_(upstream)
         if scaled.dtype != dtype:
             # Autograd would round it too, but into memory without huge pages, which is slower.
             scaled = ARRAYS.empty(scaled.shape, dtype).copy_(scaled)

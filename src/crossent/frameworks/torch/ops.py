@@ -31,7 +31,7 @@ _library.define(f"rows({_CALL}) -> Tensor[]")
 _library.define(
     f"linear({_CALL}, Tensor?[] saved, SymInt[] shard, str group, SymInt? workspace, "
     "ScalarType? product_type, bool may_pack, bool may_overwrite, str saves, "
-    "bool keeps_float32_sums) "
+    "bool returns_float32_sums) "
     "-> Tensor[]",
     # It waits for the device, to learn which rows count.
     tags=(torch.Tag.cudagraph_unsafe,),
@@ -176,7 +176,7 @@ def _linear_shapes(*call: Any) -> list[Tensor]:
         if not isinstance(result, Gradient) or result.kind not in (Kind.LAYER, Kind.PER_CLASS):
             return _empty(result, inputs)
         like = inputs[result.wrt]
-        is_rounded = result.kind is Kind.LAYER and not settings.keeps_float32_sums
+        is_rounded = result.kind is Kind.LAYER and not settings.returns_float32_sums
         dtype = like.dtype if is_rounded else ARRAYS.result_type(result, inputs)
         return hidden.new_empty(like.shape, dtype=dtype)
 

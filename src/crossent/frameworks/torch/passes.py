@@ -56,7 +56,7 @@ class ForwardAndBackward:
 
         self.saves_logits = bool(settings and settings.saves)
         self.overwrites_logits = bool(settings and settings.saves and settings.may_overwrite)
-        self._recomputing = settings and settings._replace(saves="", keeps_float32_sums=False)
+        self._recomputing = settings and settings._replace(saves="", returns_float32_sums=False)
         """A layer's settings for a backward pass that has no saved logits."""
         self._settings = settings if self.saves_logits else self._recomputing
         self._given = [*self.saved, *(measure.gradient for measure in self.measures)]

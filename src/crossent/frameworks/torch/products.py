@@ -32,7 +32,7 @@ class TensorDevice:
     is_host = False
     default_workspace = 2 << 30
     min_rows = 512
-    max_uncounted_work, min_effective_hidden = 0, 1
+    max_unfiltered_work, min_effective_hidden = 0, 1
     rounds_products = True
     alignment = 1
     temporaries = 2
@@ -133,11 +133,14 @@ class TensorDevice:
 
 
 class CpuTensorDevice(TensorDevice):
-    """The CPU kernels between products, all on PyTorch's team of threads."""
+    """The CPU kernels between products, all on PyTorch's team of threads.
+
+    It multiplies in bfloat16 if the processor can, and those products are rounded.
+    """
 
     is_host = True
     default_workspace, min_rows = cpu.DEFAULT_WORKSPACE, cpu.MIN_ROWS
-    max_uncounted_work = cpu.MAX_UNCOUNTED_WORK
+    max_unfiltered_work = cpu.MAX_UNFILTERED_WORK
     temporaries = 0
 
     def multiplies(self, dtype: torch.dtype) -> bool:
@@ -204,7 +207,7 @@ class CudaDevice(TensorDevice):
     """cuBLAS keeps its fast kernels for rows of whole 16-byte vectors. This gives cache lines."""
     rounds_products = False
     temporaries = 0
-    max_uncounted_work, min_effective_hidden = 1 << 36, 1024
+    max_unfiltered_work, min_effective_hidden = 1 << 36, 1024
 
     def __init__(
         self,

@@ -8,11 +8,11 @@ from crossent.frameworks.torch import devices, modes
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.frameworks.torch.products import TensorDevice
 from crossent.kernels import portable
+from crossent.kernels.linear.one_tile import OneTileRoute
 from crossent.kernels.linear.planning import plan_layer
 from crossent.kernels.linear.rows import mask_non_finite_rows
 from crossent.kernels.linear.saved import LinearKernel
 from crossent.kernels.linear.settings import LinearSettings
-from crossent.kernels.linear.whole import WholeRoute
 from crossent.kernels.stages import Kernel
 
 
@@ -43,5 +43,5 @@ def linear_kernel_for(
             "no second derivatives, forward mode or torch.func, and no export of a split layer"
         )
     device = _Exported(primary_inputs(inputs)[0].device, kernel_for)
-    whole = WholeRoute(plan_layer(device, wanted, inputs, settings._replace(may_overwrite=False)))
+    whole = OneTileRoute(plan_layer(device, wanted, inputs, settings._replace(may_overwrite=False)))
     return lambda inputs, saved: whole.all_rows(mask_non_finite_rows(ARRAYS, inputs), saved)

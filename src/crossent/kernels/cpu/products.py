@@ -17,7 +17,7 @@ from crossent.kernels.stages import Kernel, Results
 
 DEFAULT_WORKSPACE = 120 << 20
 MIN_ROWS = 48
-MAX_UNCOUNTED_WORK = 1 << 28
+MAX_UNFILTERED_WORK = 1 << 28
 SMALL_PRODUCT = 1 << 21
 """Up to this many multiplications, the plainest call is the quickest."""
 
@@ -31,7 +31,7 @@ class CpuDevice:
 
     is_host = True
     default_workspace, min_rows = DEFAULT_WORKSPACE, MIN_ROWS
-    max_uncounted_work, min_effective_hidden = MAX_UNCOUNTED_WORK, 1
+    max_unfiltered_work, min_effective_hidden = MAX_UNFILTERED_WORK, 1
     rounds_products = False
     alignment = 1
     temporaries = 0

@@ -1,4 +1,14 @@
-"""What the linear functions ask of a device, and of the other processes of a group."""
+"""What the linear functions ask of a device, and of the other processes of a group.
+
+| `Device`          | In                             | For                     | Workspace |
+|-------------------|--------------------------------|-------------------------|-----------|
+| `CpuDevice`       | `kernels/cpu/products.py`      | NumPy arrays            | 120 MiB   |
+| `CpuTensorDevice` | `frameworks/torch/products.py` | tensors on a CPU        | 120 MiB   |
+| `CudaDevice`      | the same                       | tensors, with Triton    | 2 GiB     |
+| `TensorDevice`    | the same                       | tensors anywhere else   | 2 GiB     |
+
+JAX has a simpler loop of its own, in `frameworks/jax/linear.py`.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -17,7 +27,7 @@ class Device(Protocol):
     default_workspace: int
     min_rows: int
     """With fewer rows in a tile of all the classes, three products take longer than four would."""
-    max_uncounted_work: int
+    max_unfiltered_work: int
     """Up to this rows x hidden x classes, finding the ignored rows takes longer than it saves."""
     min_effective_hidden: int
     """In that count of work, a smaller hidden size counts as this one.
@@ -25,7 +35,7 @@ class Device(Protocol):
     Below it, a logit costs more in passes over memory than in products.
     """
     rounds_products: bool
-    """Whether a product of 16-bit factors is rounded to their type."""
+    """Whether its product of 16-bit factors is rounded to their type, as PyTorch's is on a CPU."""
     alignment: int
     """Matrix products are fastest when the class count is a multiple of this."""
     temporaries: int

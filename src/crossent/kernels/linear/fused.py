@@ -11,15 +11,15 @@ from crossent.formulas.layers import BLOCK, BLOCK_PEAKS, ENOUGH_ROWS, LAYER, MIN
 from crossent.formulas.operands import Array, Gradient, Operand, Values, total
 from crossent.formulas.rows import COUNTED
 from crossent.kernels.linear.device import copy_as
+from crossent.kernels.linear.one_tile import OneTileRoute
 from crossent.kernels.linear.plan import LinearPlan
 from crossent.kernels.linear.planning import TMA_ELEMENTS
-from crossent.kernels.linear.products import Products
 from crossent.kernels.linear.rows import MIN_SHARE_TO_SKIP_GATHER, CountedRows
 from crossent.kernels.linear.saved import NOTHING, Saved
+from crossent.kernels.linear.tile_inputs import Tiles
+from crossent.kernels.linear.tile_products import Products
 from crossent.kernels.linear.tiled import TiledRoute
-from crossent.kernels.linear.tiles import Tiles
-from crossent.kernels.linear.tiling import TileCosts, Tiling, plan_tiles, plan_whole_columns
-from crossent.kernels.linear.whole import WholeRoute
+from crossent.kernels.linear.tiling import TileCosts, Tiling, plan_full_height_tiles, plan_tiles
 from crossent.kernels.sizes import round_up
 from crossent.kernels.stages import Results
 
@@ -49,7 +49,7 @@ def _for_tma(plan: LinearPlan, hidden: Array, weight: Array) -> Results:
     return found
 
 
-class FusedWholeRoute(WholeRoute):
+class FusedOneTileRoute(OneTileRoute):
     """One tile, whose kernel is given the layer in place of logits."""
 
     def __init__(self, plan: LinearPlan) -> None:
@@ -134,7 +134,7 @@ class FusedTiledRoute(TiledRoute):
         plan = self.plan
         workspace = plan.workspace // (_SHARE_BESIDE_KEPT if plan.is_given_logits else 1)
         sizes = self.tiles.rows.count, plan.classes, costs, workspace
-        return self.aligned(plan_whole_columns(*sizes, _MIN_COLUMNS) or plan_tiles(*sizes))
+        return self.aligned(plan_full_height_tiles(*sizes, _MIN_COLUMNS) or plan_tiles(*sizes))
 
     def aligned(self, tiling: Tiling) -> Tiling:
         width = round_up(tiling.classes, BLOCK)

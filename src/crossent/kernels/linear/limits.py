@@ -44,7 +44,7 @@ def tile_costs(plan: LinearPlan, inputs: Values) -> tuple[TileCosts, TileCosts]:
     )
 
     # The hidden states' gradient is a sum, to which a rounded product is added from its own array.
-    state_gradient_size = sum_size + factor_size if plan.rounds_products else sum_size
+    state_gradient_size = sum_size + factor_size if plan.has_rounded_products else sum_size
     backward = forward._replace(
         logit=forward.logit if plan.overwrites_tiles else forward.logit + factor_size,
         row=forward.row + plan.hidden_size * state_gradient_size,
@@ -55,20 +55,20 @@ def tile_costs(plan: LinearPlan, inputs: Values) -> tuple[TileCosts, TileCosts]:
 
 def row_limits(plan: LinearPlan, inputs: Values) -> RowLimits:
     """All the limits, for a plan that has its costs."""
-    uncounted = _max_uncounted_rows(plan, inputs)
-    return RowLimits(uncounted, _max_one_tile_rows(plan, inputs, uncounted), *_tile_heights(plan))
+    unfiltered = _max_unfiltered_rows(plan, inputs)
+    return RowLimits(unfiltered, _max_one_tile_rows(plan, inputs, unfiltered), *_tile_heights(plan))
 
 
-def _max_uncounted_rows(plan: LinearPlan, inputs: Values) -> int:
+def _max_unfiltered_rows(plan: LinearPlan, inputs: Values) -> int:
     """Turn the device's limit on rows x hidden x classes into one on rows."""
     device = plan.device
     hidden_size = max(inputs[LAYER.weight].shape[1], device.min_effective_hidden)
-    work = device.max_uncounted_work * (_FUSED_WORK_FACTOR if plan.is_fused else 1)
+    work = device.max_unfiltered_work * (_FUSED_WORK_FACTOR if plan.is_fused else 1)
     return int(work // (plan.settings.shard.all_classes * hidden_size))
 
 
-def _max_one_tile_rows(plan: LinearPlan, inputs: Values, uncounted: int) -> int:
-    """The most rows for which `whole.py` stays within the workspace; 0 if it cannot be used."""
+def _max_one_tile_rows(plan: LinearPlan, inputs: Values, unfiltered: int) -> int:
+    """The most rows for which `one_tile.py` stays within the workspace; 0 if it cannot be used."""
     device, settings, classes = plan.device, plan.settings, plan.settings.shard.all_classes
     if plan.is_fused:
         # Packed logits take 2 bytes each. If they must be left intact, so does their gradient.
@@ -87,7 +87,7 @@ def _max_one_tile_rows(plan: LinearPlan, inputs: Values, uncounted: int) -> int:
     if not device.is_host:
         # On a GPU one tile is only for layers that are too small to wait for a count of the rows.
         # The workspace must hold four arrays of their logits' size.
-        return min(uncounted, plan.workspace // (4 * classes * int(plan.sum_type.itemsize)))
+        return min(unfiltered, plan.workspace // (4 * classes * int(plan.sum_type.itemsize)))
 
     spare = plan.workspace
     if plan.casts_weights_by_block:  # This route casts each weight whole, and its gradient too.
@@ -102,24 +102,25 @@ def _max_one_tile_rows(plan: LinearPlan, inputs: Values, uncounted: int) -> int:
 
 
 def _tile_heights(plan: LinearPlan) -> tuple[int, int]:
-    """The most rows in a tile of all the classes: beside a sum of the weights' gradient, and not.
+    """The most rows in a full-width tile: where there is a float32 sum, and where there is none.
 
-    Every such tile adds to the whole gradient. For 16-bit weights that takes a float32 sum of the
-    weights' size, unless there are at most `max_tiles_without_sum` tiles.
+    That sum is not taken out of the workspace: a pass holds both. So a caller's workspace that is
+    smaller than the sum rules these tiles out.
     """
     sum_bytes = plan.classes * plan.costs.tile_class
     if sum_bytes and plan.factor_type != plan.sum_type and not plan.may_copy_weights:
-        return 0, 0  # The caller's workspace has no room for that sum.
+        return 0, 0
 
-    beside_sum = without_sum = plan.workspace
-    if plan.device.is_host and plan.rounds_products and plan.settings.workspace is None:
+    with_sum = without_sum = plan.workspace
+    if plan.device.is_host and plan.has_rounded_products and plan.settings.workspace is None:
         # A CPU's 16-bit products are slow on short tiles. So by default a tile may take memory
         # that the call needs in any case, but not yet: that of the 16-bit gradient, which is made
         # from the sum only after the last tile. Where no sum is made, it may take the sum's.
-        beside_sum = max(plan.workspace, sum_bytes // 2)
+        rounded_gradient_bytes = sum_bytes // 2
+        with_sum = max(plan.workspace, rounded_gradient_bytes)
         without_sum = max(plan.workspace, sum_bytes)
     statistics = _BLOCK_BYTES * plan.classes // BLOCK if plan.is_fused else 0
     return (
-        plan.costs.whole_rows(plan.classes, beside_sum, statistics),
-        plan.costs.whole_rows(plan.classes, without_sum, statistics),
+        plan.costs.full_width_rows(plan.classes, with_sum, statistics),
+        plan.costs.full_width_rows(plan.classes, without_sum, statistics),
     )

@@ -1,10 +1,14 @@
 """The plan of one pass over a layer: all that is decided before the number of rows is known.
 
-`planning.py` makes it, once for each signature. A call then only compares its number of rows with
-the limits here, in `routes.py`:
+`planning.py` makes it once, for all the calls that differ only in their rows and values. A call
+then only compares its number of rows with the limits here, in `routes.py`:
 
-    up to `rows.one_tile`    all the logits at once, in `whole.py`
+    up to `rows.one_tile`    all the logits at once, in `one_tile.py`
     beyond that              a tile at a time, in `tiled.py`
+
+Where it can, the tiled route takes *full-width* tiles, which have all the classes of some rows.
+Each then gives its statistics and its gradient at once. But each also adds to the whole of the
+weight's gradient, and for 16-bit weights that takes a *float32 sum* as large as the weight.
 """
 
 from dataclasses import dataclass
@@ -20,14 +24,14 @@ from crossent.kernels.linear.tiling import TileCosts
 class RowLimits(NamedTuple):
     """The numbers of rows at which a pass changes how it works. `limits.py` works them out."""
 
-    uncounted: int = 0
-    """Up to this, ignored rows are multiplied too: finding them would take longer than it saves."""
+    unfiltered: int = 0
+    """Up to this, ignored rows are not filtered out: finding them takes longer than it saves."""
     one_tile: int = 0
     """Up to this, all the logits are made at once. It is 0 if they never may be."""
-    tile: int = 0
-    """The most rows in one of several tiles, if each tile is to have all the classes."""
-    tile_without_sum: int = 0
-    """The same where the weight's gradient needs no float32 sum, whose memory tiles then get."""
+    full_width: int = 0
+    """The most rows in a full-width tile of the tiled route."""
+    full_width_without_sum: int = 0
+    """The same where no float32 sum is needed. The tile may then be as large as that sum."""
 
 
 _NO_COSTS, _NO_LIMITS = TileCosts(0, 0), RowLimits()
@@ -49,7 +53,7 @@ class LinearPlan:
     wrt: tuple[Operand, ...]
     """The parts of the layers whose gradients are wanted: hidden states, weights or biases."""
     workspace: int
-    """The bytes that it may use beyond its results."""
+    """The bytes for its tiles. Its results, and any float32 sums of them, come on top."""
     classes: int
     """The class count to plan with: the largest shard's, rounded up to the device's alignment."""
     hidden_size: int
@@ -94,13 +98,13 @@ class LinearPlan:
     """Whether this is the backward pass that gets them, and so skips the first product."""
 
     @property
-    def rounds_products(self) -> bool:
-        """Whether products come rounded to 16 bits, as on a CPU, and not in float32."""
+    def has_rounded_products(self) -> bool:
+        """Whether this pass multiplies in 16 bits, on a device that rounds such products."""
         return bool(self.logit_type != self.sum_type)
 
-    def has_whole_row_tiles(self, rows: int) -> bool:
-        """Whether tiles with all the classes would be tall enough to pay, for this many rows.
+    def has_full_width_tiles(self, rows: int) -> bool:
+        """Whether full-width tiles would be tall enough to pay, for this many rows.
 
-        Each such tile reads all the weights and rewrites their gradient, however few rows it has.
+        Each reads all the weights and rewrites their gradient, however few rows it has.
         """
-        return self.rows.tile >= max(min(rows, self.device.min_rows), 1)
+        return self.rows.full_width >= max(min(rows, self.device.min_rows), 1)

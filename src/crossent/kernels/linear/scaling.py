@@ -29,9 +29,13 @@ def fit_to_float16(
         largest = largest + xp.max(xp.sum(xp.abs(inputs[PICKED.gradient]), axis=-1))
     if plan.device.rounds_products:
         largest = largest * _product_growth(plan, parts, rows, bounds)
-    factor = xp.astype(_TARGET_MAX / xp.where(largest > 1e-30, largest, _TARGET_MAX), bounds.dtype)
-    scaled: Results = {o: value * factor for o, value in inputs.items() if isinstance(o, Gradient)}
-    return {**inputs, **scaled}, factor
+    float16_scale = xp.astype(
+        _TARGET_MAX / xp.where(largest > 1e-30, largest, _TARGET_MAX), bounds.dtype
+    )
+    scaled: Results = {
+        o: value * float16_scale for o, value in inputs.items() if isinstance(o, Gradient)
+    }
+    return {**inputs, **scaled}, float16_scale
 
 
 def _product_growth(plan: LinearPlan, parts: Values, rows: CountedRows, bounds: Array) -> Array:

@@ -24,7 +24,7 @@ class LinearSettings(NamedTuple):
 
     shard: Shard
     workspace: int | None
-    """The bytes that a pass may use beyond its results, or None for the device's default."""
+    """The bytes for a pass's tiles, or None for the device's default."""
     product_type: Any = None
     """A narrower type in which to multiply, as under autocast."""
     may_pack: bool = False
@@ -33,5 +33,5 @@ class LinearSettings(NamedTuple):
     """Whether a gradient may overwrite its logits, which it may not in a traced graph."""
     saves: Literal["", "logits", "packed"] = ""
     """What the forward pass saves for the backward pass: nothing, the logits, or packed logits."""
-    keeps_float32_sums: bool = False
+    returns_float32_sums: bool = False
     """Whether to give gradients in the type of their sums, and not in their inputs' types."""

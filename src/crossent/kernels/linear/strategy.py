@@ -1,12 +1,14 @@
 """How a differentiable call gets its gradients in three matrix products, where it can.
 
 A plain layer takes one product for its logits and two for its gradients, and stores the logits in
-between. Without that store, there are three strategies:
+between. `frameworks/torch/autograd.py` asks here what to do instead, at each call:
 
-- **Save the logits** after all, if they fit the workspace.
-- **Form the gradients in the forward pass**, while each tile of logits is there. That works for a
-  scalar result, whose upstream gradient is one number that can multiply them later.
-- **Recompute the logits** in the backward pass, which takes a fourth product.
+- `save_logits`: store them after all, if they fit the workspace.
+- `in_forward`: form the gradients in the forward pass, while each tile of logits is there. That
+  works for a scalar result, whose upstream gradient is one number that can multiply them later.
+- `in_forward_as_sums`: the same, where the gradients are added up in float32. They stay float32
+  until the upstream gradient has multiplied them, and so are rounded only once.
+- `recompute`: make the logits again in the backward pass, which takes a fourth product.
 """
 
 from typing import NamedTuple
@@ -43,13 +45,12 @@ class Strategies:
         self.may_form_in_forward = self.is_scalar and plan.wrt == tracked
         self.logit_bytes_per_row = len(plan.layers) * plan.classes * plan.logit_type.itemsize
         self.max_saved_rows = self._max_saved_rows()
-        self.max_rounded_rows = self._max_rounded_rows(inputs)
+        self.max_rows_without_sum = self._max_rows_without_sum(inputs)
 
         saving = settings._replace(saves="packed" if plan.is_fused else "logits")
         self.save_logits = Strategy(saving, is_optional=not self.is_scalar)
         self.in_forward = Strategy(settings, gradients_in_forward=True)
-        # These gradients are rounded only after the upstream gradient has multiplied them.
-        with_sums = settings._replace(keeps_float32_sums=True)
+        with_sums = settings._replace(returns_float32_sums=True)
         self.in_forward_as_sums = Strategy(with_sums, gradients_in_forward=True)
         self.recompute = Strategy(settings)
 
@@ -60,12 +61,14 @@ class Strategies:
             # A loop over slices of a batch must not come to hold all of their logits.
             if self.is_scalar or bytes_held() + rows * self.logit_bytes_per_row <= plan.workspace:
                 return self.save_logits
-        elif self.may_form_in_forward:
-            if rows <= self.max_rounded_rows:
-                return self.in_forward
-            # A tile can give its gradient at once only if it has all the classes.
-            if rows <= plan.rows.one_tile or plan.has_whole_row_tiles(rows):
-                return self.in_forward_as_sums
+            return self.recompute
+        if not self.may_form_in_forward:
+            return self.recompute
+        if rows <= self.max_rows_without_sum:
+            return self.in_forward
+        # A tile can give its gradient at once only if it has all the classes.
+        if rows <= plan.rows.one_tile or plan.has_full_width_tiles(rows):
+            return self.in_forward_as_sums
         return self.recompute
 
     def _max_saved_rows(self) -> int:
@@ -82,14 +85,16 @@ class Strategies:
             return plan.workspace // (2 * round_up(plan.classes, BLOCK))
         return plan.rows.one_tile
 
-    def _max_rounded_rows(self, inputs: Values) -> int:
+    def _max_rows_without_sum(self, inputs: Values) -> int:
         """The most rows whose gradients come straight from rounded products, with no float32 sum.
 
         Never in float16, where they would underflow before a loss scale could multiply them.
         """
         plan, float16 = self.plan, self.plan.device.arrays.xp.float16
-        if not plan.rounds_products or any(inputs[part].dtype == float16 for part in plan.wrt):
+        if not plan.has_rounded_products or any(inputs[part].dtype == float16 for part in plan.wrt):
             return 0
-        if plan.rows.tile < plan.device.min_rows:  # Such short tiles are not used.
+        if plan.rows.full_width < plan.device.min_rows:  # Such short tiles are not used.
             return plan.rows.one_tile
-        return max(plan.rows.one_tile, plan.max_tiles_without_sum * plan.rows.tile_without_sum)
+        return max(
+            plan.rows.one_tile, plan.max_tiles_without_sum * plan.rows.full_width_without_sum
+        )

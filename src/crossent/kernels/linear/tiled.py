@@ -1,10 +1,9 @@
 """The route of a layer whose logits are made a tile at a time, from the rows that count.
 
-Where the workspace holds enough whole rows, a tile gives its statistics and its gradient at once,
-which takes three matrix products. Otherwise, or when the upstream gradients arrive later, it takes
-four: one loop over the tiles gathers the statistics, and a second recomputes the logits. That one
-has classes as its outer loop, so each block of the weight's gradient is summed in float32 and
-rounded once.
+A full-width tile gives its statistics and its gradient at once, which takes three matrix products.
+Where those tiles do not fit, or the upstream gradients arrive later, it takes four: one loop over
+the tiles gathers the statistics, and a second recomputes the logits. That one has classes as its
+outer loop, so each block of the weight's gradient is summed in float32 and rounded once.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,10 +24,10 @@ from crossent.formulas.program import Program
 from crossent.kernels import portable
 from crossent.kernels.linear.device import as_type
 from crossent.kernels.linear.plan import LinearPlan
-from crossent.kernels.linear.products import Products
 from crossent.kernels.linear.rows import placeholder_logits
 from crossent.kernels.linear.saved import Saved
-from crossent.kernels.linear.tiles import Tiles
+from crossent.kernels.linear.tile_inputs import Tiles
+from crossent.kernels.linear.tile_products import Products
 from crossent.kernels.linear.tiling import TileCosts, Tiling, even_piece_size, plan_tiles
 from crossent.kernels.sizes import ceil_div, slices
 from crossent.kernels.stages import Results, compute_missing, reduce_with, run_in_stages
@@ -70,9 +69,10 @@ class TiledRoute:
             statistic: device.empty((count,), device.arrays.result_type(statistic, known))
             for statistic in program.statistics
         }
-        # With whole rows, one product serves all the sweeps and the gradient.
-        revisits = len(program.sweeps) + bool(program.per_class) > 1
-        tiling = self._whole_rows() if revisits and plan.has_whole_row_tiles(count) else None
+        # In a full-width tile, one product serves all the sweeps and the gradient.
+        uses_of_logits = len(program.sweeps) + (1 if program.per_class else 0)
+        is_full_width = uses_of_logits > 1 and plan.has_full_width_tiles(count)
+        tiling = self._full_width_tiling() if is_full_width else None
         if program.sweeps and not (tiling and program.per_class):
             self.gather_statistics(tiling or self.tiling(plan.forward_costs))
         if program.per_class:
@@ -89,16 +89,14 @@ class TiledRoute:
         plan = self.plan
         return self.aligned(plan_tiles(self.tiles.rows.count, plan.classes, costs, plan.workspace))
 
-    def _whole_rows(self) -> Tiling:
+    def _full_width_tiling(self) -> Tiling:
         """Tiles with all the classes. They are made taller if that spares a float32 sum."""
         plan, count = self.plan, self.tiles.rows.count
-        height = even_piece_size(count, plan.rows.tile)
-        tiles = plan.max_tiles_without_sum
-        if (
-            tiles * height < count <= tiles * plan.rows.tile_without_sum
-            and not plan.settings.keeps_float32_sums
-        ):
-            height = ceil_div(count, tiles)
+        height = even_piece_size(count, plan.rows.full_width)
+        few = plan.max_tiles_without_sum
+        could_be_few = few * height < count <= few * plan.rows.full_width_without_sum
+        if could_be_few and not plan.settings.returns_float32_sums:
+            height = ceil_div(count, few)
         block = plan.costs.block(plan.classes, plan.workspace)
         return self.aligned(Tiling(height, plan.classes, block))
 
@@ -107,12 +105,12 @@ class TiledRoute:
 
     def _per_row_results(self) -> Results:
         """The per-row results follow from the statistics, with no more logits."""
-        rows, factor = self.tiles.rows, self.tiles.factor
+        rows, float16_scale = self.tiles.rows, self.tiles.float16_scale
         known = self.tiles.known | {s: rows.restore(one) for s, one in self.statistics.items()}
         known = compute_missing(self.device.run, self.program.per_row, known)
         return {
-            result: known[result] / factor
-            if factor is not None and isinstance(result, Gradient)
+            result: known[result] / float16_scale
+            if float16_scale is not None and isinstance(result, Gradient)
             else known[result]
             for result in self.program.per_row
         }
@@ -161,54 +159,64 @@ class TiledRoute:
 
     def gradients(self, tiling: Tiling) -> Results:
         """The gradients of the layers' parts and of any class weights, in their inputs' shapes."""
-        plan, device, factor = self.plan, self.device, self.tiles.factor
-        types = {
-            part: plan.sum_type if plan.settings.keeps_float32_sums else self.inputs[part].dtype
+        plan, device, float16_scale = self.plan, self.device, self.tiles.float16_scale
+        result_types = {
+            part: plan.sum_type if plan.settings.returns_float32_sums else self.inputs[part].dtype
             for part in plan.wrt
         }
-        sums = self._sum_over_tiles(tiling, types)
+        sums = self._sum_over_tiles(tiling, result_types)
         weights = {layer.weight for layer in plan.layers}
-        if factor is not None:
+        if float16_scale is not None:
             for part in sums.keys() - weights:
-                sums[part] /= factor
+                sums[part] /= float16_scale
         for part in (*(layer.hidden for layer in plan.layers), CLASS_WEIGHTS):
             if part in sums and plan.peers is not None:
                 plan.peers.add_up(sums[part])
-        found = {p: as_type(device, sums.pop(p), types.get(p, plan.sum_type)) for p in list(sums)}
+        found = {
+            p: as_type(device, sums.pop(p), result_types.get(p, plan.sum_type)) for p in list(sums)
+        }
         return {part.gradient: self.tiles.like_input(part, one) for part, one in found.items()}
 
-    def _sum_over_tiles(self, tiling: Tiling, types: dict[Operand, Any]) -> Results:
-        """Add up each gradient over all the tiles. `types` are those in which they are wanted.
+    def _sum_over_tiles(self, tiling: Tiling, result_types: dict[Operand, Any]) -> Results:
+        """Add up each gradient over all the tiles.
 
         A weight's gradient is finished one range of classes at a time: it is divided by any float16
-        scale, and rounded. Only if tiles have all the classes is its sum returned unrounded.
+        scale, and rounded to its result type. Only that of full-width tiles is left unrounded.
         """
-        plan, device, factor = self.plan, self.device, self.tiles.factor
+        plan, device, float16_scale = self.plan, self.device, self.tiles.float16_scale
         count = self.tiles.rows.count
         products = Products(plan, tiling, self.tiles.parts)
         weights = [layer.weight for layer in plan.layers if layer.weight in plan.wrt]
         needs_no_sum = count <= tiling.rows * plan.max_tiles_without_sum
         # Products add to a weight's gradient in one type, and the whole of it is kept in another.
-        added = {
-            w: types[w] if needs_no_sum and types[w] == plan.factor_type else plan.sum_type
+        adding_types = {
+            w: result_types[w]
+            if needs_no_sum and result_types[w] == plan.factor_type
+            else plan.sum_type
             for w in weights
         }
-        stored = added if tiling.classes >= self.classes else {w: types[w] for w in weights}
+        stored_types = (
+            adding_types
+            if tiling.classes >= self.classes
+            else {w: result_types[w] for w in weights}
+        )
         sums: Results = {}
         for part in plan.wrt:
             # The first tile overwrites a weight's gradient, so that needs no zeros.
             allocate = device.empty if part in weights and count else device.zeros
-            sums[part] = allocate(self.tiles.parts[part].shape, stored.get(part, plan.sum_type))
+            sums[part] = allocate(
+                self.tiles.parts[part].shape, stored_types.get(part, plan.sum_type)
+            )
         if CLASS_WEIGHTS.gradient in self.program.per_class:
             sums[CLASS_WEIGHTS] = device.zeros((plan.settings.shard.all_classes,), plan.sum_type)
         for classes in slices(self.classes, tiling.classes):
-            blocks = {w: as_type(device, sums[w][classes], added[w]) for w in weights}
+            blocks = {w: as_type(device, sums[w][classes], adding_types[w]) for w in weights}
             for rows in slices(count, tiling.rows):
                 self._add_tile(products, rows, classes, sums | blocks)
             for weight in weights:
-                if factor is not None:
-                    blocks[weight] /= factor
-                if sums[weight].dtype != added[weight]:
+                if float16_scale is not None:
+                    blocks[weight] /= float16_scale
+                if sums[weight].dtype != adding_types[weight]:
                     device.convert(blocks.pop(weight), sums[weight][classes])
         return sums
 

@@ -36,7 +36,7 @@ class TileCosts(NamedTuple):
             classes, workspace // 24 // self.block_class if self.block_class else classes
         )
 
-    def whole_rows(self, classes: int, workspace: int, extra: int) -> int:
+    def full_width_rows(self, classes: int, workspace: int, extra: int) -> int:
         """How many whole rows fit, if each takes `extra` bytes more."""
         spare = workspace - self.block(classes, workspace) * self.block_class
         return spare // (classes * self.logit + self.row + extra)
@@ -53,7 +53,7 @@ class Tiling(NamedTuple):
         return Tiling(self.rows, *(aligned_down(width, alignment) for width in self[1:]))
 
 
-def plan_whole_columns(
+def plan_full_height_tiles(
     rows: int, classes: int, costs: TileCosts, workspace: int, fewest: int
 ) -> Tiling | None:
     """Tiles of all the rows, each of which finishes its classes of the weight's gradient.

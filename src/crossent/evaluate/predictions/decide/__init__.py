@@ -14,5 +14,6 @@ With `multi_label`, `multi_label.py` takes the place of `labels.py` and `matchin
 
 A wrong guess would give a plausible but wrong loss. So a step that finds several answers, or none,
 raises a `QuestionError` that lists the options for each answer. The user runs the command again
-with one of them, and the step then follows that option and does not ask.
+with one of them. The step that makes that decision follows the option, and the check that doubted
+it is skipped.
 """

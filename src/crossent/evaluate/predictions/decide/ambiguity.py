@@ -7,8 +7,8 @@ assumptions, and each assumption has a check:
 - The column that was taken for the labels is the truth, and not the model's output: `_check_label`.
 - Columns without class names come in the order 0, 1, 2, ...: `_check_class_order`.
 
-A poor fit alone raises no question, because a bad model must still be scored. It takes a name, or
-another column, that points to a different reading.
+A poor fit is not enough for a question, because a bad model must still be scored. Something must
+point to another reading: a name, another column, or scores that fit that reading clearly better.
 """
 
 from types import EllipsisType

@@ -47,18 +47,23 @@ def check_single_column(sample: RowSample) -> None:
     contradicting = [column for column in predicted if _contradicts_scores(sample, column)]
 
     # Of two classes, the one that the model picks always has a probability of one half or more.
+    # This asks about `label,prediction,score` if every score is that high, and about
+    # `label,confidence`, where `label` itself may be the pick.
     choices = _top_confidence_choices(sample)
-    if choices and sample.is_never_below_half:
+    could_name_the_pick = bool(choices)
+    if could_name_the_pick and sample.is_never_below_half:
         raise QuestionError(
             f"{subject} looks like a top-1 confidence: it is never below one half",
             TRUE_CLASS if is_named_true_class else None,
             *choices,
             None if is_named_top or contradicting else positive,
         )
+    # This asks about `y_true,prob` if the scores are all that high, and many labels are negative.
     if not is_named_true_class and _is_implausibly_high(sample):
         raise QuestionError(f"{subject} is never below one half. {NO_TOP_1}", positive)
 
-    # The probability of a row's own label is above one half exactly where the model is right.
+    # The probability of a row's own label is above one half exactly where the model is right. A
+    # column such as `correct` can show that, and a name such as `p_true` suggests it.
     if column := _column_right_where_score_is_high(sample):
         raise QuestionError(
             f"{subject} is above one half just where {column.name!r} says that the model is right",
@@ -69,7 +74,8 @@ def check_single_column(sample: RowSample) -> None:
         problem = f"{subject} may be named after the true class"
         raise QuestionError(problem, TRUE_CLASS, positive, negative)
 
-    # What is left is to tell the positive class's score from the negative one's.
+    # What is left is to tell the positive class's score from the negative one's. `label,prob`
+    # passes. `label,confidence` does not, as that word says nothing of which class it is for.
     if contradicting:
         problem = f"{subject} is not highest where {contradicting[0].name!r} is {positive_class!r}"
     elif not _name_means_positive(sample):
@@ -160,6 +166,7 @@ def _name_means_positive(sample: RowSample) -> bool:
         return False
 
     is_out_of_fold = normalized(name) == "oof"
+    # Any other name, such as `confidence` or `x3`, passes only if the user has picked the column.
     if not (is_score(name) or is_prediction(name) or is_out_of_fold):
         return bool(request.prob)
     if is_top_confidence(name) and not request.prob:

@@ -20,10 +20,10 @@ from crossent.formulas.rows import COUNTED, LABEL_WEIGHT, OUT_OF_RANGE
 from crossent.kernels.linear.device import as_factor, as_type
 from crossent.kernels.linear.picked import PickedClasses
 from crossent.kernels.linear.plan import LinearPlan
-from crossent.kernels.linear.products import Products
 from crossent.kernels.linear.rows import CountedRows
 from crossent.kernels.linear.saved import Saved
 from crossent.kernels.linear.scaling import fit_to_float16
+from crossent.kernels.linear.tile_products import Products
 from crossent.kernels.stages import Results, compute_missing
 
 
@@ -56,10 +56,10 @@ class Tiles:
         self.rows = CountedRows(self.device, shape, self.known[COUNTED], count)
         self.parts |= self.factors()
 
-        self.factor = None
+        self.float16_scale = None
         """The factor by which the upstream gradients are scaled for float16, or None."""
         if plan.scales_gradient and count:
-            self.known, self.factor = fit_to_float16(plan, self.known, self.parts, self.rows)
+            self.known, self.float16_scale = fit_to_float16(plan, self.known, self.parts, self.rows)
         self.uniform, self.per_row = Results(), Results()
         for operand, value in self.known.items():
             if operand.kind is Kind.SCALAR or is_number(value):

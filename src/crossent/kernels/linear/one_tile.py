@@ -28,7 +28,7 @@ from crossent.kernels.linear.saved import NOTHING, Saved
 from crossent.kernels.stages import Kernel, Results
 
 
-class WholeRoute:
+class OneTileRoute:
     """One pass, for every call that has its plan.
 
     It keeps the kernels that its first call finds.
@@ -66,7 +66,7 @@ class WholeRoute:
         rows = CountedRows(self.device, shape, flags[COUNTED], count)
         gathered = {operand: rows.of(operand, value) for operand, value in inputs.items()}
         # Gathered rows have other layouts, and so a kernel of their own.
-        found, saved = WholeRoute(self.plan).all_rows(gathered, saved)
+        found, saved = OneTileRoute(self.plan).all_rows(gathered, saved)
         return {result: rows.restored(result, found[result]) for result in self.plan.wanted}, saved
 
     def all_rows(self, inputs: Values, saved: Saved) -> tuple[Results, Saved]:
@@ -121,7 +121,7 @@ class WholeRoute:
         plan, device, (hidden, weight, bias, side) = self.plan, self.device, layer
         gradient = found.pop(side.logits.gradient)
         xp = device.arrays.xp
-        types = dict.fromkeys(plan.wrt, plan.sum_type) if plan.settings.keeps_float32_sums else {}
+        types = dict.fromkeys(plan.wrt, plan.sum_type) if plan.settings.returns_float32_sums else {}
         if PICKED.gradient in inputs:
             upstream = as_type(device, inputs[PICKED.gradient], gradient.dtype)
             device.arrays.add_at(gradient, inputs[IDS], upstream, in_place=True)
