@@ -58,6 +58,19 @@ def check_saving(path):
     np.testing.assert_allclose(found, 2 * textbook(model, TOKENS != 0), rtol=1e-5)
 
 
+def check_stored(path):
+    """A file that an earlier release wrote. tests/stored/README.md says how."""
+    model = keras.saving.load_model(path)
+    assert isinstance(model.loss, SequenceLoss)
+    config = SequenceLoss(True, True, False, False, name="stored").get_config()
+    assert model.loss.get_config() == config
+    weights = WEIGHTS * (TOKENS != 0)
+    # These flags divide by the sum of the weights, where `textbook` divides by their count.
+    expected = textbook(model, weights) * np.count_nonzero(weights) / weights.sum()
+    history = model.fit(TOKENS, LABELS, sample_weight=WEIGHTS, verbose=0).history
+    np.testing.assert_allclose(history["loss"], [expected], rtol=1e-5)
+
+
 def check_direct_calls():
     logits = keras.Variable(np.zeros((1, 2, 4), "float32"))
     by_sequence = SequenceLoss(sum_over_batch=False)([[0.0, 1.5]], logits, [[3, 0]])
@@ -99,4 +112,6 @@ if __name__ == "__main__":
     check_training(False, WEIGHTS)
     check_training(True, WEIGHTS[:, 0])
     check_saving(Path(sys.argv[1]) / "model.keras")
+    for release in "0.1.0", "0.2.0":
+        check_stored(Path(__file__).parents[1] / "stored" / release / "sequence-loss.keras")
     check_direct_calls()

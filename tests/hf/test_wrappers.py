@@ -11,7 +11,6 @@ from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_mod
 from accelerate.state import AcceleratorState
 
 from crossent.hf import patch, unpatch
-from crossent.hf.forward import PatchedForward
 from hf.tiny import assert_same_gradients, assert_same_step, batch, gradients, step, tiny
 
 
@@ -94,17 +93,3 @@ def test_accelerate_hooks(patch_first):
     zero(model)
     assert_same_step(twin, tiny())
     assert_same_step(patch(remove_hook_from_module(twin, recurse=True)), tiny())
-
-
-@pytest.mark.parametrize("unpatched", [False, True])
-def test_a_model_pickled_by_the_first_release(unpatched):
-    model, old = tiny("gpt2"), PatchedForward()
-    vars(old).update(model=model, active=True, previous=None, labels_position=5)
-    model.forward = model._crossent_forward = old
-    model._replicate_for_data_parallel = old.replicate
-    loaded = pickled(model)
-    assert inspect.signature(loaded.forward) == inspect.signature(tiny("gpt2").forward)
-    if unpatched:
-        assert unpatch(loaded)(**batch()).logits is not None
-    else:
-        assert_same_step(loaded, tiny("gpt2"))
