@@ -1,7 +1,8 @@
-"""Logits that have not been computed.
+"""A placeholder for logits that have not been computed.
 
-A model's own `forward` runs with these in place of its head's result. They note the scaling and
-soft-capping that it applies and refuse anything else, so no list of architectures is needed.
+A model's own `forward` runs with one in place of its head's result. It records the scaling and
+soft-capping that the model applies and refuses anything else, so no list of architectures is
+needed.
 """
 
 from collections.abc import Callable
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from crossent.hf.head import NotFusable, count_classes, find_head, linear_layer
-from crossent.hf.standins import StandIn, shadowed
+from crossent.hf.overrides import ModuleProxy, attribute_replaced
 
 
 class DeferredLogits:
-    """`scale * head(hidden)`, or after a tanh, `cap * tanh(scale * head(hidden))`."""
+    """Stands for `scale * head(hidden)`, or after a tanh for `cap * tanh(scale * head(hidden))`."""
 
     def __init__(
         self, head: nn.Module, hidden: Tensor, scale: float = 1.0, cap: float | None = None
@@ -24,10 +25,12 @@ class DeferredLogits:
         self.head, self.hidden, self.scale, self.cap = head, hidden, scale, cap
 
     def changed(self, **changes: Any) -> Self:
+        """A copy with new values for some attributes."""
         return type(self)(**{**self.__dict__, **changes})
 
     def options(self, prefix: str = "") -> dict[str, Any]:
-        """What has been applied, as options of the `linear_*` functions."""
+        """The recorded operations, as keyword arguments of the `linear_*` functions."""
+        # Those compute `softcap * tanh(logit_scale * x / softcap)`, so the cap joins the scale.
         scale = self.scale if self.cap is None else self.scale * self.cap
         return {
             f"{prefix}logit_scale": None if scale == 1 else scale,
@@ -67,7 +70,7 @@ class DeferredLogits:
         return self.changed(cap=1.0)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Type, device and layout change no value, rounding aside."""
+        """A change of type, device or layout alters no value but by rounding, so it is ignored."""
         return self
 
     float = contiguous = to
@@ -83,7 +86,7 @@ class DeferredLogits:
     def __getitem__(self, index: Any) -> Self:
         refuse("indexing")
 
-    __iter__ = None  # or Python would iterate by indexing
+    __iter__ = None  # Without this, Python would iterate by calling `__getitem__`.
 
     def __getattr__(self, name: str) -> NoReturn:
         # Libraries look through a model's outputs with `hasattr`, which needs this type of error.
@@ -92,14 +95,17 @@ class DeferredLogits:
 
 def logits_deferred(model: nn.Module) -> AbstractContextManager[None]:
     """Make the model's head, a plain linear layer, return `DeferredLogits`."""
-    linear_layer(getattr(*find_head(model)))
+    parent, name = find_head(model)
+    linear_layer(getattr(parent, name))  # This refuses a head that has an adapter.
     return head_replaced(model, DeferredLogits)
 
 
-def head_replaced(model: nn.Module, instead: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Run `instead(head, hidden)` where the model would run its head."""
+def head_replaced(
+    model: nn.Module, replacement: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Run `replacement(head, hidden)` where the model would run its head."""
     parent, name = find_head(model)
-    return shadowed(parent, name, StandIn(getattr(parent, name), instead))
+    return attribute_replaced(parent, name, ModuleProxy(getattr(parent, name), replacement))
 
 
 def _reason(operation: str) -> str:

@@ -1,4 +1,4 @@
-"""A student's call in which a divergence from the teacher takes the place of its logits."""
+"""The distillation loss, and a call of the student that computes it in place of the logits."""
 
 import math
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from crossent.hf.deferred import head_replaced
 from crossent.hf.forward import Patch
 from crossent.hf.head import NotFusable, language_model_in, through_head
 from crossent.hf.loss import LossLogits
-from crossent.hf.standins import shadowed
+from crossent.hf.overrides import attribute_replaced
 from crossent.linear import linear_cross_entropy
 
 _DIVERGENCES = ("kl", "reverse_kl", "js")
 
 
-class Layer(NamedTuple):
-    """All that makes some positions' logits. The options are named as `linear_*` has them."""
+class HeadInputs(NamedTuple):
+    """All that is needed to make some tokens' logits, named as the `linear_*` functions name it."""
 
     hidden: Tensor
     weight: Tensor
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     logit_scale: float | None
     softcap: float | None
 
-    def first_classes(self, count: int) -> "Layer":
+    def first_classes(self, count: int) -> "HeadInputs":
         if count == len(self.weight):
             return self
         bias = None if self.bias is None else self.bias[:count]
@@ -43,7 +43,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """`Reference.loss` describes these options."""
+    """The options of the distillation loss, which `Reference.loss` describes."""
 
     temperature: float = 1.0
     divergence: str = "kl"
@@ -59,36 +59,45 @@ class Objective:
 
     def total(
         self,
-        head_on: Callable[[torch.device], Head],
+        teacher_head_on: Callable[[torch.device], Head],
         states: Tensor,
-        student: Layer,
+        student: HeadInputs,
         labels: Tensor,
     ) -> Tensor:
-        """The sum of the scored tokens' losses. `states` are the teacher's for those tokens."""
+        """The sum of the scored tokens' losses.
+
+        Args:
+            teacher_head_on: Gives the teacher's head on a device.
+            states: The teacher's hidden states of those tokens.
+            student: What the student's head is given for them.
+            labels: The tokens that are predicted.
+        """
         terms: list[Tensor] = []
         if self.label_weight < 1:
-            head = head_on(device := student.hidden.device)
-            teacher = Layer(
+            device = student.hidden.device
+            head = teacher_head_on(device)
+            teacher = HeadInputs(
                 states.to(device), head.weight, head.bias, head.logit_scale, head.softcap
             )
             share = (1 - self.label_weight) * self.temperature**2
             terms.append(share * self._divergences(teacher, student).sum())
         if self.label_weight > 0:
-            own = linear_cross_entropy(targets=labels, reduction="sum", **student.keywords())
-            terms.append(self.label_weight * own)
+            label_loss = linear_cross_entropy(targets=labels, reduction="sum", **student.keywords())
+            terms.append(self.label_weight * label_loss)
         return sum(terms[1:], terms[0])
 
-    def _divergences(self, teacher: Layer, student: Layer) -> Any:
-        # Classes that only one has are padding, which no text is made of.
+    def _divergences(self, teacher: HeadInputs, student: HeadInputs) -> Any:
+        # Classes that only one model has are padding of its vocabulary, so they are left out.
         classes = min(len(teacher.weight), len(student.weight))
-        sides = [teacher.first_classes(classes), student.first_classes(classes)]
-        p, q = reversed(sides) if self.divergence == "reverse_kl" else sides
+        teacher, student = teacher.first_classes(classes), student.first_classes(classes)
+        p, q = (student, teacher) if self.divergence == "reverse_kl" else (teacher, student)
         function = linear_js_divergence if self.divergence == "js" else linear_kl_divergence
         temperature = None if self.temperature == 1 else self.temperature
         return function(**p.keywords("p_"), **q.keywords("q_"), temperature=temperature)
 
 
 def check_student(model: Any, *, has_encoder: bool) -> None:
+    """Raise `ValueError` unless the student is the same kind of model as the teacher."""
     name = type(model).__name__
     if model.config.is_encoder_decoder != has_encoder:
         kind = "an encoder-decoder" if has_encoder else "a causal"
@@ -101,17 +110,19 @@ def student_loss(
     student: nn.Module,
     inputs: dict[str, Tensor],
     labels: Tensor,
-    total: Callable[[Layer, Tensor], Tensor],
+    total: Callable[[HeadInputs, Tensor], Tensor],
 ) -> Tensor:
     """Call the student, and give `total(layer, labels)` of the positions that have a label.
 
     That happens inside the model's call, where DDP and FSDP expect its head to be used.
     """
     model = language_model_in(student)
-    own_forward, autocast = model.forward, dict[str, Any]()
+    own_forward = model.forward
+    autocast: dict[str, Any] = {}
 
     def deferred(head: nn.Module, hidden: Tensor) -> LossLogits:
-        # Accelerate's mixed precision has ended by the time that the model's call returns.
+        # Accelerate's mixed precision ends when `own_forward` returns, before the loss is
+        # computed. So its settings are recorded here, and restored for the loss.
         kind = hidden.device.type
         enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
         autocast.update(device_type=kind, enabled=enabled, dtype=dtype)
@@ -122,20 +133,20 @@ def student_loss(
         if not isinstance(logits, LossLogits):
             raise NotFusable("its logits are not its head's result")
         targets = labels.to(logits.device)
-        # PEFT puts a learned prompt before the tokens.
+        # PEFT may put a learned prompt before the tokens, so only the last positions are taken.
         hidden = logits.hidden[:, -targets.shape[1] :][targets >= 0]
 
-        def of_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            layer = Layer(hidden, weight, logits.with_offset(bias), **logits.options())
+        def loss_of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            layer = HeadInputs(hidden, weight, logits.with_offset(bias), **logits.options())
             return total(layer, targets[targets >= 0])
 
         with torch.autocast(**autocast):
-            return CausalLMOutput(loss=through_head(logits.head, hidden, of_layer))
+            return CausalLMOutput(loss=through_head(logits.head, hidden, loss_of_head))
 
     if (patch := Patch.of(model)) is not None:
         patch.used = True  # Otherwise it would warn that the logits are stored.
     try:
-        with shadowed(model, "forward", forward), head_replaced(model, deferred):
+        with attribute_replaced(model, "forward", forward), head_replaced(model, deferred):
             loss: Tensor = student(**inputs, use_cache=False, return_dict=True).loss
     except NotFusable as reason:
         raise ValueError(f"cannot distil into {type(model).__name__}: {reason}") from None

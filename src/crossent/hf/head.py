@@ -1,4 +1,4 @@
-"""A model's output layer: where it is, whether it is linear, and how to reach its weights."""
+"""A model's head, or output layer: where it is, whether it is linear, and its weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from crossent.hf.adapters import Layer, NotLinear, as_one_layer
-from crossent.hf.standins import shadowed
+from crossent.hf.adapters import LinearArguments, NotLinear, as_one_layer
+from crossent.hf.overrides import attribute_replaced
 
 
 class NotFusable(ValueError):
@@ -53,19 +53,22 @@ def _find_child(parent: nn.Module, wanted: nn.Module) -> tuple[nn.Module, str] |
 
 
 def has_adapter(head: nn.Module) -> bool:
+    """Whether PEFT has put an adapter, such as LoRA, on the head."""
     from_peft = any(base.__module__.startswith("peft.") for base in type(head).__mro__)
     return from_peft and not _is_saved_copy(head)
 
 
 def _is_saved_copy(head: nn.Module) -> bool:
-    """Whether it is PEFT's trainable copy of a head."""
+    """Whether the head is the trainable copy that PEFT makes for `modules_to_save`."""
     return any(base.__name__ == "ModulesToSaveWrapper" for base in type(head).__mro__)
 
 
 def count_classes(head: nn.Module) -> int:
-    # An adapter's own layers come after the one that it adapts.
+    if not has_adapter(head):
+        return len(linear_layer(head).weight)
+    # The adapted layer comes first, before the adapter's own layers.
     layers = (part for part in head.modules() if isinstance(part, nn.Linear))
-    return len((next(layers) if has_adapter(head) else linear_layer(head)).weight)
+    return len(next(layers).weight)
 
 
 def _check_adapter(head: nn.Module) -> None:
@@ -75,12 +78,13 @@ def _check_adapter(head: nn.Module) -> None:
         raise NotFusable("its head's adapter is not on a plain nn.Linear")
     for layer in layers:
         linear_layer(layer)
-        if hasattr(layer, "unshard"):  # Its weights would be gone before the loss needs them.
+        # FSDP would free such a layer's weights again before the loss could use them.
+        if hasattr(layer, "unshard"):
             raise NotFusable("FSDP shards parts of its head separately; shard the head as a whole")
 
 
 def linear_layer(head: Any) -> Any:
-    """The `nn.Linear` whose result the head returns unchanged."""
+    """The `nn.Linear` whose result the head returns unchanged. Any other head is `NotFusable`."""
     _check_hooks(head)
     kind = type(head)
     if _is_saved_copy(head):
@@ -90,10 +94,12 @@ def linear_layer(head: Any) -> Any:
         return linear_layer(head.modules_to_save[active[0]])
     if kind.forward is not nn.Linear.forward:
         raise NotFusable(f"its head is a {kind.__module__}.{kind.__name__}, not a plain nn.Linear")
-    own = head.__dict__.get(_forward_name(head))
-    if own is not None and getattr(own, "__func__", None) is not nn.Linear.forward:
+    method = head.__dict__.get(_forward_name(head))
+    if method is not None and getattr(method, "__func__", None) is not nn.Linear.forward:
         raise NotFusable("its head's forward method has been replaced")
-    if not _is_plain(head.weight) and not hasattr(head.weight, "device_mesh"):
+    # FSDP turns a distributed weight into a plain one for the length of each call.
+    is_distributed = hasattr(head.weight, "device_mesh")
+    if not _is_plain(head.weight) and not is_distributed:
         raise NotFusable(f"its head's weight is a {type(head.weight).__name__}, not a plain tensor")
     return head
 
@@ -103,27 +109,29 @@ def through_head(
 ) -> Any:
     """Call the head, with `function(hidden, weight, bias)` in place of its matrix product.
 
-    FSDP and offloading provide the weights only inside that call, and they follow its result to
-    provide them again for the backward pass.
+    The weights cannot simply be read from the head. FSDP and offloading provide them only inside
+    its call, and put hooks on its result to provide them again for the backward pass.
     """
     adapted = has_adapter(head)
     layer: Any = head if adapted else linear_layer(head)
-    own = getattr(layer, _forward_name(layer))
+    own_forward = getattr(layer, _forward_name(layer))
 
     def forward(hidden: Tensor) -> Any:
         if adapted:
-            hidden, weight, bias = _adapted_layer(own, hidden, count_classes(head))
+            hidden, weight, bias = _adapted_layer(own_forward, hidden, count_classes(head))
         else:
             weight, bias = layer.weight, layer.bias
         if not _is_plain(weight):
             raise NotFusable("its head is split over devices by tensor parallelism")
         return function(hidden, weight, bias)
 
-    with shadowed(layer, _forward_name(layer), forward):
+    with attribute_replaced(layer, _forward_name(layer), forward):
         return head(hidden)
 
 
-def _adapted_layer(forward: Callable[[Tensor], Any], hidden: Tensor, classes: int) -> Layer:
+def _adapted_layer(
+    forward: Callable[[Tensor], Any], hidden: Tensor, classes: int
+) -> LinearArguments:
     try:
         return as_one_layer(forward, hidden, classes)
     except (NotLinear, AttributeError, TypeError) as error:
@@ -138,16 +146,16 @@ def _is_plain(weight: Tensor) -> bool:
 
 
 def _forward_name(module: nn.Module) -> str:
-    """Accelerate's hooks wrap `forward`, and keep the module's own under another name."""
+    """The name of the module's own `forward`, which Accelerate moves when it adds a hook."""
     return "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
 
 
 def foreign_hooks(module: nn.Module) -> list[Any]:
-    """The hooks that are given a module's result or its gradient, but for FSDP's."""
-    kinds = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    """The hooks that are given a module's result or its gradient, other than FSDP's."""
+    registries = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
     return [
         hook
-        for hooks in kinds
+        for hooks in registries
         for hook in hooks.values()
         if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
     ]

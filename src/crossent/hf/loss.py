@@ -1,4 +1,4 @@
-"""PyTorch's cross-entropy of deferred logits, wherever a model's code calls it."""
+"""Catches a model's call of PyTorch's cross-entropy on deferred logits, and fuses it."""
 
 import math
 import warnings
@@ -14,7 +14,12 @@ from crossent.linear import linear_cross_entropy
 
 
 class LossLogits(DeferredLogits):
-    """Deferred logits on their way to a loss: they can also take a bias and be rearranged."""
+    """Deferred logits on their way to a loss, which can also take a bias and be reshaped or sliced.
+
+    Attributes:
+        loss: What runs when the model passes these logits to PyTorch's `cross_entropy`.
+        offset: A bias that the model has added after its head, or None.
+    """
 
     def __init__(
         self,
@@ -28,7 +33,6 @@ class LossLogits(DeferredLogits):
     ) -> None:
         super().__init__(head, hidden, scale, cap)
         self.loss, self.offset = loss, offset
-        """The offset joins the head's own bias."""
 
     def __add__(self, bias: Any) -> Self:
         is_bias = isinstance(bias, Tensor) and 0 < bias.ndim <= self.hidden.ndim
@@ -36,6 +40,7 @@ class LossLogits(DeferredLogits):
             refuse("+ with something other than one value a class")
         if self.cap is not None:
             refuse("+ after a tanh")
+        # The offset is applied before the scale, as the head's own bias is.
         offset = bias.flatten() if self.scale == 1 else bias.flatten() / self.scale
         return self.changed(offset=offset if self.offset is None else self.offset + offset)
 
@@ -47,7 +52,9 @@ class LossLogits(DeferredLogits):
         return offset if bias is None else bias + offset
 
     def view(self, *shape: Any) -> Self:
-        *rows, classes = shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape
+        # As for a tensor, the sizes come either one by one or as one sequence.
+        is_sequence = len(shape) == 1 and not isinstance(shape[0], int)
+        *rows, classes = shape[0] if is_sequence else shape
         if classes != self.shape[-1]:
             raise NotFusable(f"its head has {self.shape[-1]} classes, and its loss {classes}")
         return self.changed(hidden=self.hidden.reshape(*rows, self.hidden.shape[-1]))
@@ -55,11 +62,11 @@ class LossLogits(DeferredLogits):
     reshape = view
 
     def __getitem__(self, index: Any) -> Self:
-        """Some of the rows, as in `logits[..., :-1, :]`."""
+        """Select some rows, as in `logits[..., :-1, :]`. Every class must be kept."""
         parts = index if isinstance(index, tuple) else (index,)
         is_sliced = all(part is ... or isinstance(part, slice) for part in parts)
-        cuts_classes = ... in parts or len(parts) == self.hidden.ndim
-        if not is_sliced or (cuts_classes and parts[-1] not in (..., slice(None))):
+        reaches_last_axis = ... in parts or len(parts) == self.hidden.ndim
+        if not is_sliced or (reaches_last_axis and parts[-1] not in (..., slice(None))):
             refuse("indexing")
         return self.changed(hidden=self.hidden[index])
 
@@ -69,7 +76,8 @@ class LossLogits(DeferredLogits):
     ) -> Any:
         if function is nn.functional.cross_entropy:
             return _cross_entropy(*args, **(kwargs or {}))
-        if function.__name__ == "add" and not kwargs:  # `bias + logits`, or any `+` once compiled
+        # `bias + logits` arrives here, and under `torch.compile` so does `logits + bias`.
+        if function.__name__ == "add" and not kwargs:
             logits, bias = args if isinstance(args[0], LossLogits) else args[::-1]
             return logits.__add__(bias)
         return DeferredLogits.__torch_function__(function, types, args, kwargs)
@@ -85,7 +93,7 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Takes the arguments of `torch.nn.functional.cross_entropy`."""
+    """Pass the arguments of `torch.nn.functional.cross_entropy` on to the logits' `loss`."""
     if not isinstance(target, Tensor) or target.is_floating_point() or len(input.shape) != 2:
         raise NotFusable("its loss does not take [rows, classes] logits and one label a row")
     if size_average is not None or reduce is not None:
@@ -109,15 +117,14 @@ def fused_cross_entropy(
     def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         targets, factor = labels.to(hidden.device), None
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            targets, factor = _without_raising(targets, len(weight), ignore_index)
-        given = logits.options() | options
+            targets, factor = _replace_bad_labels(targets, len(weight), ignore_index)
         value: Tensor = linear_cross_entropy(
             hidden,
             weight,
             targets,
             bias=logits.with_offset(bias),
             ignore_index=ignore_index,
-            **given,
+            **(logits.options() | options),
         )
         return value if factor is None else value * factor.to(value)
 
@@ -125,10 +132,11 @@ def fused_cross_entropy(
     return result
 
 
-def _without_raising(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """Labels in range, and a factor for the loss: NaN if any was not, else 1.
+def _replace_bad_labels(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Labels that are all in range, and a factor for the loss: NaN if one was replaced, else 1.
 
-    An error on one rank would leave the others waiting for its gradients.
+    A bad label must not raise, as an error on one rank would leave the others waiting for its
+    gradients.
     """
     bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
     if labels.is_cpu and not torch.compiler.is_compiling() and bad.any():

@@ -28,24 +28,27 @@ _IGNORED = -100
 
 
 class Reference(Dataset[dict[str, Tensor]]):
-    """The windows of a reference that `crossent lm --save` wrote, with the teacher's hidden states.
+    """A PyTorch data set of a teacher's saved predictions, to distil a student from.
 
-    They are read from the disk as they are asked for. Of a question, only the answer is among them.
+    A reference is a folder that `crossent lm --save` or `score_text(..., save=)` wrote. Each item
+    is one window: as many tokens as the teacher saw in one call, with its hidden states for those
+    that were scored. Items are read from the disk as they are asked for. Of a multiple-choice
+    question, only the right answer is among them.
 
     Args:
         folder: The reference's folder.
 
     Raises:
-        ValueError: It is no reference, or is unfinished, damaged or from a newer release.
+        ValueError: The folder is no reference, or is unfinished, damaged or from a newer release.
 
-    >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
-    >>> from crossent.evaluate import score_text
-    >>> teacher, student = (
-    ...     GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=1, n_embd=n)) for n in (48, 24)
-    ... )
-    >>> _ = score_text(teacher, ["a text", "another"], tokenizer=ByT5Tokenizer(), save="a.ref")
-    >>> reference = Reference("a.ref")
-    >>> reference.loss(student, reference.collate([reference[0], reference[1]])).backward()
+    Example:
+        >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+        >>> from crossent.evaluate import score_text
+        >>> teacher = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=1, n_embd=48))
+        >>> student = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=1, n_embd=24))
+        >>> _ = score_text(teacher, ["a text", "another"], tokenizer=ByT5Tokenizer(), save="a.ref")
+        >>> reference = Reference("a.ref")
+        >>> reference.loss(student, reference.collate([reference[0], reference[1]])).backward()
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -53,34 +56,38 @@ class Reference(Dataset[dict[str, Tensor]]):
         manifest = self._folder.manifest
         self._decoder_start: int | None = manifest["decoder_start"]
         self._starts = np.cumsum([0, *(part["windows"] for part in manifest["parts"])])
-        # A batch carries this, as its states mean nothing with another teacher's head.
+        # Each batch carries this id, as its states would mean nothing with another teacher's head.
         self._head_id = int(digest([manifest["files"][HEAD], manifest["head"]])[:15], 16)
-        self._part: tuple[int, list[Window]] = -1, []
+        # The windows are stored in parts, and the part that was read last is kept.
+        self._last_part: tuple[int, list[Window]] = -1, []
         self._heads: dict[torch.device, Head] = {}
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # This resolves a negative index, or raises IndexError.
         part = int(np.searchsorted(self._starts, index, side="right")) - 1
-        if self._part[0] != part:
-            self._part = part, self._windows(part)
-        window = self._part[1][index - self._starts[part]]
-        # As Transformers has them for a causal model, a label stands one after its prediction.
+        cached_part, windows = self._last_part
+        if cached_part != part:
+            windows = self._windows(part)
+            self._last_part = part, windows
+        window = windows[index - self._starts[part]]
+        # As in Transformers' causal models, a label stands one place after what predicts it.
         labels = np.full(len(window.inputs) + 1, _IGNORED)
         labels[window.columns + 1] = window.targets
         has_encoder = self._decoder_start is not None
         tokens = window.source if has_encoder else window.inputs
         item = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": labels}
-        item |= {"decoder_input_ids": window.inputs} if has_encoder else {}
+        if has_encoder:
+            item["decoder_input_ids"] = window.inputs
         return {name: torch.tensor(values) for name, values in item.items()} | {
             "teacher_states": self._folder.states(window.slots),
             "teacher_head": torch.tensor([self._head_id]),
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        """A data loader's workers need no head."""
+        """Leave the teacher's head out of a pickle, since a data loader's workers do not use it."""
         return vars(self) | {"_heads": {}}
 
     @staticmethod
@@ -92,6 +99,11 @@ class Reference(Dataset[dict[str, Tensor]]):
 
         Returns:
             A dict of tensors, each with a row for each window.
+
+        Example:
+            >>> short, long = ({"labels": torch.tensor(ids)} for ids in ([5], [6, 7]))
+            >>> Reference.collate([short, long])["labels"].tolist()
+            [[5, -100], [6, 7]]
         """
         return {
             name: pad_sequence(
@@ -104,7 +116,7 @@ class Reference(Dataset[dict[str, Tensor]]):
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The teacher's, which is also the student's."""
+        """The teacher's tokenizer, which the student must use too."""
         return load_tokenizer(self._folder.path / TOKENIZER, str(self._folder.path), False)
 
     def loss(
@@ -137,6 +149,16 @@ class Reference(Dataset[dict[str, Tensor]]):
 
         Raises:
             ValueError: An option is wrong, or the student or batch does not fit the reference.
+
+        Example:
+            >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+            >>> from crossent.evaluate import score_text
+            >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=1, n_embd=24)).eval()
+            >>> _ = score_text(model, "a text", tokenizer=ByT5Tokenizer(), save="own.ref")
+            >>> reference = Reference("own.ref")
+            >>> loss = reference.loss(model, reference.collate([reference[0]]))
+            >>> print(f"{loss.item():.3f}")  # A model does not differ from itself.
+            0.000
         """
         objective = Objective(temperature, divergence, label_weight)
         if (batch["teacher_head"] != self._head_id).any():
@@ -147,6 +169,7 @@ class Reference(Dataset[dict[str, Tensor]]):
         names = ("input_ids", "attention_mask", "decoder_input_ids")
         inputs = {name: batch[name].to(device) for name in names if name in batch}
         labels, states = batch["labels"][:, 1:], batch["teacher_states"]
+        # A row's states are those of its scored tokens, followed by padding, which is dropped here.
         counts = (labels != _IGNORED).sum(1, keepdim=True)
         states = states[torch.arange(states.shape[1], device=states.device) < counts]
         total = student_loss(student, inputs, labels, partial(objective.total, self._head, states))
@@ -160,11 +183,11 @@ class Reference(Dataset[dict[str, Tensor]]):
 
     def _check_fits(self, model: Any, batch: Mapping[str, Tensor]) -> None:
         check_student(model, has_encoder=self._decoder_start is not None)
-        name, classes = type(model).__name__, count_classes(model.get_output_embeddings())
-        tokens, own = (self._folder.manifest[key] for key in ("real_tokens", "classes"))
-        if classes != own and not is_padded(tokens, own, classes):
+        name, manifest = type(model).__name__, self._folder.manifest
+        classes, saved = count_classes(model.get_output_embeddings()), manifest["classes"]
+        if classes != saved and not is_padded(manifest["real_tokens"], saved, classes):
             raise ValueError(
-                f"{name} predicts {classes:,} tokens and the reference {own:,}; "
+                f"{name} predicts {classes:,} tokens and the reference {saved:,}; "
                 "a student needs the teacher's vocabulary"
             )
         length, longest = batch["input_ids"].shape[1], longest_context(model.config)

@@ -1,4 +1,4 @@
-"""Make TRL's trainers take their per-token figures from crossent."""
+"""Make TRL's trainers compute log-probabilities, entropy and divergences with crossent."""
 
 from crossent.extras import needs_extra
 
@@ -7,6 +7,6 @@ with needs_extra("trl"):
 
     import trl  # noqa: F401
 
-from crossent.trl.places import patch, unpatch
+from crossent.trl.patching import patch, unpatch
 
 __all__ = ["patch", "unpatch"]

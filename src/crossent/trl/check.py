@@ -1,4 +1,4 @@
-"""A comparison of TRL's functions with crossent's on a few rows, before one replaces the other."""
+"""Compares TRL's functions with crossent's on a few rows, before one replaces the other."""
 
 import inspect
 from collections.abc import Callable
@@ -11,16 +11,17 @@ _ROWS, _WIDTH, _CLASSES = 4, 3, 9
 _TOLERANCE = 1e-4
 
 
-def compare(ours: Callable[..., Any], theirs: Any, trials: list[dict[str, Any]]) -> None:
-    """Raise `ValueError` unless the parameters, results and gradients agree."""
-    own = inspect.signature(ours).parameters
-    _, *names = inspect.signature(theirs.forward).parameters
-    if names != list(own)[: len(names)]:  # Older versions lack the last options.
+def compare(replacement: Callable[..., Any], original: Any, samples: list[dict[str, Any]]) -> None:
+    """Raise `ValueError` unless the two agree in their parameters, results and gradients."""
+    parameters = inspect.signature(replacement).parameters
+    _context, *names = inspect.signature(original.forward).parameters
+    if names != list(parameters)[: len(names)]:  # Older versions of TRL lack the last options.
         raise ValueError(f"it takes {', '.join(names)}")
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        for trial in trials:
-            arguments = [trial.get(name, own[name].default) for name in names]
-            found, expected = _run(ours, arguments), _run(theirs.apply, arguments)
+        for sample in samples:
+            arguments = [sample.get(name, parameters[name].default) for name in names]
+            found = _results_and_gradients(replacement, arguments)
+            expected = _results_and_gradients(original.apply, arguments)
             if found.keys() != expected.keys():
                 raise ValueError(f"only one gives {min(found.keys() ^ expected.keys())}")
             for name, value in expected.items():
@@ -29,25 +30,31 @@ def compare(ours: Callable[..., Any], theirs: Any, trials: list[dict[str, Any]])
                     raise ValueError(f"in {name}")
 
 
-def _run(function: Callable[..., Any], arguments: list[Any]) -> dict[str, Tensor]:
-    arguments = [_fresh(argument) for argument in arguments]
-    results = {f"result {i}": r for i, r in enumerate(function(*arguments)) if r is not None}
-    tracked = [result for result in results.values() if result.requires_grad]
-    torch.autograd.backward(tracked, [_numbers(i, *r.shape) for i, r in enumerate(tracked)])
-    gradients = (getattr(argument, "grad", None) for argument in arguments)
-    return results | {
-        f"the gradient by argument {i}": g for i, g in enumerate(gradients) if g is not None
+def _results_and_gradients(function: Callable[..., Any], arguments: list[Any]) -> dict[str, Tensor]:
+    """Run both passes. The keys are phrases for an error's message."""
+    arguments = [_leaf_copy(argument) for argument in arguments]
+    found = {
+        f"result {position}": result
+        for position, result in enumerate(function(*arguments))
+        if result is not None
     }
+    differentiable = [result for result in found.values() if result.requires_grad]
+    upstream = [_random(seed, *result.shape) for seed, result in enumerate(differentiable)]
+    torch.autograd.backward(differentiable, upstream)
+    for position, argument in enumerate(arguments):
+        if getattr(argument, "grad", None) is not None:
+            found[f"the gradient by argument {position}"] = argument.grad
+    return found
 
 
-def _fresh(argument: Any) -> Any:
+def _leaf_copy(argument: Any) -> Any:
     if not isinstance(argument, Tensor):
         return argument
     return argument.clone().requires_grad_(argument.is_floating_point())
 
 
-def _numbers(seed: int, *shape: int) -> Tensor:
-    """They leave the program's own random numbers alone."""
+def _random(seed: int, *shape: int) -> Tensor:
+    """Draw from a generator of its own, so that the program's random numbers stay the same."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
@@ -56,11 +63,11 @@ def _ids(values: list[Any]) -> Tensor:
     return torch.tensor(values, device="cpu")
 
 
-def _layer(seed: int, prefix: str = "") -> dict[str, Any]:
+def _layer_inputs(seed: int, prefix: str = "") -> dict[str, Any]:
     return {
-        f"{prefix}hidden": _numbers(seed, _ROWS, _WIDTH),
-        f"{prefix}weight": _numbers(seed + 1, _CLASSES, _WIDTH),
-        f"{prefix}bias": _numbers(seed + 2, _CLASSES),
+        f"{prefix}hidden": _random(seed, _ROWS, _WIDTH),
+        f"{prefix}weight": _random(seed + 1, _CLASSES, _WIDTH),
+        f"{prefix}bias": _random(seed + 2, _CLASSES),
         f"{prefix}logit_scale": 0.8 + seed / 10,
         f"{prefix}final_logit_softcapping": 3.0 + seed,
         "temperature": 0.7,
@@ -68,15 +75,17 @@ def _layer(seed: int, prefix: str = "") -> dict[str, Any]:
     }
 
 
-def log_prob_trials() -> list[dict[str, Any]]:
-    trial: dict[str, Any] = _layer(0) | {"chunk_size": 4}
-    logits = trial["hidden"] @ trial["weight"].T + trial["bias"]
+def log_prob_inputs() -> list[dict[str, Any]]:
+    """Inputs without and with lists of ids. One target is its row's most probable class."""
+    sample: dict[str, Any] = _layer_inputs(0) | {"chunk_size": 4}
+    logits = sample["hidden"] @ sample["weight"].T + sample["bias"]
     likeliest = int(logits[0, :-1].argmax())
-    trial["targets"] = _ids([likeliest, 2, 7, 0])
+    sample["targets"] = _ids([likeliest, 2, 7, 0])
     support = _ids([[likeliest, 1, 6], [2, 5, -1], [3, 7, 3], [0, -1, -1]])
-    return [trial, trial | {"support_ids": support, "score_ids": support[:, 1:]}]
+    return [sample, sample | {"support_ids": support, "score_ids": support[:, 1:]}]
 
 
-def divergence_trials() -> list[dict[str, Any]]:
-    layers = _layer(0, "student_") | _layer(3, "teacher_")
+def divergence_inputs() -> list[dict[str, Any]]:
+    """Inputs for the forward KL, Jensen-Shannon and reverse KL divergences."""
+    layers = _layer_inputs(0, "student_") | _layer_inputs(3, "teacher_")
     return [layers | {"beta": beta} for beta in (0.0, 0.3, 1.0)]

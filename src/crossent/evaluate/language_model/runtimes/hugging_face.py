@@ -32,7 +32,7 @@ from crossent.evaluate.language_model.runtimes.runtime import (
 from crossent.evaluate.language_model.tokens import Ids
 from crossent.hf.deferred import DeferredLogits, logits_deferred
 from crossent.hf.head import language_model_in, through_head
-from crossent.hf.standins import body_replaced
+from crossent.hf.overrides import body_replaced
 
 # A head treats each position alone, so a few show what it does.
 _HEAD_TOKENS = 10
