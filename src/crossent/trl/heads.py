@@ -1,4 +1,7 @@
-"""TRL's two functions of a language model's head. The parameters have TRL's names and order."""
+"""Replacements for the two functions through which TRL uses a language model's head.
+
+TRL calls them by position, so their parameters have its names and its order.
+"""
 
 import math
 from typing import Any
@@ -36,7 +39,22 @@ def log_probs(
     score_ids: Tensor | None = None,
     vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """The targets' log-probabilities, then `OUTPUTS`, then the log-probabilities at `score_ids`."""
+    """Replaces `ChunkedLogProbFunction`.
+
+    Args:
+        hidden, weight, bias, targets: The head's inputs, and each token's label.
+        temperature, final_logit_softcapping, logit_scale: The transform of the logits.
+        chunk_size: Has no effect, as crossent chooses its own tiles.
+        outputs: Which of `OUTPUTS` to compute.
+        support_ids: The classes that a sampler could draw for each token, padded with -1. If they
+            are given, log-probabilities are normalised over these classes alone.
+        score_ids: Further classes whose log-probabilities are wanted, padded with -1.
+        vocab_size: How many of the head's classes are real tokens. The others are left out.
+
+    Returns:
+        The targets' log-probabilities, then each of `OUTPUTS`, then the log-probabilities at
+        `score_ids`. Those that were not asked for are None.
+    """
     weight, bias = _first_classes(weight, bias, vocab_size)
     asked = {name: measure for name, measure in OUTPUTS.items() if name in outputs}
     ids = [part for part in (support_ids, score_ids) if part is not None]
@@ -63,6 +81,7 @@ def log_probs(
             temperature=temperature,
         )
         found |= _from_ids(at_ids.log_prob, targets, support_ids, score_ids)
+    # TRL gives these two no gradient.
     for name in found.keys() & {"log_sum_sq_probs", "mean_logits"}:
         found[name] = found[name].detach()
     if "is_top1" in found:
@@ -73,20 +92,21 @@ def log_probs(
 def _from_ids(
     at_ids: Tensor, targets: Tensor, support_ids: Tensor | None, score_ids: Tensor | None
 ) -> dict[str, Tensor]:
-    """`at_ids` has the log-probabilities of the target, of the support, and of the scored ids."""
+    """Split `at_ids` into its target, support and scored ids, and normalise over any support."""
     width = 0 if support_ids is None else support_ids.shape[-1]
     target, support, scores = at_ids[:, :1], at_ids[:, 1 : 1 + width], at_ids[:, 1 + width :]
     if support_ids is not None:
-        # Padding and repeats are masked. Sorting puts a repeat beside its first.
+        # Padding and repeated ids must not count. Sorting puts each repeat after its first copy.
         ids, order = support_ids.sort(dim=-1)
         is_new = ids != torch.nn.functional.pad(ids, (1, 0), value=-1)[:, :-1]
         support = support.gather(-1, order).masked_fill(~is_new | (ids < 0), -math.inf)
+        # The target always counts, once, whether or not the support lists it.
         others = support.masked_fill(ids == targets[:, None], -math.inf)
         target = log_softmax(torch.cat([target, others], dim=-1))
         if score_ids is not None:
             scores = scores - logsumexp(support)[:, None]
     found = {"log_probs": target[:, 0]}
-    if score_ids is not None:  # TRL's padding gives 0.
+    if score_ids is not None:  # TRL gives 0 for padding, where crossent gives -inf.
         found["score_log_probs"] = scores.masked_fill(score_ids < 0, 0.0)
     return found
 
@@ -106,41 +126,48 @@ def divergence(
     teacher_final_logit_softcapping: float | None = None,
     vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's divergence, with a gradient for the student alone, and the student's entropy.
+    """Replaces `ChunkedDivergenceFunction`.
 
-    A `beta` of 0 is KL(teacher, student), 1 is the reverse, and any other is Jensen-Shannon's.
+    It gives each token's divergence, with a gradient for the student alone, and the student's
+    entropy. A `beta` of 0 asks for KL(teacher, student), 1 for KL(student, teacher), and any other
+    for the Jensen-Shannon divergence.
     """
-    student = student_hidden, *_first_classes(student_weight, student_bias, vocab_size)
-    teacher = teacher_hidden, *_first_classes(teacher_weight, teacher_bias, vocab_size)
-    sides = [
-        (
-            *(None if part is None else part.detach() for part in teacher),
-            teacher_logit_scale,
-            teacher_final_logit_softcapping,
-        ),
-        (*student, student_logit_scale, student_final_logit_softcapping),
-    ]
-    arguments: dict[str, Any] = {"temperature": temperature}
-    for prefix, side in zip(("q_", "p_") if beta == 1 else ("p_", "q_"), sides, strict=True):
-        names = "hidden", "weight", "bias", "logit_scale", "softcap"
-        arguments |= {prefix + name: value for name, value in zip(names, side, strict=True)}
+    student_weight, student_bias = _first_classes(student_weight, student_bias, vocab_size)
+    teacher_weight, teacher_bias = _first_classes(teacher_weight, teacher_bias, vocab_size)
+    student = {
+        "hidden": student_hidden,
+        "weight": student_weight,
+        "bias": student_bias,
+        "logit_scale": student_logit_scale,
+        "softcap": student_final_logit_softcapping,
+    }
+    teacher = {
+        "hidden": teacher_hidden.detach(),
+        "weight": teacher_weight.detach(),
+        "bias": None if teacher_bias is None else teacher_bias.detach(),
+        "logit_scale": teacher_logit_scale,
+        "softcap": teacher_final_logit_softcapping,
+    }
+    p, q = (student, teacher) if beta == 1 else (teacher, student)
+    arguments: dict[str, Any] = {f"p_{name}": value for name, value in p.items()}
+    arguments |= {f"q_{name}": value for name, value in q.items()}
     if beta in (0, 1):
-        value = linear_kl_divergence(**arguments)
+        value = linear_kl_divergence(**arguments, temperature=temperature)
     else:
-        value = linear_js_divergence(**arguments, beta=beta)
+        value = linear_js_divergence(**arguments, temperature=temperature, beta=beta)
 
     with torch.no_grad():
-        any_class = student_hidden.new_zeros(len(student_hidden), dtype=torch.long)
+        # The call needs labels, but the entropy does not depend on them.
+        labels = student_hidden.new_zeros(len(student_hidden), dtype=torch.long)
+        arrays = student_hidden, student_weight, student_bias, labels
         transform = Transform(student_logit_scale, student_final_logit_softcapping)
-        (entropy,) = evaluate(
-            figures, (*student, any_class), (transform, ("entropy",)), temperature
-        )
+        (entropy,) = evaluate(figures, arrays, (transform, ("entropy",)), temperature)
     return value, entropy
 
 
 def _first_classes(
     weight: Tensor, bias: Tensor | None, count: int | None
 ) -> tuple[Tensor, Tensor | None]:
-    if count is None or count == len(weight):  # A slice would copy the gradient.
+    if count is None or count == len(weight):  # A slice's backward pass would copy the gradient.
         return weight, bias
     return weight[:count], None if bias is None else bias[:count]
