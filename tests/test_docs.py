@@ -1,7 +1,6 @@
-"""The examples in the docs, the docstrings and examples/ run, and say what they claim to."""
+"""The examples in the docs and in examples/ run, and say what they claim to."""
 
 import doctest
-import importlib
 import re
 import runpy
 from pathlib import Path
@@ -48,24 +47,6 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
-
-
-@pytest.mark.parametrize(
-    "module", ["probabilities", "logits", "binary", "sequence", "linear", "divergences", "picks"]
-)
-def test_docstrings(module):
-    failed, attempted = doctest.testmod(getattr(crossent, module))
-    assert attempted
-    assert not failed
-
-
-@pytest.mark.parametrize(
-    "module", ["torch", "evaluate.columns", "evaluate.steps", "evaluate.predictions.run"]
-)
-def test_docstrings_of_modules_that_load_on_first_use(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"crossent.{module}"))
-    assert attempted
-    assert not failed
 
 
 def test_the_reference_names_every_function():

@@ -1,4 +1,16 @@
-"""Fast, exact softmax, entropy, cross-entropy, KL divergence and sequence loss, with gradients."""
+"""Fast, exact softmax, entropy, cross-entropy, KL divergence and sequence loss, with gradients.
+
+Every function takes lists, NumPy arrays, PyTorch tensors, JAX arrays or TensorFlow tensors, and
+returns the same kind of array. Lists give NumPy arrays. Choose a function by what you have:
+
+- Probabilities: `entropy`, `cross_entropy`, `kl_divergence`.
+- Logits, which are a model's raw scores: `softmax`, `softmax_cross_entropy`, and for yes-or-no
+  questions `sigmoid_cross_entropy`.
+- Hidden states and an output layer: `linear_cross_entropy`, which never stores the logits.
+
+`crossent.torch` and `crossent.keras` have drop-in losses, `crossent.hf` and `crossent.trl` patch
+Hugging Face models and trainers, and `crossent.evaluate` scores predictions and language models.
+"""
 
 from importlib import import_module
 from types import ModuleType
@@ -31,7 +43,7 @@ from crossent.probabilities import cross_entropy, entropy, information, js_diver
 from crossent.results import LinearGradients, LogProbs, TokenStats, TopK
 from crossent.sequence import sequence_loss, sequence_loss_and_grad
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LinearGradients",
