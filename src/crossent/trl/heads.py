@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crossent.arguments.figures import figures
 from crossent.arguments.options import Transform
+from crossent.arguments.token_measures import token_measures
 from crossent.divergences import linear_js_divergence, linear_kl_divergence
 from crossent.frameworks.dispatch import evaluate
 from crossent.logits import log_softmax, logsumexp
@@ -64,7 +64,7 @@ def log_probs(
     if asked:
         transform = Transform(logit_scale, final_logit_softcapping)
         values = evaluate(
-            figures,
+            token_measures,
             (hidden, weight, bias, targets),
             (transform, tuple(asked.values())),
             temperature,
@@ -161,7 +161,7 @@ def divergence(
         labels = student_hidden.new_zeros(len(student_hidden), dtype=torch.long)
         arrays = student_hidden, student_weight, student_bias, labels
         transform = Transform(student_logit_scale, student_final_logit_softcapping)
-        (entropy,) = evaluate(figures, arrays, (transform, ("entropy",)), temperature)
+        (entropy,) = evaluate(token_measures, arrays, (transform, ("entropy",)), temperature)
     return value, entropy
 
 

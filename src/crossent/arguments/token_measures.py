@@ -1,4 +1,4 @@
-"""The reader of a choice of figures about each token, from one pass over a linear layer."""
+"""The reader of any choice of measures for each token, from one pass over a linear layer."""
 
 import math
 
@@ -12,7 +12,7 @@ from crossent.formulas.measures import ARGMAX, ENTROPY, LOG_PROB
 _MEASURES = {m.name: m for m in (LOG_PROB, ENTROPY, LOG_COLLISION, MEAN_LOGIT, ARGMAX)}
 
 
-def figures(
+def token_measures(
     hidden: Argument,
     weight: Argument,
     bias: Argument | None,
@@ -20,7 +20,7 @@ def figures(
     transform: Transform,
     names: tuple[str, ...],
 ) -> Recipe:
-    """Gives a tuple: the measure of each name, in nats. No target is ignored."""
+    """Gives a tuple with the measure of each name, in nats. No target is ignored."""
     recipe = layers.token_stats(
         hidden, weight, bias, targets, None, None, transform, math.e, None, False
     )
