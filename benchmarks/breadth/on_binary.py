@@ -71,10 +71,10 @@ def cases(rng: np.random.Generator) -> Iterator[Case]:
         given = {name: torch.from_numpy(array) for name, array in arrays.items()}
         for job, pair in PAIRS.items():
             tensors = pair.inputs(given)
-            yield Case("PyTorch", job, label, *(partial(line, *tensors) for line in pair[:2]))
+            yield Case("Binary", job, label, *(partial(line, *tensors) for line in pair[:2]))
             ours, eager = (with_backward(line, tensors, 1) for line in pair[:2])
-            yield Case("PyTorch", f"{job}, backward", label, ours, eager)
+            yield Case("Binary", f"{job}, backward", label, ours, eager)
             if math.prod(shape) > 100_000:
                 torch.compiler.reset()  # It stops compiling a function after a few shapes.
                 compiled = with_backward(torch.compile(pair.peer, dynamic=False), tensors, 1)
-                yield Case("torch.compile", f"{job}, backward", label, ours, compiled)
+                yield Case("Binary, compiled", f"{job}, backward", label, ours, compiled)
