@@ -1,4 +1,7 @@
-"""A model's output layer and its loss in one step, which never holds all the logits.
+"""A model's output layer and its loss in one step, which makes the logits a tile at a time.
+
+So a large layer's logits are never all in memory. Those of a layer that fits one tile are, and may
+be kept for the backward pass.
 
 `linear_cross_entropy` describes the arguments that every `linear_*` function shares.
 """
@@ -57,7 +60,8 @@ def linear_cross_entropy(
             normalizer, shift: As in `softmax_cross_entropy`.
         logit_scale, softcap, temperature: As in `softmax`.
         workspace: How many bytes the tiles may take. The default is 120 MiB on a CPU (256 MiB in
-            JAX) and 2 GiB on a GPU.
+            JAX) and 2 GiB on a GPU. Without this option, bfloat16 tiles on a CPU may also grow into
+            the memory that a float32 copy of `weight` would take.
         group: A `torch.distributed` process group over which the classes are split. Each rank
             passes its own rows of `weight` and `bias`, in rank order, and the same other arguments.
             Leave it out under DDP and FSDP, where the ranks have different batches.

@@ -85,7 +85,7 @@ def test_out_touches_nothing_around_it(device):
     assert (memory == 7.0).all()
 
 
-def long_rows(device, dtype):
+def needs_64_bit_indices(device, dtype):
     """Enough for parts of several strips. Some parts are wholly masked, and peaks are tied."""
     logits = normal(device, 3, 70_001, dtype=dtype)
     logits[0, :40_000] = -torch.inf
@@ -98,7 +98,7 @@ def long_rows(device, dtype):
 def test_a_few_long_rows_are_cut_into_parts(device, dtype):
     from crossent.kernels.gpu import calls
 
-    logits, labels = long_rows(device, dtype)
+    logits, labels = needs_64_bit_indices(device, dtype)
     expected = reference.token_stats(logits.cpu().double(), labels.cpu())
     with mock.patch.object(calls, "launcher", side_effect=calls.launcher) as launch:
         found = crossent.token_stats(logits, labels)
@@ -109,7 +109,7 @@ def test_a_few_long_rows_are_cut_into_parts(device, dtype):
 
 
 def test_long_rows_in_place_with_options(device):
-    logits, labels = long_rows(device, torch.bfloat16)
+    logits, labels = needs_64_bit_indices(device, torch.bfloat16)
     check_loss(logits, labels, out=logits, label_smoothing=0.1, z_loss=1e-3, temperature=0.7)
 
 

@@ -41,7 +41,7 @@ def _row_sum(name: str, term: Callable[[Element], Array]) -> Sum:
     return Sum(name, term=lambda at: at.point.if_in_row(term(at)))
 
 
-class Factor:
+class ElementWeight:
     """A weight for each element.
 
     It has an operand of each kind, so that a broadcast weight is given as it is, and not expanded.
@@ -71,7 +71,7 @@ class Factor:
         return at[self.each.gradient]
 
 
-WEIGHT, POSITIVE_WEIGHT = Factor("element_weight"), Factor("positive_weight")
+WEIGHT, POSITIVE_WEIGHT = ElementWeight("element_weight"), ElementWeight("positive_weight")
 
 
 # Which elements count
@@ -164,6 +164,7 @@ def _odds(at: Element) -> Array:
     """`exp(-|z|)`, the odds of the rarer answer."""
     tile = at.row.tile
     peak = _zero(at.row)
+    # The divisor cancels the offset that the back end adds to an exponent.
     return tile.exp(-_margin(at), peak, None) * (1.0 / tile.exp(peak, peak, None))
 
 
@@ -316,10 +317,10 @@ def _logit_derivative(at: Element) -> Array:
 
 def _target_derivative(at: Element) -> Array:
     of_yes, of_no = _finite_costs(at)
-    gap = (1.0 - _odds(at)) * _likelier_probability(at)
+    difference = (1.0 - _odds(at)) * _likelier_probability(at)
     plain = POSITIVE_WEIGHT.times(at, of_yes) - of_no
     derivative = _times_alpha_t(
-        at, _with_focal_derivative(at, plain, _select_by_sign(at, -gap, gap))
+        at, _with_focal_derivative(at, plain, _select_by_sign(at, -difference, difference))
     )
     if FOCAL_ALPHA in at.row:
         derivative = derivative + _times_focal_factor(at, _plain_loss(at)) * (

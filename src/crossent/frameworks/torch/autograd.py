@@ -108,10 +108,10 @@ class _Function(torch.autograd.Function):
             return None, None, *_times_upstream(gradients, passes.types, given[0], is_plain)
 
         tensors, layer_saved = ctx.saved_tensors, ctx.layer_saved
-        if layer_saved is None:  # An earlier pass overwrote the logits, so this one starts afresh.
+        logits_are_gone = layer_saved is None
+        if logits_are_gone:  # An earlier pass overwrote them, so this one starts afresh.
             tensors = tensors[: len(passes.tensors)]
             layer_saved = NOTHING
-            is_plain = False
         elif len(tensors) > (count := len(passes.saved)):  # The layer's tensors come last.
             layer_saved = Saved._make((*tensors[count:], layer_saved.row_count))
             tensors = tensors[:count]
@@ -120,7 +120,7 @@ class _Function(torch.autograd.Function):
 
         numbers = dict(zip(passes.numbers, ctx.numbers, strict=True))
         found = None
-        if passes.is_one_kernel and is_plain and not is_transformed:
+        if passes.is_one_kernel and is_plain and not (is_transformed or logits_are_gone):
             found = passes.backward(tensors, numbers, layer_saved, upstream)
         if found is None:
             found = passes.general_backward(

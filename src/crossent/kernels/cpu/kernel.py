@@ -283,7 +283,7 @@ class _Round:
             else:
                 given[operand] = arguments.read_rows(operand, first, remaining)
         outputs = {result: arguments.matrix(result, slab, row) for result in self.program.per_class}
-        index_type = INT64 if self.variant.long_rows else INT32
+        index_type = INT64 if self.variant.needs_64_bit_indices else INT32
         sizes = self.rows - row, arguments.classes
         return TileFrame(
             given, inputs, outputs, *sizes, arguments.dtype, index_type, arguments.lanes, self.heap

@@ -83,7 +83,7 @@ class CompiledKernel:
         self.min_rows = grid.min_rows
         self.elements = self.rows * grid.classes
         """The amount of work, which decides the number of threads."""
-        layout = grid.layout
+        layout = grid.layout  # The strides have chosen it, but the program may call for another.
         if not any(one.program.visits_classes for one in schedule.passes):
             layout, self.elements = "rows", self.rows
         elif layout == "wide" and _keeps_exponentials(schedule.passes[-1].program, primary):
@@ -97,7 +97,8 @@ class CompiledKernel:
             dtype=memory.stored(memory.working_type(*primary_inputs(inputs)))[0],
             layout=layout,
             classes=grid.classes if layout == "few" else 0,
-            long_rows=grid.classes >= 2**31 - 64,  # An index may run some vectors past the end.
+            needs_64_bit_indices=grid.classes
+            >= 2**31 - 64,  # An index may run some vectors past the end.
         )
         self.function = load_kernel(self.variant)
         fixed = [grid.slabs, grid.rows, grid.classes, grid.parts if layout == "shared" else 1]
@@ -105,7 +106,7 @@ class CompiledKernel:
         self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
 
     def _add_inputs(self, memory: Storable, inputs: Values) -> list[ArraySpec]:
-        """A full input may have any strides. Any other must be contiguous, or one value."""
+        """An input must be contiguous or one value, unless it is full: `Grid.of` checks those."""
         specs, unsupported = [], []
         for operand in self.arrays:
             array = inputs[operand]

@@ -44,7 +44,7 @@ class CpuVariant(NamedTuple):
     layout: str
     """One of `layouts.LAYOUTS`."""
     classes: int = 0
-    long_rows: bool = False
+    needs_64_bit_indices: bool = False
     """Whether class indices need 64 bits."""
 
     @property

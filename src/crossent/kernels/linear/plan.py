@@ -6,9 +6,10 @@ then only compares its number of rows with the limits here, in `routes.py`:
     up to `rows.one_tile`    all the logits at once, in `one_tile.py`
     beyond that              a tile at a time, in `tiled.py`
 
-Where it can, the tiled route takes *full-width* tiles, which have all the classes of some rows.
-Each then gives its statistics and its gradient at once. But each also adds to the whole of the
-weight's gradient, and for 16-bit weights that takes a *float32 sum* as large as the weight.
+A pass that needs its logits twice, for statistics and then for a gradient, takes *full-width* tiles
+if they fit. Those have all the classes of some rows. Each then gives its statistics and its
+gradient at once. But each also adds to the whole of the weight's gradient, and for 16-bit weights
+that takes a *float32 sum* as large as the weight.
 """
 
 from dataclasses import dataclass
@@ -53,7 +54,10 @@ class LinearPlan:
     wrt: tuple[Operand, ...]
     """The parts of the layers whose gradients are wanted: hidden states, weights or biases."""
     workspace: int
-    """The bytes for its tiles. Its results, and any float32 sums of them, come on top."""
+    """The bytes for its tiles. Its results, and float32 sums of their size, come on top.
+
+    `limits.py` has the one case in which tiles may be larger.
+    """
     classes: int
     """The class count to plan with: the largest shard's, rounded up to the device's alignment."""
     hidden_size: int

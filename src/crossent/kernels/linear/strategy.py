@@ -3,11 +3,12 @@
 A plain layer takes one product for its logits and two for its gradients, and stores the logits in
 between. `frameworks/torch/autograd.py` asks here what to do instead, at each call:
 
-- `save_logits`: store them after all, if they fit the workspace.
+- `save_logits`: store them after all, if they fit the workspace. A GPU does so for a scalar result.
+  A CPU does so where the next two cannot be used, while all such logits fit one workspace together.
 - `in_forward`: form the gradients in the forward pass, while each tile of logits is there. That
   works for a scalar result, whose upstream gradient is one number that can multiply them later.
 - `in_forward_as_sums`: the same, where the gradients are added up in float32. They stay float32
-  until the upstream gradient has multiplied them, and so are rounded only once.
+  until the upstream gradient has multiplied them, which spares them one rounding.
 - `recompute`: make the logits again in the backward pass, which takes a fourth product.
 """
 

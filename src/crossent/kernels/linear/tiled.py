@@ -3,7 +3,8 @@
 A full-width tile gives its statistics and its gradient at once, which takes three matrix products.
 Where those tiles do not fit, or the upstream gradients arrive later, it takes four: one loop over
 the tiles gathers the statistics, and a second recomputes the logits. That one has classes as its
-outer loop, so each block of the weight's gradient is summed in float32 and rounded once.
+outer loop, so each block of the weight's gradient is finished, and any float32 sum of it is
+rounded, before the next begins.
 """
 
 from collections.abc import Callable, Iterable
@@ -72,11 +73,11 @@ class TiledRoute:
         # In a full-width tile, one product serves all the sweeps and the gradient.
         uses_of_logits = len(program.sweeps) + (1 if program.per_class else 0)
         is_full_width = uses_of_logits > 1 and plan.has_full_width_tiles(count)
-        tiling = self._full_width_tiling() if is_full_width else None
-        if program.sweeps and not (tiling and program.per_class):
-            self.gather_statistics(tiling or self.tiling(plan.forward_costs))
+        full_width = self._full_width_tiling() if is_full_width else None
+        if program.sweeps and not (full_width and program.per_class):
+            self.gather_statistics(full_width or self.tiling(plan.forward_costs))
         if program.per_class:
-            found |= self.gradients(tiling or self.tiling(plan.costs))
+            found |= self.gradients(full_width or self.tiling(plan.costs))
         if self.tiles.picked:
             found |= self.tiles.picked.results(plan.peers)
         return found | self._per_row_results()
@@ -122,7 +123,7 @@ class TiledRoute:
         products = Products(self.plan, tiling, self.tiles.parts)
         blocks = slices(self.classes, tiling.classes)
         for rows in slices(self.tiles.rows.count, tiling.rows):
-            # If the rows are one tile, it is still in memory for a second sweep.
+            # If one tile has all the classes, it is still in memory for a second sweep.
             of_block = partial(self.tiles.inputs_of, products, self.tiles.hidden(rows), rows)
             tile = lru_cache(1)(lambda k: of_block(blocks[k]))  # noqa: B023
             self._gather(rows, partial(map, tile, range(len(blocks))))
