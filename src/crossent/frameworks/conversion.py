@@ -23,6 +23,17 @@ def unwrapped(value: Any) -> Any:
     return value.value if keras and isinstance(value, keras.Variable) else value
 
 
+def dtensor_type() -> type | None:
+    """PyTorch's `DTensor`, or None if the program has not imported it, and so has none."""
+    module = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
+    return None if module is None else module.DTensor
+
+
+def is_dtensor(value: Any) -> bool:
+    dtensor = dtensor_type()
+    return dtensor is not None and isinstance(value, dtensor)
+
+
 def to_numpy(value: Any) -> Host:
     """`np.asarray`, except that it refuses masked and sparse arrays, and reads nullable columns."""
     if "numpy.ma" in sys.modules and any(

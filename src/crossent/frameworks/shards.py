@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from crossent.formulas.operands import Array
+from crossent.frameworks.conversion import dtensor_type, is_dtensor
 from crossent.kernels.linear.settings import Shard
-
-_DTENSORS = "torch.distributed.tensor"
-"""The module of `DTensor`. It is slow to import, and until a program has done so there are none."""
 
 
 def local_parts(
@@ -20,8 +18,7 @@ def local_parts(
     arguments, which must be the same in every process.
     """
     is_split = []
-    if _DTENSORS in sys.modules:  # A small call is spared a function call for each value.
-        dtensor = sys.modules[_DTENSORS].DTensor
+    if dtensor := dtensor_type():  # `is_dtensor` would cost two calls for each value.
         is_split = [isinstance(value, dtensor) for value in (*layers, *replicated)]
     if any(is_split[len(layers) :]):
         raise ValueError("all but the layers must be plain tensors, the same on every rank")
@@ -39,8 +36,7 @@ def local_parts(
 
 def placed_like(gradient: Array, given: Any) -> Array:
     """Make a local gradient a DTensor again, if the argument `given` was one."""
-    module = sys.modules.get(_DTENSORS)
-    if gradient is None or module is None or not isinstance(given, module.DTensor):
+    if gradient is None or not is_dtensor(given):
         return gradient
     from crossent.frameworks.torch.group import wrap_like
 

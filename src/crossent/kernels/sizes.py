@@ -35,3 +35,22 @@ def dense_strides(shape: Sequence[int], like: Sequence[int] = ()) -> tuple[int, 
         strides[axis] = stride
         stride *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def joined_axes(
+    shape: Sequence[int], strides: Sequence[Sequence[int]]
+) -> list[tuple[int, list[int]]]:
+    """The axes of some arrays, with neighbours joined where every array's strides allow it.
+
+    Each is a size, and each array's stride on it. Axes of size 1 are left out.
+    """
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        on_axis = [own[axis] for own in strides]
+        if axes and axes[-1][1] == [stride * size for stride in on_axis]:
+            outer_size, _ = axes.pop()
+            size *= outer_size
+        axes.append((size, on_axis))
+    return axes

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from crossent.formulas.operands import Array, Values
+from crossent.frameworks.conversion import is_dtensor
 from crossent.frameworks.torch.arrays import ARRAYS
 from crossent.kernels.linear.settings import Shard
 from crossent.kernels.stages import Results
@@ -16,9 +17,6 @@ from crossent.kernels.stages import Results
 def unwrap_dtensors(layers: Sequence[Any], group: Any) -> tuple[list[Any], Any]:
     """The local parts of each layer's hidden states, weight and bias; and their process group."""
     from torch.distributed import tensor as dtensor
-
-    def is_dtensor(value: Any) -> bool:
-        return isinstance(value, dtensor.DTensor)
 
     first_weight = layers[1]
     local = list(layers)

@@ -10,6 +10,7 @@ from crossent.kernels.cpu.variant import (
     MAX_NARROW_CLASSES,
     MAX_PARTS,
 )
+from crossent.kernels.sizes import joined_axes
 
 _MAX_SHARED_ROWS = 8
 _SHORTEST_PART = 16_384
@@ -41,7 +42,7 @@ class Grid(NamedTuple):
         if 0 in shape[:-1]:
             return cls(1, 0, classes, [(0, 0, 0)] * len(arrays), "wide")
         strides = [array.byte_strides for array in arrays if array.byte_strides is not None]
-        axes = _joined_row_axes(shape, strides)
+        axes = joined_axes(shape[:-1], strides)
         if len(strides) < len(arrays) or len(axes) > 2:
             return None
         while len(axes) < 2:
@@ -74,21 +75,6 @@ class Grid(NamedTuple):
         if self.slabs != 1 or self.rows < 2 or self.layout in ("column", "shared"):
             return math.inf
         return _MAX_SHARED_ROWS + 1 if _layout_of_adjacent(1, self.classes) == "shared" else 2
-
-
-def _joined_row_axes(
-    shape: Sequence[int], strides: Sequence[Sequence[int]]
-) -> list[tuple[int, list[int]]]:
-    """The size of each row axis, and each array's stride on it. Neighbours join where they can."""
-    axes: list[tuple[int, list[int]]] = []
-    for axis, size in enumerate(shape[:-1]):
-        on_axis = [own[axis] for own in strides]
-        if axes and axes[-1][1] == [stride * size for stride in on_axis]:
-            outer_size, _ = axes.pop()
-            axes.append((outer_size * size, on_axis))
-        elif size != 1:
-            axes.append((size, on_axis))
-    return axes
 
 
 def _layout_of_adjacent(rows: int, classes: int) -> str:

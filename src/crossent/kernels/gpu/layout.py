@@ -12,7 +12,7 @@ from crossent.kernels.gpu import blocks
 from crossent.kernels.gpu.blocks import VECTOR_BYTES, BlockShape
 from crossent.kernels.gpu.buffers import Arguments, Buffer, Description
 from crossent.kernels.gpu.variant import NUMBER, GpuVariant, Parameter, Role, Slot, TotalsJob
-from crossent.kernels.sizes import ceil_div
+from crossent.kernels.sizes import ceil_div, joined_axes
 
 
 class Launch(NamedTuple):
@@ -170,17 +170,14 @@ def _has_classes(slot: Slot) -> bool:
 
 def _row_axes(tensors: dict[Slot, Buffer], rows: tuple[int, ...]) -> list[_Axis]:
     """The row axes, with neighbours joined where every tensor's strides allow it."""
-    axes: list[_Axis] = []
-    for index, size in enumerate(rows):
-        if size == 1:
-            continue
-        strides = {
-            slot: tensor.strides[index] if slot.has_rows and tensor.shape else 0
-            for slot, tensor in tensors.items()
-        }
-        if axes and all(axes[-1].strides[slot] == step * size for slot, step in strides.items()):
-            size *= axes.pop().size
-        axes.append(_Axis(size, strides))
+    strides = [
+        tensor.strides if slot.has_rows and tensor.shape else (0,) * len(rows)
+        for slot, tensor in tensors.items()
+    ]
+    axes = [
+        _Axis(size, dict(zip(tensors, on_axis, strict=True)))
+        for size, on_axis in joined_axes(rows, strides)
+    ]
     return axes or [_Axis(1, dict.fromkeys(tensors, 0))]
 
 

@@ -25,6 +25,7 @@ from crossent.evaluate.language_model.runtimes.gguf_tokenizer import GgufTokeniz
 from crossent.evaluate.language_model.runtimes.loading import choose_device, load_tokenizer
 from crossent.evaluate.language_model.runtimes.runtime import Runtime
 from crossent.evaluate.language_model.vocabulary import check_same_vocabulary
+from crossent.kernels.sizes import round_up
 
 # A call reads as many tokens as one of `Llama` does, so that the figures are the same.
 _CALL_TOKENS = 512
@@ -107,7 +108,7 @@ class GgufModel(Runtime):
 
     def _context(self, tokens: int) -> Any:
         """Return a context just large enough for `tokens`, as the longest can take many GiB."""
-        size = -(-tokens // _CONTEXT_STEP) * _CONTEXT_STEP
+        size = round_up(tokens, _CONTEXT_STEP)
         if size not in self._contexts:
             _free(self._contexts)
             options = llama_cpp.llama_context_default_params()
