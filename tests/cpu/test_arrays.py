@@ -1,6 +1,6 @@
 """Strides, byte order, `out=`, memory maps and sizes past 32 bits, on NumPy arrays."""
 
-import tracemalloc
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +8,7 @@ import pytest
 import scipy.special
 
 import crossent
+from allocations import peak_bytes
 from compare import assert_relative, assert_rowwise, ulps
 from crossent.frameworks.numpy import ARRAYS, CPU, NUMPY
 from crossent.kernels.cpu import calls, launch
@@ -101,12 +102,9 @@ def test_a_memory_map_is_not_copied(tmp_path):
     np.save(tmp_path / "logits.npy", logits)
     mapped, labels = np.load(tmp_path / "logits.npy", mmap_mode="r")[:, :-1], np.ones((4, 499), int)
     expected = crossent.softmax_cross_entropy(logits[:, :-1].copy(), labels)
-    tracemalloc.start()
-    loss = crossent.softmax_cross_entropy(mapped, labels)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert loss == expected
-    assert peak < logits.nbytes / 100
+    loss = partial(crossent.softmax_cross_entropy, mapped, labels)
+    assert loss() == expected
+    assert peak_bytes(loss) < logits.nbytes / 100
 
 
 def test_more_than_2_to_the_31_elements():
@@ -139,15 +137,10 @@ def test_every_16_bit_value_converts_exactly(dtype):
 def test_an_unaligned_weight_is_not_copied_whole():
     weight = np.random.default_rng(4).standard_normal((20_000, 100), np.float32)
     hidden = weight[:8] / 20
-    arguments = hidden, unaligned(weight), np.arange(8)
-    expected = crossent.linear_cross_entropy(hidden, weight, np.arange(8), workspace=2**20)
-    crossent.linear_cross_entropy(*arguments, workspace=2**20)  # Compiles.
-    tracemalloc.start()
-    loss = crossent.linear_cross_entropy(*arguments, workspace=2**20)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert loss == pytest.approx(expected, rel=1e-6)
-    assert peak < 1.2 * 2**20
+    loss = partial(crossent.linear_cross_entropy, hidden, targets=np.arange(8), workspace=2**20)
+    shifted = unaligned(weight)
+    assert loss(shifted) == pytest.approx(loss(weight), rel=1e-6)
+    assert peak_bytes(lambda: loss(shifted)) < 1.2 * 2**20
 
 
 def test_the_address_is_the_one_that_numpy_reports():

@@ -1,6 +1,6 @@
 """The binary cross-entropy on arrays of any strides, in place, and without copies."""
 
-import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import torch
 from scipy import special
 
 import crossent
+from allocations import peak_bytes
 
 BOTH = crossent.sigmoid_cross_entropy_and_grad
 
@@ -49,13 +50,9 @@ def test_each_loss_beside_a_gradient_in_place_and_nothing_written_if_refused():
 def test_weights_and_bytes_are_read_where_they_lie(weights):
     logits, targets = inputs(50, 4, 90, 100)
     weights, out = np.asarray(1 + inputs(*weights)[0] ** 2), np.empty_like(logits)
-    BOTH(logits, targets.view(np.uint8), weights=weights, out=out)
-    tracemalloc.start()
-    loss, _ = BOTH(logits, targets.view(np.uint8), weights=weights, out=out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < targets.nbytes / 10
-    assert loss == pytest.approx(expected(logits, targets, weights)[0], rel=1e-6)
+    call = partial(BOTH, logits, targets.view(np.uint8), weights=weights, out=out)
+    assert peak_bytes(call) < targets.nbytes / 10
+    assert call()[0] == pytest.approx(expected(logits, targets, weights)[0], rel=1e-6)
 
 
 def test_any_sequence_of_shapes_gives_each_its_own_answer():

@@ -1,6 +1,5 @@
 import io
 import math
-import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from scipy import stats
 from sklearn.metrics import mutual_info_score
 
+from allocations import peak_bytes
 from crossent.evaluate import column_entropy, count_entropy, file_entropy, symbols
 
 SPLIT = {
@@ -97,11 +97,7 @@ def test_empty_cells_of_a_table_of_one_column(tmp_path, encoding):
 def test_bytes_are_streamed(tmp_path):
     with open(tmp_path / "zeros", "wb") as file:
         file.truncate(2**26)
-    count_entropy([1, 1])  # loads the library first
     seen = []
-    tracemalloc.start()
     result = file_entropy(tmp_path / "zeros", progress=lambda *state: seen.append(state))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     assert (result.symbols, result.entropy, seen[-1]) == (2**26, 0, (2**26, 2**26))
-    assert peak < 2**24
+    assert peak_bytes(lambda: file_entropy(tmp_path / "zeros")) < 2**24

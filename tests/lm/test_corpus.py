@@ -1,11 +1,9 @@
 """The stream: `--output`, resuming, `--skip-bad` and `score_documents`."""
 
-import gc
 import itertools
 import math
 import random
 import shutil
-import tracemalloc
 from pathlib import Path
 
 import datasets
@@ -13,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from allocations import Growth, tracing
 from crossent.evaluate import score_documents, score_text
 from crossent.evaluate.language_model import stream
 from crossent.evaluate.language_model.quantiles import Quantiles
@@ -26,7 +25,6 @@ from lm.tiny import (
     random_words,
     read_lines,
     rolling_surprisal,
-    save_model,
     write_records,
 )
 
@@ -256,24 +254,25 @@ def test_progress_estimates_the_total():
     assert (calls[0][0], calls[-1][0]) == (0, tokens)
 
 
-def test_nothing_is_held_for_each_document(run, tmp_path, monkeypatch):
+def test_nothing_is_held_for_each_document(run, model, monkeypatch):
     monkeypatch.setattr(stream, "_RECORDS", 50)
-    model, add, held = save_model(tmp_path / "model"), stream._RunProgress.begin, []
+    begin = stream._RunProgress.begin
 
-    def note_memory(meter, group):
-        if group[0].number in (3, 11):
-            gc.collect()
-            held.append(tracemalloc.get_traced_memory()[0])
-        if group[0].number == 1:
-            tracemalloc.start()
-        add(meter, group)
+    def bytes_per_document(*options):
+        growth = Growth()
 
-    monkeypatch.setattr(stream._RunProgress, "begin", note_memory)
-    try:
-        run(model, write_records("a.jsonl", *[TEXTS[0]] * 600), "--output", str(OUT), "--json")
-    finally:
-        tracemalloc.stop()
-    assert (held[1] - held[0]) / 400 < 100  # A document's arrays alone take over 1,000 bytes.
+        def begin_buffer(meter, group):
+            if group[0].number > 6:  # The numbers of the first 256 lines are shared integers.
+                growth.note_turn()
+            begin(meter, group)
+
+        monkeypatch.setattr(stream._RunProgress, "begin", begin_buffer)
+        with tracing():
+            run(model, write_records("a.jsonl", *[TEXTS[0]] * 750), "--json", *options)
+        return growth.bytes_per_turn / 50
+
+    assert bytes_per_document() > 1000  # This report lists the documents, so it must keep them.
+    assert bytes_per_document("--output", str(OUT)) < 8  # That is less than one reference.
 
 
 def test_quantiles_are_exact():
