@@ -31,6 +31,8 @@ _MOST_PACKINGS = 2
 # JSON starts with an object, a list of objects, or a list of strings.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*"(\\.|[^"\\\n])*"\s*,\s*"')
 _JSON_STRING = re.compile(r'\s*"(\\.|[^"\\])*"\s*')
+# "surrogateescape" puts one of these in place of each byte that it cannot decode.
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class FileReader:
@@ -165,11 +167,12 @@ class FileReader:
 
     def _undecodable(self, written: str, place: str) -> ValueError | None:
         """Return the error for a record with bytes that could not be decoded, or `None`."""
+        if not _ESCAPED_BYTE.search(written):
+            return None
         codec = reading_codec(self._encoding)
         try:
             with decoding(place, self._encoding):
-                if re.search("[\udc80-\udcff]", written):
-                    written.encode(codec, "surrogateescape").decode(codec)
+                written.encode(codec, "surrogateescape").decode(codec)
         except ValueError as error:
             return error
         return None
