@@ -19,7 +19,7 @@ from crossent.kernels.cpu.variant import ArraySpec, CpuVariant
 AVX2 = "+avx,+avx2,+fma,+f16c"
 CHECKS = (
     "(numpy and (8_ulp or subnormal or other_types or any_axis or token_stats or mpmath"
-    " or (with_labels and everything))) or 16_bit or around_it"
+    " or (with_labels and everything))) or 16_bit or around_it or top_k_of_any"
 )
 
 
@@ -28,7 +28,7 @@ def test_conformance_on_target(name, features):
     if features and (platform.machine() != "x86_64" or not llvm.get_host_cpu_features()["avx2"]):
         pytest.skip("this processor has no AVX2")
     tests = Path(__file__).parents[1]
-    files = [tests / "conformance", tests / "cpu" / "test_arrays.py"]
+    files = [tests / "conformance", tests / "cpu/test_arrays.py", tests / "cpu/test_top_k.py"]
     target = {
         "CROSSENT_CPU_NAME": name,
         "CROSSENT_CPU_FEATURES": features,

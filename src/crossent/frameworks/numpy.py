@@ -11,7 +11,6 @@ from crossent.arguments.recipe import Reader, Recipe
 from crossent.formulas.operands import Array, Operand, Values
 from crossent.frameworks.conversion import to_numpy
 from crossent.frameworks.engine import Engine, rows_pattern
-from crossent.kernels import picks
 from crossent.kernels.cpu import calls
 from crossent.kernels.cpu.memory import Layout, Memory
 from crossent.kernels.cpu.products import CpuDevice
@@ -61,8 +60,10 @@ class NumPyArrays(Memory):
         array.ravel()[_flat_places(array, indices)] = values
 
     def largest(self, array: Array, count: int) -> Array:
-        if picks.has_many_groups(array, count):
-            return picks.largest_by_groups(self, array, count)
+        from crossent.kernels.cpu import top_k  # LLVM is slow to import.
+
+        if (found := top_k.largest(self, array, count)) is not None:
+            return found
         rows = array.reshape(-1, array.shape[-1])
         found = np.empty((len(rows), count), np.int64)
         # A partition has an index for every element, so it takes a few rows at a time.

@@ -10,7 +10,6 @@ from crossent.formulas.picks import PICKED, TOP_IDS
 from crossent.kernels.stages import Results
 
 _TABLE_ENTRIES = 1 << 22
-_GROUP = 16
 _MAX_COMPARED = 32
 """Up to this many ids a row are compared each with each.
 
@@ -103,27 +102,6 @@ def largest(arrays: Arrays, logits: Array, count: int) -> Results:
     """The `count` largest logits of each row, and their ids."""
     index = arrays.largest(logits, min(count, logits.shape[-1]))
     return {PICKED: arrays.pick(logits, index), TOP_IDS: index}
-
-
-def has_many_groups(array: Array, count: int) -> bool:
-    """Whether rows are long enough for `largest_by_groups` to pay."""
-    return bool(array.shape[-1] >= _GROUP * _GROUP * count)
-
-
-def largest_by_groups(arrays: Arrays, array: Array, count: int) -> Array:
-    """`Arrays.largest` for a CPU, where a maximum is many times as fast as a selection.
-
-    The largest values lie in the groups with the largest peaks, or among the few left over.
-    """
-    xp, (*rows, classes) = arrays.xp, array.shape
-    groups, left_over = divmod(classes, _GROUP)
-    whole = groups * _GROUP
-    indices = arrays.class_indices(array)
-    peaks = xp.max(xp.reshape(array[..., :whole], (*rows, _GROUP, groups)), axis=-2)
-    members = arrays.largest(peaks, count)[..., None] + indices[:whole:groups]
-    parts = [xp.reshape(members, (*rows, _GROUP * count))]
-    places = xp.concat([*parts, xp.broadcast_to(indices[whole:], (*rows, left_over))], axis=-1)
-    return arrays.pick(places, arrays.largest(arrays.pick(array, places), count))
 
 
 def take(

@@ -14,7 +14,6 @@ from crossent.arrays import Host
 from crossent.formulas.operands import Array
 from crossent.frameworks.conversion import leaf_types, not_dense, to_numpy, unwrapped
 from crossent.frameworks.torch import modes
-from crossent.kernels import picks
 from crossent.kernels.cpu import pages
 from crossent.kernels.cpu.memory import Layout, Memory
 
@@ -92,8 +91,11 @@ class TorchArrays(Memory):
         array.scatter_(-1, indices, values.expand_as(indices))
 
     def largest(self, array: Array, count: int) -> Array:
-        if _is_on_host(array) and picks.has_many_groups(array, count):
-            return picks.largest_by_groups(self, array, count)
+        if _is_on_host(array):
+            from crossent.kernels.cpu import top_k  # LLVM is slow to import.
+
+            if (found := top_k.largest(self, array, count)) is not None:
+                return found
         return array.topk(count).indices
 
     def total(self, values: Array, axis: int | tuple[int, ...] | None = None) -> Array:

@@ -27,8 +27,6 @@ from crossent.kernels.sizes import ceil_div, round_up, slices
 
 _MAX_BLOCK_ROWS = 2048  # Each thread's buffer in OpenBLAS grows with a block's rows.
 _PRODUCTS_PER_ELEMENT = 32  # This many multiplications take as long as a kernel does for one logit.
-_START = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
-_JOB = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 # A job is an array of 64-bit integers: a header, and then the arguments of each block.
 _HEADER = "claimed", "count", "gemm", "alpha", "beta", "a", "b", "c"
@@ -88,7 +86,8 @@ class OpenBlas:
         Return False if their strides do not suit BLAS.
         """
         work = out.shape[0] * out.shape[1] * left.shape[1] // _PRODUCTS_PER_ELEMENT
-        start, team, count = threads.team_for(work)
+        team = threads.team_for(work)
+        *_, count = team
         # The thread count is the whole process's, so the last caller restores it.
         with self._gate, self._lock:
             if not self._callers:
@@ -114,10 +113,7 @@ class OpenBlas:
             )
             job = bytearray(_pack_header(*arguments) + blocks)
             address = ctypes.addressof(ctypes.c_char.from_buffer(job))
-            if parts == 1:
-                _JOB(self._job)(address)
-            else:
-                _START(start)(self._job, address, count, team)
+            threads.run(self._job, address, threads.ALONE if parts == 1 else team)
             return True
         finally:
             with self._lock:

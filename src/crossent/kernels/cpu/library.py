@@ -9,7 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,16 +69,19 @@ def load_function(description: str, record: Callable[[str, "Target"], Any]) -> i
         return _addresses[name]
 
 
-def load_integer_function(body: Callable[..., None], arity: int) -> int:
-    """The address of a function of `arity` 64-bit integers, whose code `body` records."""
+def load_integer_function(body: Callable[..., None], arity: int, *constants: str) -> int:
+    """The address of a function of `arity` 64-bit integers, whose code `body` records.
+
+    `body` is called with the `constants`, and then with those integers.
+    """
 
     def record(name: str, target: "Target") -> Any:
         from crossent.kernels.cpu import vectors
 
-        vectors.define(module := vectors.new_module(), name, arity, body)
+        vectors.define(module := vectors.new_module(), name, arity, partial(body, *constants))
         return module
 
-    return load_function(body.__name__, record)
+    return load_function(f"{body.__name__}{constants}", record)
 
 
 def load_uncached_function(body: Callable[[Any], None]) -> int:

@@ -9,6 +9,7 @@ import ctypes
 import operator
 import os
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 _ELEMENTS_PER_THREAD = 32_768
 """With less work than this, waking a thread takes longer than the work."""
 
+ALONE = (0, 0, 1)
+"""The team of the calling thread alone."""
+
+_START = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+_JOB = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the flags of /proc/self/stat.
 _OMP_PAUSE_SOFT = 1
 _requested: int | None = None
@@ -88,11 +94,20 @@ def _openmp_limit() -> int | None:
 def team_for(elements: int) -> list[int]:
     """The address of a function like `GOMP_parallel`, its last argument, and the thread count."""
     if elements < 2 * _ELEMENTS_PER_THREAD or (available := get_num_threads()) == 1:
-        return [0, 0, 1]
+        return [*ALONE]
     if "torch" in sys.modules and (start_team := _openmp_start()):
         # It takes the whole team, as GNU OpenMP ends the threads that a smaller one leaves idle.
         return [start_team, 0, available]
     return _from_the_pool(min(available, max_threads_for(elements)))
+
+
+def run(function: int, data: int, team: Sequence[int]) -> None:
+    """Call a compiled function on each thread of a team. It and its one argument are addresses."""
+    start_team, last_argument, count = team
+    if count == 1:
+        _JOB(function)(data)
+    else:
+        _START(start_team)(function, data, count, last_argument)
 
 
 def max_threads_for(elements: int) -> int:

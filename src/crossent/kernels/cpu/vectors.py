@@ -215,6 +215,21 @@ def for_range(start: Value, stop: Value, step: "Value | int", body: Callable[[Va
     loop(start, stop, step, {}, lambda position, _: body(position))
 
 
+def for_true_lanes(mask: Value, body: Callable[[Value], Any]) -> None:
+    """`for lane in flatnonzero(mask): body(lane)`, for a mask of fewer than 64 lanes."""
+    builder = mask.builder
+    packed = builder.bitcast(mask.ir, ir.IntType(mask.lanes))
+    bits = Value(builder, builder.zext(packed, _ADDRESS), INT64)
+
+    def iteration(state: State) -> tuple[State, Value]:
+        left = state["left"]
+        body(intrinsic("ctpop", ~left & (left - 1)))  # This counts the trailing zeros.
+        left &= left - 1
+        return {"left": left}, left != 0
+
+    if_then(bits != 0, lambda: do_while(builder, {"left": bits}, iteration))
+
+
 def reduce_over(
     start: Value,
     stop: Value,
