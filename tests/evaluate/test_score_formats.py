@@ -39,6 +39,9 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "pipes": CLEAN.replace(",", "|"),
     "blanks": CLEAN.replace(",", "   "),
+    "blanks and comments": lines(
+        f"# Run 3\n#\n# {HEADER}\n# {ROWS[0]}", *ROWS[:2], f"# {ROWS[0]}", *ROWS[2:], "# The end"
+    ).replace(",", " "),
     "decimal commas": EUROPEAN,
     "quoted decimal commas": CLEAN.replace("0.7", '"0,7"'),
     "separator hint": "sep=;\n" + EUROPEAN,

@@ -122,6 +122,7 @@ REFUSED = [
     ("y,p 0,.3 1,.3 ?,.3", {}, r"row 3: the label '\?'"),
     ("y,p a,.3 b,.3 NA,.3", {"positive": "a"}, "row 3: the label 'NA'"),
     ("y,pred,p 1,1, 0,0,.2 0,1,.7", {}, "row 1: 'p' is empty"),
+    ("id,label,prob a1,yes,NA a2,no,.2 a3,yes,.7", {}, "row 1: 'prob' holds 'NA'"),
     ("y,a,b a,.3,.7 b,,.7", {}, "row 2: 'a' is empty"),
     ("y,a,b a,.3,.7 b,.3,n/a", {}, "row 2: 'b' holds 'n/a'"),
     ("y,a,b a,1,2 b,nan,1", LOGITS, "row 2: 'a' holds 'nan'"),
@@ -288,3 +289,67 @@ def test_against_with_numbered_labels_and_groups(csv):
         first, against=csv("y,fold,1,0 0,1,0,2 1,2,2,0", "q.csv"), by="fold", logits=True
     )
     assert result.against.cross_entropy == loss(sigmoid(2))
+
+
+@pytest.mark.parametrize("small_weights", [3, 70_000])
+@pytest.mark.parametrize(
+    ("small", "large", "mark"),
+    [("1;0.8;900", "1;0.1;25,000", "comma"), ("1;0,8;900", "1;0,1;25.000", "point")],
+)
+def test_a_thousands_mark_in_any_row_is_refused(csv, small_weights, small, large, mark):
+    rows = "y;prob;w " + f"{small} " * small_weights + large
+    with pytest.raises(ValueError, match=f"the {mark} in the weight '25.000' may mark thousands"):
+        score(csv(rows), weight="w")
+    # Another weight shows that the mark is a decimal one.
+    result = score(csv(f"{rows} {large[:-2]}"), weight="w")
+    total = -900 * small_weights * math.log(0.8) - 50 * math.log(0.1)
+    assert result.cross_entropy == pytest.approx(total / (900 * small_weights + 50))
+
+
+def test_a_point_is_decimal_where_the_scores_have_one(csv):
+    result = score(csv("y,prob,w 1,0.8,1.250 1,0.1,3.750"), weight="w")
+    assert result.cross_entropy == loss(0.8, 0.1, 0.1, 0.1)
+
+
+def test_a_confidence_beside_true_labels_can_be_scored(csv):
+    path = csv("label,confidence 1,.9 0,.6")
+    with pytest.raises(QuestionError) as first:
+        score(path)
+    options = first.value.choices[-1].options
+    with pytest.raises(QuestionError) as second:
+        score(path, **options)
+    assert score(path, **options, **second.value.choices[0].options).cross_entropy == loss(0.9, 0.4)
+
+
+def test_picking_a_confidence_does_not_make_it_the_positive_class(csv):
+    with pytest.raises(QuestionError, match="never below one half"):
+        score(csv("y,confidence " + "1,.9 0,.8 " * 20), label="y", prob="confidence")
+
+
+def test_listed_classes_follow_the_keys_as_written(tmp_path):
+    pd.DataFrame({"y": [0, 1], "p": [{"dog": 0.9, "cat": 0.1}, {"dog": 0.2, "cat": 0.8}]}).to_csv(
+        tmp_path / "p.csv", index=False
+    )
+    assert score(tmp_path / "p.csv", classes=[0, 1]).cross_entropy == loss(0.9, 0.8)
+
+
+def pipeline_output(probabilities, names):
+    """Rows as a Hugging Face pipeline gives them, from the highest score down."""
+    return [
+        [{"label": names[k], "score": row[k]} for k in np.argsort(-row)] for row in probabilities
+    ]
+
+
+def test_listed_classes_follow_the_numbers_in_a_pipelines_names(tmp_path):
+    p, letters = np.random.default_rng(0).dirichlet(np.ones(12), 12), list("abcdefghijkl")
+    table = {"y": letters, "out": pipeline_output(p, [f"LABEL_{k}" for k in range(12)])}
+    pd.DataFrame(table).to_parquet(tmp_path / "p")
+    assert score(tmp_path / "p", classes=letters).cross_entropy == loss(*p.diagonal())
+
+
+def test_one_hot_labels_follow_the_listed_classes_beside_a_pipelines_output(tmp_path):
+    p, names = np.array([[0.9, 0.1], [0.2, 0.8]]), ["dog", "cat"]
+    pd.DataFrame({"y": [[1, 0], [0, 1]], "out": pipeline_output(p, names)}).to_parquet(
+        tmp_path / "p"
+    )
+    assert score(tmp_path / "p", classes=names).cross_entropy == loss(0.9, 0.8)

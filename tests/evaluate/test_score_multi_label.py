@@ -129,3 +129,57 @@ def test_long_table():
 def test_refused(table, message):
     with pytest.raises(ValueError, match=message):
         score(table, multi_label=True)
+
+
+def objects(values, *, shuffled=False):
+    """Each row as a dict by label. With `shuffled`, the rows list their keys in varying order."""
+    rng = np.random.default_rng(2)
+    orders = [rng.permutation(3) if shuffled else range(3) for _ in values]
+    return [{NAMES[k]: row[k] for k in o} for row, o in zip(values.tolist(), orders, strict=True)]
+
+
+def saved(tmp_path, table):
+    pd.DataFrame(table).to_csv(tmp_path / "p.csv", index=False)
+    return tmp_path / "p.csv"
+
+
+def assert_each_label(result, names=NAMES):
+    by_label = {part.name: part.cross_entropy for part in result.classes}
+    assert by_label == pytest.approx(dict(zip(names, CELLS.mean(axis=0), strict=True)))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("classes", [(), NAMES[::-1]])
+def test_objects_in_cells_are_paired_by_name(tmp_path, shuffled, classes):
+    labels, probs = objects(Y, shuffled=shuffled), objects(P, shuffled=shuffled)
+    for table in (
+        {"labels": labels, "probs": probs},
+        {"labels": labels} | columns(P, "p_{}"),
+        columns(Y, "y_{}") | {"probs": probs},
+        {"tags": applying(NAMES), "probs": probs},
+    ):
+        assert_each_label(score(saved(tmp_path, table), multi_label=True, classes=classes))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_objects_are_not_paired_with_a_list_by_position(tmp_path, shuffled):
+    for table in (
+        {"labels": Y.tolist(), "probs": objects(P, shuffled=shuffled)},
+        {"labels": objects(Y, shuffled=shuffled), "probs": P.tolist()},
+    ):
+        with pytest.raises(QuestionError, match=r"has its classes by name.*classes="):
+            score(saved(tmp_path, table), multi_label=True)
+        assert_each_label(score(saved(tmp_path, table), multi_label=True, classes=NAMES))
+
+
+def test_an_object_that_lacks_a_label_is_refused(tmp_path):
+    labels = [*objects(Y)[:-1], {"toxic": 1, "threat": 0, "spam": 0}]
+    with pytest.raises(ValueError, match="row 1500: the label 'nan'"):
+        score(saved(tmp_path, {"labels": labels, "probs": objects(P)}), multi_label=True)
+
+
+@pytest.mark.parametrize("printed", [list, np.array])
+def test_names_with_blanks_in_a_cell(tmp_path, printed):
+    names = ["science fiction", "drama", "film noir"]
+    table = {"tags": [str(printed(row)) for row in applying(names)], "probs": P.tolist()}
+    assert_each_label(score(saved(tmp_path, table), multi_label=True, classes=names), names)

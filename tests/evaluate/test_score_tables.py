@@ -1,12 +1,18 @@
 """Several files as one table, and tables with a row for each id and class."""
 
+import uuid
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from pyarrow import feather, parquet
 from scipy import special
 from sklearn.metrics import log_loss
 
+from crossent.cli import main
 from crossent.evaluate import score
+from crossent.evaluate.questions import QuestionError
 
 ROWS, CLASSES = 2400, ["cat", "dog", "fox"]
 RANDOM = np.random.default_rng(0)
@@ -112,3 +118,59 @@ def test_class_without_a_row_has_probability_0():
 def test_long_tables_that_are_refused(table, message):
     with pytest.raises(ValueError, match=message):
         score(table, class_column="kind")
+
+
+def test_a_file_of_one_row_is_not_taken_for_a_header(tmp_path):
+    (tmp_path / "0.csv").write_text("dog,0.0,1.0\n")
+    (tmp_path / "1.csv").write_text("cat,0.9,0.1\ndog,0.2,0.8\n")
+    (tmp_path / "2.csv").touch()
+    result = score(tmp_path, label="column1", classes=["cat", "dog"])
+    assert (result.rows, result.cross_entropy) == (3, pytest.approx(-np.log(0.9 * 0.8) / 3))
+    (tmp_path / "1.csv").write_text("y,cat,dog\ncat,0.9,0.1\ndog,0.2,0.8\n")
+    with pytest.raises(ValueError, match=r"1\.csv has the columns"):
+        score(tmp_path)
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
+def test_a_slice_does_not_take_the_ids_of_the_whole_frame(tmp_path, write):
+    frame = FRAME.drop(columns="id").set_axis(pd.RangeIndex(ROWS, name="id"))
+    whole = pa.Table.from_pandas(frame[CLASSES])
+    write(whole[800:], tmp_path / "slice")
+    with pytest.raises(ValueError, match="share no id"):
+        score(tmp_path / "slice", labels=frame["label"].reset_index(), subset=True)
+    write(pa.concat_tables([pa.Table.from_pandas(frame)] * 2), tmp_path / "twice")
+    assert score(tmp_path / "twice").cross_entropy == LOSS
+
+
+def test_an_index_of_every_other_row_is_an_id(tmp_path):
+    FRAME[CLASSES][::2].to_parquet(tmp_path / "p")
+    result = score(tmp_path / "p", labels=FRAME["label"].reset_index(), on="index", subset=True)
+    assert result.cross_entropy == pytest.approx(log_loss(FRAME["label"][::2], P[::2]))
+
+
+@pytest.mark.parametrize("is_predictions_sorted", [True, False])
+def test_a_sorted_frame_is_not_paired_by_position(tmp_path, is_predictions_sorted):
+    frames = [FRAME.sort_values("cat"), FRAME][:: 1 if is_predictions_sorted else -1]
+    frames[0][CLASSES].to_parquet(tmp_path / "p")
+    frames[1][["label"]].to_parquet(tmp_path / "y")
+    with pytest.raises(QuestionError, match="is shuffled in one") as question:
+        score(tmp_path / "p", labels=tmp_path / "y")
+    joined, in_order = (
+        score(tmp_path / "p", labels=tmp_path / "y", **way.options).cross_entropy
+        for way in question.value.choices
+    )
+    assert joined == LOSS
+    assert in_order == pytest.approx(log_loss(frames[1]["label"], frames[0][CLASSES]))
+
+
+@pytest.mark.parametrize("id_type", [pa.uuid(), pa.binary(16)])
+def test_ids_of_raw_bytes(tmp_path, id_type):
+    ids = pa.array([uuid.UUID(int=2**127 + row).bytes for row in range(ROWS)], id_type)
+    table = pa.Table.from_pandas(FRAME.drop(columns="id")).append_column("id", ids)
+    parquet.write_table(table.select(["id", *CLASSES]), tmp_path / "p")
+    parquet.write_table(table.select(["id", "label"]).take(FRAME["id"].tolist()), tmp_path / "y")
+    arguments = [tmp_path / "p", "--labels", tmp_path / "y", "--losses", tmp_path / "l.csv"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["score", *map(str, arguments)])
+    written = pd.read_csv(tmp_path / "l.csv")
+    assert (written["loss"].mean(), written["id"].nunique()) == (LOSS, ROWS)

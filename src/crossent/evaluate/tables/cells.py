@@ -3,11 +3,12 @@
 A cell that is not a number becomes NaN and raises nothing, so that the caller can report its row.
 """
 
+import itertools
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,9 @@ _SPREADSHEET_MARKS = str.maketrans(",\N{MINUS SIGN}", ".-")
 # What Python prints around a value, as in `np.float64(0.7)` or `tensor([0.7], device='cuda:0')`.
 _TYPE_NAME = r"\b(?:np\.\w+|array|tensor)\((\[[^\]]*\]|[^(),]*)[^()]*\)"
 _KEY = r"""(?:"[^"]*"|'[^']*'|[\w.+-]+)\s*:"""
+_ITEM_SEPARATOR = r"\s*[,\s]\s*"
+# In a list with quotes, a blank may be part of a name, as in `['science fiction' 'drama']`.
+_QUOTED_SEPARATOR = r"""['"\s]*,['"\s]*|['"]\s+['"]"""
 _LIST_OF_NUMBERS = re.compile(r"[\[({][\s\"']*[-+]?(\d|\.\d|inf|nan|null).*[\])}]", re.I | re.S)
 
 
@@ -57,6 +61,8 @@ def flatten(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
         # Arrow cannot decode a dictionary of string views, which is what Polars writes.
         for inner, values in flatten(name, cells.dictionary):
             yield inner, values.take(cells.indices)
+    elif isinstance(cell_type, pa.UuidType):
+        yield name, pa.array(map(text_of, cells.to_pylist()), pa.large_string())
     else:
         yield name, cells.cast(pa.large_string()) if types.is_string_view(cell_type) else cells
 
@@ -66,6 +72,14 @@ def text_of(cell: object) -> str:
     if isinstance(cell, bytes):
         cell = cell.decode(errors="backslashreplace")
     return "" if cell is None else str(cell).strip()
+
+
+def as_texts(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the cells as text. Bytes that are not UTF-8, as in a hash, become hexadecimal."""
+    with suppress(pa.ArrowInvalid):
+        return cells.cast(pa.large_string())
+    texts = [None if cell is None else cell.hex() for cell in cells.to_pylist()]
+    return pa.chunked_array([texts], pa.large_string())
 
 
 def parse_number(text: str) -> float:
@@ -115,8 +129,12 @@ def as_lists(cells: pa.Array) -> pa.Array:
     """Return the cells as lists, splitting text that JSON, Python or NumPy wrote for one."""
     if is_list(cells.type):
         return cells
-    values = pc.utf8_trim(_without_names(cells), "[](){},'\" \t\r\n")
-    return pc.split_pattern_regex(values, r"['\"\s]*[,\s]['\"\s]*")
+    cells = _without_names(cells)
+    values = pc.utf8_trim(cells, "[](){},'\" \t\r\n")
+    lists = pc.split_pattern_regex(values, _ITEM_SEPARATOR)
+    if pc.any(has_quotes := pc.match_substring_regex(cells, "['\"]")).as_py():
+        return pc.if_else(has_quotes, pc.split_pattern_regex(values, _QUOTED_SEPARATOR), lists)
+    return lists
 
 
 def _without_names(cells: pa.Array) -> pa.Array:
@@ -148,6 +166,23 @@ def factorize_keys(cells: pa.Array) -> tuple[list[str], Integers, Integers]:
     keys = pc.split_pattern_regex(text, r""":\s*["']?[\w.+-]+["']?\s*,""")
     names, codes = factorize(keys.flatten())
     return list(map(_unquoted, names)), codes, lengths(keys)
+
+
+def object_keys(cells: pa.Array) -> list[str]:
+    """Return the keys of objects in text: as they are written, or sorted if the rows differ."""
+    names, codes, _ = factorize_keys(cells)
+    keys = list(dict.fromkeys(names))
+    rows_agree = all(names[code] == key for code, key in zip(codes, itertools.cycle(keys)))
+    return keys if rows_agree else naturally_sorted(keys)
+
+
+def naturally_sorted(names: Iterable[str]) -> list[str]:
+    """Return the different names in order, with `LABEL_2` before `LABEL_10`."""
+
+    def padded(name: str) -> tuple[str, str]:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
+
+    return sorted(set(names), key=padded)
 
 
 def _unquoted(key: str) -> str:
@@ -202,9 +237,8 @@ def sort_by_keys(matrix: Floats, keys: pa.Array, classes: list[str]) -> Floats:
     width = matrix.shape[1]
     fits = found == width
     columns = np.array([index.get(name, -1) for name in names], np.intp)[codes]
-    ordered = np.full(
-        (len(matrix), len(classes) + 1), np.nan
-    )  # The last column takes unknown keys.
+    # The last column takes unknown keys.
+    ordered = np.full((len(matrix), len(classes) + 1), np.nan)
     rows = np.flatnonzero(fits)[:, None]
     ordered[rows, columns[np.repeat(fits, found)].reshape(-1, width)] = matrix[fits]
     return ordered[:, :-1]

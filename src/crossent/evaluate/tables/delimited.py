@@ -21,7 +21,13 @@ from pyarrow import csv as arrow_csv
 from crossent.evaluate.encodings import decoding, has_byte_order_mark, reading_codec
 from crossent.evaluate.private_csv import private_csv_module
 from crossent.evaluate.tables.chunks import parse_ahead, read_chunks
-from crossent.evaluate.tables.grid import grid_table, head_rows, row_batches, usual_width
+from crossent.evaluate.tables.grid import (
+    grid_table,
+    head_rows,
+    looks_like_data,
+    row_batches,
+    usual_width,
+)
 from crossent.evaluate.tables.table import Batch, Table
 
 _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\r\n'))
@@ -59,7 +65,7 @@ def _rows(
     In a table of one column, a line with only `""` is an empty cell, and so counts as a row.
     """
     if separator == " ":
-        lines = (line.strip().removeprefix("# ") for line in lines)
+        lines = _without_comments(lines)
     reader = _csv.reader(
         lines, delimiter=separator, skipinitialspace=not is_one_column, strict=bool(name)
     )
@@ -72,6 +78,17 @@ def _rows(
     except _csv.Error as error:
         cause = f"a quote is not closed rightly ({error})"
         raise ValueError(f"{name or 'the file'}, line {line + 1}: {cause}") from None
+
+
+def _without_comments(lines: Iterable[str]) -> Iterator[str]:
+    """Make each comment an empty line, apart from a header as `numpy.savetxt` writes it."""
+    is_above_data = True
+    for line in map(str.strip, lines):
+        if line == "#" or line.startswith("# "):
+            yield line[2:] if is_above_data and not looks_like_data(line.split()) else ""
+        else:
+            is_above_data &= not line
+            yield line
 
 
 @dataclass(frozen=True)

@@ -180,9 +180,8 @@ class Files:
                 return formats.open_numpy(path, name)
             if len(members) > 1:
                 raise ValueError(f"{name} holds {len(members)} files; unpack the one to score")
-            with reporting_damage(
-                name, RuntimeError
-            ):  # It may have a password or an odd compression.
+            # It may have a password or an odd compression.
+            with reporting_damage(name, RuntimeError):
                 copy = self._copy(archive.open(members[0]))
         return self._open(copy, name, depth + 1)
 

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ def open_parquet(path: Path, name: str) -> Table:
 
     with parquet.ParquetFile(path) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
-    index = _range_index(schema)
+    index = _range_index(schema, count)
 
     def scan(positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:
         names, start = [schema.names[p] for p in positions if p < len(schema)], 0
@@ -32,42 +32,46 @@ def open_parquet(path: Path, name: str) -> Table:
             parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file,
         ):
             for batch in file.iter_batches(rows, columns=names or schema.names[:1]):
-                ids = [ids[start : start + len(batch)] for ids in index.values()]
+                found = {p: batch[schema.names[p]] for p in positions if p < len(schema)}
+                if index and len(schema) in positions:
+                    found[len(schema)] = pa.array(index.ids[start : start + len(batch)])
                 start += len(batch)
-                yield {
-                    position: batch[schema.names[position]]
-                    if position < len(schema)
-                    else pa.array(*ids)
-                    for position in positions
-                }
+                yield found
 
     if len(set(schema.names)) < len(schema):
         raise ValueError(
             f"{name} has several columns of the same name: {quoted_list(schema.names)}"
         )
-    return Table(name, [*schema.names, *index], scan, count)
+    return Table(name, schema.names + ([index.name] if index else []), scan, count)
 
 
 def open_feather(path: Path, name: str, is_stream: bool) -> Table:
     """Return the table in an Arrow file, or in an Arrow stream that was saved as one."""
     with pa.memory_map(str(path)) as file:
         data = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
-    for key, ids in _range_index(data.schema).items():
-        data = data.append_column(key, pa.array(ids))
+    if index := _range_index(data.schema, len(data)):
+        data = data.append_column(index.name, pa.array(index.ids))
     return arrow_table(name, data)
 
 
-def _range_index(schema: pa.Schema) -> dict[str, range]:
-    """Return an index of evenly spaced ids, which pandas keeps in the metadata and not as a column.
+class _RangeIndex(NamedTuple):
+    """An index of evenly spaced ids, which pandas keeps in the metadata and not as a column."""
 
-    The default index, which has no name and starts at 0, is left out.
-    """
-    return {
-        str(index["name"] or "index"): range(index["start"], index["stop"], index["step"])
-        for index in (schema.pandas_metadata or {}).get("index_columns", ())
-        if isinstance(index, dict) and (index["name"] or index["start"])
-        if (index["name"] or "index") not in schema.names
-    }
+    name: str
+    ids: range
+
+
+def _range_index(schema: pa.Schema, rows: int) -> _RangeIndex | None:
+    """Return a file's index of that kind, unless it is the default one, which only counts rows."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict):  # Any other is the name of a column.
+            name = str(index["name"] or "index")
+            ids = range(index["start"], index["stop"], index["step"])
+            is_default = not index["name"] and ids == range(rows)
+            # A partition or a slice keeps the metadata of the whole frame, and not its own ids.
+            if len(ids) == rows and not is_default and name not in schema.names:
+                return _RangeIndex(name, ids)
+    return None
 
 
 def open_workbook(path: Path, name: str, sheet: str | None) -> Table:

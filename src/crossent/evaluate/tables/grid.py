@@ -5,12 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from crossent.evaluate.tables.cells import parse_number
-from crossent.evaluate.tables.names import is_id, is_label
-from crossent.evaluate.tables.table import Batch, Table
+from crossent.evaluate.tables.names import is_id, is_label, is_score
+from crossent.evaluate.tables.table import Batch, NoRows, Table
 
 RowSource = Callable[[], Iterator[list[str]]]
 """A function that gives a file's rows from the first, without the empty ones."""
@@ -48,26 +49,17 @@ def grid_table(
     if the format has one.
     """
     if not (head := head_rows(rows())):
-        raise ValueError(f"{name} is empty")
-    usual = usual_width(head)
-    # The table starts at the first row of full width that is not a title.
-    top = next(index for index, row in enumerate(head) if len(row) >= usual)
-    while top + 2 < len(head) and _is_title(*head[top : top + 3]):
-        top += 1
-    is_header, is_sure = _is_header(head[top], head[top + 1 :])
-    names, width = head[top], max(map(len, head[top : top + 2]))
-    if not (is_header and is_sure) and top and _names_all_but_one(head[top - 1], usual):
-        # R's header is one cell short, so it was passed over above.
-        top -= 1
-        names = ["", *head[top]]
-        is_header = is_sure = True
-    # A last column may have no name and few cells. Its separator is still in most rows.
+        raise NoRows(name, "is empty")
+    top, names, is_header, is_sure = _first_row(head)
+    # Empty cells at the end of a row are not in the head, so each of these may be too few: the
+    # header leaves a column unnamed; a short row lacks its last cells; a last column has few cells.
+    filled_width = min(max(map(len, head[top : top + 2])), usual_width(head))
     cells_per_row = Counter(map(len, itertools.islice(rows(), top, len(head)))).most_common(1)[0][0]
-    width = max(len(names), min(width, usual), cells_per_row)
+    width = max(len(names), filled_width, cells_per_row)
 
     def table(has_header: bool) -> Table:
         # Without a header, a short row of numbers is damaged data and no title.
-        damaged = (index for index in range(top) if not has_header and _has_fraction(head[index]))
+        damaged = (index for index in range(top) if not has_header and looks_like_data(head[index]))
         titles = next(damaged, top)
         # `numpy.savetxt` writes its header as a comment.
         given = [names[0].removeprefix("# "), *names[1:]] if has_header else []
@@ -78,10 +70,36 @@ def grid_table(
             found.notes.append(f"{name}: rows of text above the table were skipped: {titles}")
         return found
 
-    found = table(is_header)
+    try:
+        found = table(is_header)
+    except NoRows as error:
+        error.header, error.as_data = names, partial(table, False)
+        raise
     if not is_sure:
         found.with_other_header = partial(table, not is_header)
     return found
+
+
+class _FirstRow(NamedTuple):
+    """The row at which a table starts, below any titles."""
+
+    place: int
+    cells: list[str]
+    is_header: bool
+    is_sure: bool
+
+
+def _first_row(head: list[list[str]]) -> _FirstRow:
+    """Return the first row of full width that is not a title."""
+    usual = usual_width(head)
+    top = next(index for index, row in enumerate(head) if len(row) >= usual)
+    while top + 2 < len(head) and _is_title(*head[top : top + 3]):
+        top += 1
+    is_header, is_sure = _is_header(head[top], head[top + 1 :])
+    if not (is_header and is_sure) and top and _names_all_but_one(head[top - 1], usual):
+        # R's header is one cell short, so it was passed over above.
+        return _FirstRow(top - 1, ["", *head[top - 1]], is_header=True, is_sure=True)
+    return _FirstRow(top, head[top], is_header, is_sure)
 
 
 def row_batches(
@@ -114,13 +132,21 @@ def _scan(
 def _is_title(row: list[str], below: list[str], data: list[str]) -> bool:
     """Whether a row of words stands above a better header."""
     names = [cell for cell in below if cell]
-    is_better = len(set(names)) == len(names) >= sum(map(bool, row)) and len(below) >= len(data)
-    return is_better and not any(map(_is_number, row + below)) and _has_fraction(data)
+    are_distinct = len(set(names)) == len(names)
+    covers_all_columns = len(names) >= sum(map(bool, row)) and len(below) >= len(data)
+    # A first row of data may have only words, such as `a1,yes,NA`.
+    loses_usual_names = _usual_names(below) == 0 and _usual_names(row) > 1
+    is_better = are_distinct and covers_all_columns and not loses_usual_names
+    return is_better and not any(map(_is_number, row + below)) and looks_like_data(data)
+
+
+def _usual_names(row: list[str]) -> int:
+    return sum(is_label(cell) or is_id(cell) or is_score(cell) for cell in row)
 
 
 def _names_all_but_one(row: list[str], width: int) -> bool:
     """Whether a row is a header as R writes it, with no cell above the row names."""
-    return len(row) == width - 1 > 1 and not _has_fraction(row)
+    return len(row) == width - 1 > 1 and not looks_like_data(row)
 
 
 def _is_header(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
@@ -129,7 +155,7 @@ def _is_header(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
     Numbers do not settle it, because the columns of classes may be named 0, 1, 2.
     """
     if not below:
-        return not _has_fraction(row), True
+        return not looks_like_data(row), True
     columns = [[r[i] for r in below if i < len(r) and r[i]] for i in range(len(row))]
     # Each cell of the row that is not a number is paired with the cells under it.
     words = [(c, under) for c, under in zip(row, columns, strict=True) if c and not _is_number(c)]
@@ -139,7 +165,7 @@ def _is_header(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
     if is_word_above_numbers:
         return True, True
     has_repeated_number = len(set(numbers)) < len(numbers)
-    if _has_fraction(row) or has_repeated_number:
+    if looks_like_data(row) or has_repeated_number:
         return False, True
     if any(_is_usual_column_name(word, under) for word, under in words):
         return True, True
@@ -155,7 +181,7 @@ def _is_header(row: list[str], below: list[list[str]]) -> tuple[bool, bool]:
         # This could well be a one-hot label, unless pandas left the cell above its index empty.
         has_unnamed_index = not row[0]
         return look_like_classes or has_unnamed_index, has_unnamed_index
-    return look_like_classes or _has_fraction(below[0]), False
+    return look_like_classes or looks_like_data(below[0]), False
 
 
 def _is_usual_column_name(word: str, cells_under: list[str]) -> bool:
@@ -165,7 +191,8 @@ def _is_usual_column_name(word: str, cells_under: list[str]) -> bool:
     return (is_label(word) or is_id(word)) and not may_be_a_value
 
 
-def _has_fraction(row: list[str]) -> bool:
+def looks_like_data(row: list[str]) -> bool:
+    """Whether a row has a number that would not name a class, such as 0.25."""
     # `numpy.savetxt` writes 1 as 1.000000000000000000e+00, which is data and never a class's name.
     return any(parse_number(cell) % 1 > 0 or ("e+0" in cell and _is_number(cell)) for cell in row)
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -48,17 +47,33 @@ def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
 
     They must have the same columns, in any order. Files without rows are skipped.
     """
-    parts, seen = [], set()
+    opened: list[tuple[_StackedFile | NoRows, dict[str, str]]] = []
+    seen = set()
     for path, partitions in (file for given in paths for file in files_at(given)):
         if (real := os.path.realpath(path)) in seen:
             raise ValueError(f"{path} is given twice")
         seen.add(real)
-        with suppress(NoRows):
-            parts.append(_stacked_file(open_table(path), partitions))
+        try:
+            opened.append((_stacked_file(open_table(path), partitions), partitions))
+        except NoRows as error:
+            opened.append((error.with_traceback(None), partitions))
     name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
-    if not parts:
+    first = next((file for file, _ in opened if isinstance(file, _StackedFile)), None)
+    if first is None:
         raise NoRows(name)
+    parts = []
+    for file, partitions in opened:
+        if isinstance(file, _StackedFile):
+            parts.append(file)
+        elif file.as_data and _is_data_beside(file.header, first):
+            parts.append(_stacked_file(file.as_data(), partitions))
     return _stacked(name, parts)
+
+
+def _is_data_beside(only_row: list[str], other: _StackedFile) -> bool:
+    """Whether a file's only row, which looked like a header, is not the header of another file."""
+    names = {normalized(f.name) for f in other.fields if f.name and not is_row_number(f.name)}
+    return not (names and names.issubset(map(normalized, only_row)))
 
 
 def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
@@ -89,7 +104,7 @@ def _stacked_file(table: Table, partitions: dict[str, str]) -> _StackedFile:
         table.scan,
         table.fields,
         {key: value for key, value in partitions.items() if not table.find(key)},
-        {c.name: c.classes for c in table.columns if c.classes and not c.keys},
+        {c.name: c.classes for c in table.columns if c.classes and not c.class_names_at},
         table.expected_rows or 0,
         table.notes,
         table.with_other_header,

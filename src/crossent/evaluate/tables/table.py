@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 
 from crossent.evaluate.tables import cells
 from crossent.evaluate.tables.cells import Floats
-from crossent.evaluate.tables.names import normalized, quoted_list, words
+from crossent.evaluate.tables.names import is_label, is_score, normalized, quoted_list, words
 
 Batch = dict[int, pa.Array]
 """Some rows of a file's columns, keyed by each column's position in the file."""
@@ -34,6 +34,7 @@ whether only its numbers are needed, which lets a reader of text parse them at o
 
 HEAD_ROWS = 1000
 _HEAD_BYTES = 2_000_000
+_MOST_NAMED_CLASSES = 10_000
 # A block of this many values stays in the processor's cache between passes over it.
 _BLOCK_VALUES = 2**19
 _DAMAGE = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
@@ -51,7 +52,8 @@ class Column:
             `None` if most cells are not numbers.
         epsilon: The machine epsilon of the type in which the numbers are stored.
         classes: For a list column, the class of each item, if the file names them.
-        keys: The position of a column that lists those classes row by row, in that row's order.
+        class_names_at: The position of a column that names those classes row by row, in that
+            row's order. For objects such as `{"cat": 0.7}` it is this column's own.
     """
 
     name: str
@@ -60,7 +62,7 @@ class Column:
     numbers: Floats | None
     epsilon: float
     classes: list[str] | None = None
-    keys: tuple[int, int] | None = None
+    class_names_at: tuple[int, int] | None = None
 
     @property
     def is_list(self) -> bool:
@@ -93,10 +95,17 @@ class TableBlock(NamedTuple):
 
 
 class NoRows(ValueError):
-    """A table without rows. Among several files it is skipped, and alone it is an error."""
+    """A table without rows. Among several files it is skipped, and alone it is an error.
 
-    def __init__(self, name: str) -> None:
-        super().__init__(f"{name} has no rows")
+    Attributes:
+        header: The names of its columns, if it has any.
+        as_data: If a text's only row was taken for that header, a function that reads it as data.
+    """
+
+    def __init__(self, name: str, problem: str = "has no rows") -> None:
+        super().__init__(f"{name} {problem}")
+        self.header: list[str] = []
+        self.as_data: Callable[[], Table] | None = None
 
 
 @contextmanager
@@ -143,7 +152,7 @@ class Table:
         columns = [
             _make_column(inner, position, array) for position, (inner, array) in members.items()
         ]
-        self.columns = _with_keys(
+        self.columns = _with_class_names(
             columns, {position: array for position, (_, array) in members.items()}
         )
         for repeated, count in Counter(column.name for column in self.columns).most_common(1):
@@ -179,7 +188,7 @@ class Table:
         A thread reads one batch ahead.
         """
         positions = {column.position[0]: not column.is_list for column in numbers}
-        positions |= {column.keys[0]: False for column in numbers if column.keys}
+        positions |= {c.class_names_at[0]: False for c in numbers if c.class_names_at}
         positions |= {column.position[0]: False for column in texts}
         width = sum(column.width for column in (*numbers, *texts))
         block_rows = min(max(_BLOCK_VALUES // width, 16), 2**16)
@@ -301,40 +310,48 @@ def _make_column(name: str, position: tuple[int, int], head: pa.Array) -> Column
     filled = numbers.size if width else sum(text not in ("", "nan") for text in texts)
     is_numeric = 0 < filled <= 2 * np.count_nonzero(~np.isnan(numbers))
     cell_type = head.type.value_type if cells.is_list(head.type) else head.type
-    if width and pa.types.is_floating(
-        cell_type
-    ):  # Such lists are numeric even if mostly NaN padding.
+    # Lists of floats are numeric even if they are mostly NaN padding.
+    if width and pa.types.is_floating(cell_type):
         is_numeric = True
     precision = np.finfo(f"f{cell_type.byte_width if pa.types.is_floating(cell_type) else 8}")
     values = numbers.astype(np.float64) if is_numeric else None
     if values is not None and width and cells.holds_objects(head):
-        classes = sorted(set(cells.factorize_keys(head)[0]))
+        classes = cells.object_keys(head)
         ordered = cells.sort_by_keys(values, head, classes)
         return Column(name, position, texts, ordered, float(precision.eps), classes, position)
     return Column(name, position, texts, values, float(precision.eps))
 
 
-def _with_keys(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> list[Column]:
+def _with_class_names(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> list[Column]:
     """Join each list of scores to the list that names its classes row by row, if there is one.
 
     Hugging Face pipelines give such a pair, `label` and `score`, sorted by score in each row.
     """
     lists = [column for column in columns if cells.is_list(head[column.position].type)]
     lists = [c for c in lists if not pa.types.is_nested(head[c.position].type.value_type)]
-    for keys in (column for column in lists if not column.has_fractions):
-        names = head[keys.position]
-        classes = sorted(set(cells.factorize(names.flatten())[0])) if keys.width < 10**4 else []
+    replaced: dict[Column, Column | None] = {}
+    """The joined form of each list of scores, and `None` for the names that it has taken in."""
+    for names in (column for column in lists if not column.has_fractions):
+        name_cells = head[names.position]
+        classes = []
+        if names.width < _MOST_NAMED_CLASSES:
+            classes = cells.naturally_sorted(cells.factorize(name_cells.flatten())[0])
         # A list of whole numbers may be anything, so it takes a name to make it one of classes.
-        names_classes = keys.numbers is None or bool({"classes", "indices"} & set(words(keys.name)))
-        for scores in (c for c in lists if c.is_list and c is not keys and c in columns):
-            is_same_struct = scores.position[0] == keys.position[0] and scores.has_fractions
-            lists_every_class = len(classes) == scores.width == cells.list_width(names)
-            belong_together = is_same_struct or (names_classes and lists_every_class)
-            if belong_together and scores.numbers is not None:
-                numbers = cells.sort_by_keys(scores.numbers, names, classes)
-                joined = replace(scores, numbers=numbers, classes=classes, keys=keys.position)
-                columns = [joined if c is scores else c for c in columns if c is not keys]
-    return columns
+        are_classes = names.numbers is None or bool({"classes", "indices"} & set(words(names.name)))
+        for scores in (c for c in lists if c.is_list and c is not names and c not in replaced):
+            is_same_struct = scores.position[0] == names.position[0] and scores.has_fractions
+            lists_every_class = len(classes) == scores.width == cells.list_width(name_cells)
+            # A list of one-hot labels is not sorted along with the scores.
+            are_scores = is_score(scores.name) or (
+                scores.has_fractions and not is_label(scores.name)
+            )
+            if is_same_struct or (are_classes and lists_every_class and are_scores):
+                numbers = cells.sort_by_keys(first_rows([scores]), name_cells, classes)
+                replaced[scores] = replace(
+                    scores, numbers=numbers, classes=classes, class_names_at=names.position
+                )
+                replaced.setdefault(names, None)
+    return [found for column in columns if (found := replaced.get(column, column))]
 
 
 def _numbers(column: Column, found: dict[tuple[int, int], pa.Array]) -> Floats:
@@ -342,6 +359,6 @@ def _numbers(column: Column, found: dict[tuple[int, int], pa.Array]) -> Floats:
     if not column.is_list:
         return cells.as_numbers(found[column.position])
     matrix = cells.as_matrix(found[column.position], column.width)
-    if column.keys and column.classes:
-        return cells.sort_by_keys(matrix, found[column.keys], column.classes)
+    if column.class_names_at and column.classes:
+        return cells.sort_by_keys(matrix, found[column.class_names_at], column.classes)
     return matrix

@@ -3,11 +3,11 @@
 The numbers alone cannot show it. A score of 0.9 may be the probability of:
 
 - the positive class, or the negative one, which the option `positive` settles;
-- whichever class the model picked, a "top-1 confidence", which `predicted` or `correct` settles;
+- the predicted class, as a "top-1 confidence", which `predicted` or `correct` settles;
 - the row's own label, which `kind="true-class"` settles.
 
 So the assumption stands only if the column's name supports it, and no other column goes against it.
-Every question lists the possible readings with the likeliest first.
+A question lists the readings that the names and the scores leave plausible, likeliest first.
 """
 
 import numpy as np
@@ -46,12 +46,12 @@ def check_single_column(sample: RowSample) -> None:
         raise ValueError(f"{subject} is for more than two classes. {NO_TOP_1}")
     contradicting = [column for column in predicted if _contradicts_scores(sample, column)]
 
-    # Of two classes, the one that the model picks always has a probability of one half or more.
-    # This asks about `label,prediction,score` if every score is that high, and about
-    # `label,confidence`, where `label` itself may be the pick.
+    # Of two classes, the predicted one always has a probability of one half or more. This asks
+    # about `label,prediction,score` if every score is that high, and about `label,confidence`,
+    # where `label` itself may be the predicted class.
     choices = _top_confidence_choices(sample)
-    could_name_the_pick = bool(choices)
-    if could_name_the_pick and sample.is_never_below_half:
+    if choices and sample.is_never_below_half:
+        # A name such as `confidence`, or predicted classes that disagree, speak against `positive`.
         raise QuestionError(
             f"{subject} looks like a top-1 confidence: it is never below one half",
             TRUE_CLASS if is_named_true_class else None,
@@ -96,14 +96,14 @@ def _contradicts_scores(sample: RowSample, column: Column) -> bool:
 
 
 def _top_confidence_choices(sample: RowSample) -> list[Choice]:
-    """Return a choice for each column that could say which class the model picked in each row."""
+    """Return a choice for each column that could tell each row's predicted class."""
     label_name, choices = sample.label.name, []
     for column, classes in sample.unused.items():
         name, is_named_prediction = column.name, is_prediction(column.name)
-        # If the model always picks the positive class, both readings are the same.
+        # If the predicted class is always the positive one, both readings are the same.
         is_always_positive = (classes == 1).all()
         if is_correctness(name):
-            when = "if it is the winner's score, and that column says whether the winner is right"
+            when = "if it is the predicted class's score, and that column says whether it is right"
             choices.append(choice(when, correct=name))
         elif (column in sample.class_columns or is_named_prediction) and not is_always_positive:
             if sample.label_may_be_prediction and not is_named_prediction:
@@ -116,8 +116,10 @@ def _top_confidence_choices(sample: RowSample) -> list[Choice]:
     has_vague_name = is_top_confidence(name) or words(name) == ["score"]
     has_negatives = (sample.truth == 0).any()
     if not choices and has_vague_name and sample.label_may_be_prediction and has_negatives:
-        when = "to name the file of the true classes"
+        when = f"to name the file of the true classes, if {label_name!r} is the predicted one"
         choices.append(choice(when, labels=..., predicted=label_name))
+        if is_top_confidence(name):  # For any other name, the question offers `positive`.
+            choices.append(choice("if that holds the true classes", label=label_name))
     return choices
 
 
@@ -125,7 +127,8 @@ def _is_implausibly_high(sample: RowSample) -> bool:
     """Whether the scores favour the positive class in every row, despite many negative labels."""
     name = sample.layout.columns[0].name
     is_named_after_label = bool(set(distinctive_words(name)) & set(words(sample.label.name)))
-    if sample.request.prob or is_named_after_label:
+    # Picking a column such as `confidence` does not say which class it is for.
+    if is_named_after_label or (sample.request.prob and not is_top_confidence(name)):
         return False
     has_many_negatives = np.sum(sample.truth == 0) >= ROWS_BEYOND_LUCK
     # A constant is a baseline, which may lie anywhere.

@@ -166,7 +166,7 @@ def two_class_columns(columns: list[Column]) -> list[Column]:
 def _as_labels(table: Table, columns: list[Column]) -> Labels:
     """Return `columns` as labels. The names of several, such as `y_cat, y_dog`, give classes."""
     if len(columns) == 1 or not table.has_header:
-        return Labels(table, columns, columns[0].classes if columns[0].keys else None)
+        return Labels(table, columns, columns[0].classes if columns[0].class_names_at else None)
     names = names_of(columns)
     shared = set.intersection(*(set(affixes(name)) for name in names))
 

@@ -176,7 +176,7 @@ def _layout_of(
     are_labels_indices = is_list and set(map(normalized, labels)) <= set(indices)
     if matched and not (are_labels_indices and matched < len(labels)):
         return Layout(columns, named_classes)
-    if columns[0].keys or all(as_number(label) is None for label in labels):
+    if columns[0].class_names_at or all(as_number(label) is None for label in labels):
         scores = quoted_list(names) or f"its {width} predictions"
         raise QuestionError(
             f"{table.name} does not say which of {scores} is which of the labels "

@@ -34,7 +34,7 @@ def find_label_sets(table: Table, predictions: Table, request: Request) -> Label
     else:
         columns = _possible_label_columns(table, scores, request)
     if len(columns) == 1 and _holds_lists(columns[0]):
-        return Labels(table, columns, columns[0].classes if columns[0].keys else None)
+        return Labels(table, columns, columns[0].classes if columns[0].class_names_at else None)
     if len(columns) < 2 or any(map(_holds_lists, columns)):
         raise QuestionError(
             f"found no list of labels in {table.name}, nor a column for each label",
@@ -93,10 +93,14 @@ def _labels_named_like_scores(
 def multi_label_layout(table: Table, labels: Labels, request: Request) -> Layout:
     """Return the layout of the scores: one list column, or a column for each label."""
     scores = [c for c in _score_columns(table, request) if c not in labels.columns]
+    # Labels such as `{"sad": 1, "funny": 0}` have no order that scores without names could take.
+    label_order = None if labels.columns[0].class_names_at else labels.classes
     if lists := [column for column in scores if column.is_list]:
         column = only_score_list(table, lists)
         indices = list(map(str, range(column.width)))
-        classes = request.classes or column.classes or labels.classes or indices
+        classes = request.classes or column.classes or label_order or indices
+        if column.classes and {*map(normalized, classes)} == {*map(normalized, column.classes)}:
+            classes = column.classes  # The file's own names outrank a list of the same ones.
         return _checked_layout(table, [column], classes)
 
     wanted = labels.classes or request.classes
@@ -123,7 +127,7 @@ def multi_label_layout(table: Table, labels: Labels, request: Request) -> Layout
             f"{quoted_list(wanted or names_of(labels.columns))}",
             choice("to name both in the same order", label=..., prob=...),
         )
-    return _checked_layout(table, scores, wanted or names_of(scores))
+    return _checked_layout(table, scores, label_order or request.classes or names_of(scores))
 
 
 def _checked_layout(table: Table, columns: list[Column], classes: list[str]) -> Layout:

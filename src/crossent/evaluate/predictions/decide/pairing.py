@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import MOST_CHOICES, Choice, QuestionError, choice
-from crossent.evaluate.tables.cells import Integers
+from crossent.evaluate.tables.cells import Integers, as_texts
 from crossent.evaluate.tables.names import is_id, is_row_number, is_score, match_names, normalized
 from crossent.evaluate.tables.table import Column, Table
 
@@ -61,7 +61,7 @@ class _IdColumns:
     @cached_property
     def cells(self) -> pa.ChunkedArray:
         """Every row's id as text. The parts of a composite id are joined with commas."""
-        parts = [pc.utf8_trim_whitespace(self.table.all_cells(c).cast(_TEXT)) for c in self.columns]
+        parts = [pc.utf8_trim_whitespace(as_texts(self.table.all_cells(c))) for c in self.columns]
         if len(parts) == 1:
             return parts[0]
         return pc.binary_join_element_wise(*parts, pa.scalar(",", _TEXT))
@@ -211,6 +211,10 @@ def pair_rows(
     if request.in_order:
         return Pairing()
     if request.on is not None:
+        if not (predictions.find(request.on) and labels.find(request.on)):
+            by_index = _pairing_by_one_index(predictions, labels)
+            if by_index and normalized(str(by_index.on)) == normalized(request.on):
+                return by_index
         names = [request.on] if predictions.find(request.on) else request.on.split("=", 1)
         return _IdMatch(_named_ids(predictions, names), _named_ids(labels, names[::-1])).join(
             request
@@ -247,7 +251,36 @@ def pair_rows(
             if _should_have_matched(ours, theirs):
                 _check_unmatched_ids(match(ours, theirs))
     _check_shared_columns(predictions, labels, taken, classes)
+    if not counters and (by_index := _pairing_by_one_index(predictions, labels)):
+        raise QuestionError(
+            f"{predictions.name} and {labels.name} may have their rows in different orders, as "
+            f"{by_index.on!r} is shuffled in one, and the other has no index",
+            choice("if that numbers the other's rows", on=by_index.on),
+            _IN_ORDER,
+        )
     return pairing
+
+
+def _pairing_by_one_index(predictions: Table, labels: Table) -> Pairing | None:
+    """Return the pairing by an index of one table, if that has the other's row numbers, shuffled.
+
+    pandas saves the index of a frame that was sorted, but to Parquet not that of one that was not.
+    """
+    for table, other in (predictions, labels), (labels, predictions):
+        for column in table.columns if table.has_header else ():
+            is_index = is_row_number(column.name) and column.texts and column.numbers is not None
+            if not is_index or _IdColumns(table, (column,)).is_counter:
+                continue
+            numbers = np.concatenate([block.numbers[column] for block in table.read([column])])
+            first = 0 if 0 in numbers else 1  # R counts from 1.
+            counter = first + np.arange(len(numbers))
+            is_shuffled = (numbers != counter).any() and (np.sort(numbers) == counter).all()
+            if not is_shuffled or len(numbers) != other.count_rows():
+                continue
+            if table is predictions:
+                return Pairing((numbers - first).astype(np.intp), column, column.name)
+            return Pairing(np.argsort(numbers), None, column.name)
+    return None
 
 
 def _composite_match(

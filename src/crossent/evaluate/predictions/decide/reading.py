@@ -1,6 +1,6 @@
 """The `Reading`, which records what a table's columns mean, and the function that builds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from crossent.evaluate.predictions.decide.kinds import choose_kind
 from crossent.evaluate.predictions.decide.labels import Labels
@@ -80,6 +80,10 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
         layout = single_column_layout(table, layout.columns[0], labels, classes, request)
     elif predicted or correct or request.kind == "true-class":
         raise ValueError(f"{table.name} has every class's score, but the options are for one a row")
+
+    if labels.classes is None and request.classes and layout.columns[0].class_names_at:
+        # Scores such as `{"cat": 0.7}` have no order, so the user's list is that of the labels.
+        labels = replace(labels, classes=request.classes)
 
     unused = [column for column in free if column not in layout.columns]
     ids = [c for c in unused if is_id(c.name) and any(c.texts)]

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
 
 from crossent.evaluate.predictions.decide.labels import Labels
+from crossent.evaluate.predictions.decide.layout import Layout
 from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import (
     Floats,
@@ -30,16 +32,20 @@ class LabelSets:
     def __init__(
         self,
         labels: Labels,
-        classes: list[str],
+        layout: Layout,
         skipped: set[str],
         locate: Callable[[Column, int], str],
     ) -> None:
-        self._columns, self._classes = labels.columns, classes
+        classes = layout.classes
+        self._table, self._columns, self._classes = labels.table, labels.columns, classes
         self._skipped, self._locate = skipped, locate
         self._index = ClassIndex(classes)
         indices = list(map(self._index.find, labels.classes or classes))
-        # Labels whose names differ from the scores' were listed by the user in the same order.
-        self._order = np.arange(len(indices)) if None in indices else np.argsort(np.array(indices))
+        self._order = None
+        """For each score, the place of its label. `None` if their names do not tell."""
+        if labels.classes and None not in indices:
+            self._order = np.argsort(np.array(indices))
+        self._unordered = [c for c in (*labels.columns, *layout.columns) if c.class_names_at]
         if len(indices) != len(classes) or len(labels.columns) not in (1, len(classes)):
             raise ValueError(
                 f"{labels.table.name} does not have a column for each of {quoted_list(classes)}"
@@ -52,8 +58,13 @@ class LabelSets:
             found = [
                 self._targets(block, c, *factorize(block.cells[c]), rows) for c in self._columns
             ]
-            return np.column_stack(found)[:, self._order]
+            return self._in_order_of_scores(np.column_stack(found))
         column, width = self._columns[0], len(self._classes)
+        if column.class_names_at:  # The table has put such values in one order.
+            values = factorize(pa.array(block.numbers[column].ravel()))
+            rows = np.repeat(np.arange(block.size), width)
+            targets = self._targets(block, column, *values, rows)
+            return self._in_order_of_scores(targets.reshape(-1, width))
         lists = as_lists(block.cells[column])
         if lists.null_count:
             row = lists.is_null().to_pylist().index(True)
@@ -68,10 +79,24 @@ class LabelSets:
             self._lists_every_label = np.mean(counts == width).item() > 0.5 and not are_names
         if not self._lists_every_label:
             return self._from_names(block, texts, codes, rows)
-        for row in np.flatnonzero(counts != width)[:1].tolist():
+        if (counts != width).any():
+            row = int(np.argmax(counts != width))
             problem = f"{column.name!r} has {counts[row]} values, for {width} scores"
             raise ValueError(f"{self._locate(column, block.start + row)}: {problem}")
-        return self._targets(block, column, texts, codes, rows).reshape(-1, width)
+        targets = self._targets(block, column, texts, codes, rows)
+        return self._in_order_of_scores(targets.reshape(-1, width))
+
+    def _in_order_of_scores(self, targets: Floats) -> Floats:
+        """Pair the labels with the scores by name, or else by position if both have an order."""
+        if self._order is not None:
+            return targets[:, self._order]
+        if self._unordered:
+            raise QuestionError(
+                f"{self._table.name}: {self._unordered[0].name!r} has its classes by name, and "
+                "the labels and the scores do not share those names",
+                choice("to name the classes of the other, in its order", classes=...),
+            )
+        return targets
 
     def _target(self, text: str) -> float | None:
         """Return a cell's target, NaN if it is ignored, or `None` if it is no target."""
@@ -112,7 +137,8 @@ class LabelSets:
             )
         cells = rows * (width + 1) + np.array(found, np.intp)[codes]
         counts = np.bincount(cells, minlength=block.size * (width + 1)).reshape(-1, width + 1)
-        for row in np.flatnonzero(counts.max(axis=1) > 1)[:1].tolist():
+        if (has_repeat := counts.max(axis=1) > 1).any():
+            row = int(has_repeat.argmax())
             problem = f"neither lists labels once each, nor has a value for each of {width} scores"
             raise ValueError(
                 f"{self._locate(column, block.start + row)}: {column.name!r} {problem}"

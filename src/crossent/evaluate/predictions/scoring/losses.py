@@ -17,7 +17,7 @@ from crossent.evaluate.predictions.decide.layout import Layout
 from crossent.evaluate.predictions.report import Score
 from crossent.evaluate.predictions.scoring.metrics import row_classes
 from crossent.evaluate.predictions.scoring.rows import RowBlock
-from crossent.evaluate.tables.cells import Floats
+from crossent.evaluate.tables.cells import Floats, as_texts
 
 
 class LossArray:
@@ -104,6 +104,6 @@ def _escape_formulas(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         return cells
-    cells = cells.cast(pa.string())
+    cells = as_texts(cells)
     is_number = pc.match_substring_regex(cells, r"^[-+]?\d+(\.\d+)?$")
     return pc.if_else(is_number, cells, pc.replace_substring_regex(cells, r"^(\s*[-+=@])", r"'\1"))

@@ -1,6 +1,5 @@
 """Streams the rows of a `Reading` in blocks, each with its labels, weights and groups."""
 
-import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from crossent.evaluate.predictions.scoring.scores import (
     Targets,
     sum_tolerance,
 )
+from crossent.evaluate.predictions.scoring.weights import WeightReader
 from crossent.evaluate.questions import Choice, QuestionError, choice
 from crossent.evaluate.tables.cells import (
     Floats,
@@ -59,9 +59,11 @@ class RowReader:
         self._classes, self._skipped = reading.layout.classes, set(map(normalized, ignore))
         self._index = ClassIndex(self._classes)
         self._codes: dict[object, dict[str, int]] = {}
-        self._label_sets = None
+        self._label_sets = self._weights = None
+        if reading.weight:
+            self._weights = WeightReader(reading.weight, reading.layout.columns, self._locate)
         if reading.layout.is_multi_label:
-            self._label_sets = LabelSets(self._labels, self._classes, self._skipped, self._locate)
+            self._label_sets = LabelSets(self._labels, reading.layout, self._skipped, self._locate)
         self.scores = ScoreReader(reading)
         self.group_names: list[str] = []
         self.ignored = 0
@@ -69,7 +71,8 @@ class RowReader:
     def __iter__(self) -> Iterator[RowBlock]:
         reading = self._reading
         for block in self._blocks():
-            targets, weights = self._targets(block), self._weights(block)
+            targets = self._targets(block)
+            weights = self._weights(block) if self._weights else None
             is_kept = targets != _IGNORED if targets.ndim == 1 else targets[:, 0] != _IGNORED
             if self._label_sets:  # The mean is over cells, so a row weighs by its known labels.
                 known = np.mean(~np.isnan(targets), axis=1)
@@ -97,6 +100,8 @@ class RowReader:
                 None if weights is None else weights[kept],
                 groups,
             )
+        if self._weights:
+            self._weights.check_marks()
 
     def _blocks(self) -> Iterator[TableBlock]:
         """Yield blocks of the predictions, with the columns of a second table joined to them."""
@@ -104,7 +109,8 @@ class RowReader:
         numbers = list(reading.layout.columns)
         extras = reading.id, reading.group, reading.predicted, reading.correct, reading.weight
         texts = list(filter(None, (*extras, reading.label_copy)))
-        if labels.are_distributions and not self._label_sets:
+        are_named_values = any(column.class_names_at for column in labels.columns)
+        if are_named_values or (labels.are_distributions and not self._label_sets):
             numbers += labels.columns
         else:
             texts += labels.columns
@@ -171,7 +177,8 @@ class RowReader:
         classes = self._codes_of(block, column, self._class_index)
         if (copy := self._reading.label_copy) is not None:
             differing = np.flatnonzero(classes != self._codes_of(block, copy, self._class_index))
-            for row in differing[:1].tolist():
+            if differing.size:
+                row = int(differing[0])
                 ours, theirs = (text_of(block.cells[c][row].as_py()) for c in (copy, column))
                 raise QuestionError(
                     f"{self._locate(copy, block.start + row)}: the label is {ours!r}, but "
@@ -206,26 +213,6 @@ class RowReader:
         shares = np.zeros((len(given), width))
         shares[:, np.array(indices)] = given / sums[:, None]
         return shares
-
-    def _weights(self, block: TableBlock) -> Floats | None:
-        """Return each row's weight, or `None` if the rows are not weighted."""
-        if (column := self._reading.weight) is None:
-            return None
-        # A comma is read as a decimal mark, which would be wrong for a weight such as 1,250.
-        marked = [text for text in column.texts if "," in text]
-        if marked and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) for text in marked):
-            raise ValueError(
-                f"the comma in the weight {marked[0]!r} may mark thousands or decimals"
-            )
-        weights = as_numbers(block.cells[column]).astype(np.float64)
-        if not (valid := (weights >= 0) & (weights < np.inf)).all():
-            row = int(valid.argmin())
-            where = self._locate(column, block.start + row)
-            raise ValueError(
-                f"{where}: the weight must be a number from 0 up, "
-                f"without thousands marks, and is {block.cells[column][row].as_py() or ''!r}"
-            )
-        return weights
 
     def group_notes(self) -> list[str]:
         """Return a note if two groups differ only in spelling, since they may be meant as one."""
