@@ -156,8 +156,8 @@ def test_the_example_on_the_architecture_page():
         plan = devices.plan_for(wanted, layer, LinearSettings(Shard.whole(49_152), None))
     assert (plan.rows.one_tile, plan.rows.full_width) == (1244, 1219)
     strategies = Strategies(plan, layer, (*layer,))
-    assert strategies.for_rows(2438) is strategies.in_forward
-    assert strategies.for_rows(2439) is strategies.in_forward_as_sums
+    assert strategies.for_rows(2438) is strategies.in_forward_bfloat16
+    assert strategies.for_rows(2439) is strategies.in_forward
 
 
 @pytest.mark.parametrize("job", ["loss", "token_stats", "log_probs_at"])

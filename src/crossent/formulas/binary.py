@@ -165,7 +165,7 @@ def _odds(at: Element) -> Array:
     tile = at.row.tile
     peak = _zero(at.row)
     # The divisor cancels the offset that the back end adds to an exponent.
-    return tile.exp(-_margin(at), peak, None) * (1.0 / tile.exp(peak, peak, None))
+    return tile.offset_exp(-_margin(at), peak, None) * (1.0 / tile.offset_exp(peak, peak, None))
 
 
 @cached

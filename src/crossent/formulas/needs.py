@@ -42,7 +42,7 @@ class _Recorder:
         self.read: set[Operand] = set()
         self.has_exponential = False
 
-    def exp(self, *arguments: Array) -> Array:
+    def offset_exp(self, *arguments: Array) -> Array:
         self.has_exponential = True
         return _ANY
 

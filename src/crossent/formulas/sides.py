@@ -178,13 +178,13 @@ class Side:
         return at[self.logits] == at[self.peak]
 
     def _offset_exp_of(self, row: Row, capped: Array) -> Array:
-        return row.tile.exp(capped, self._capped_peak(row), self._scale(row))
+        return row.tile.offset_exp(capped, self._capped_peak(row), self._scale(row))
 
     @cached
     def offset_exp(self, at: Element) -> Array:
         """`exp(gap + offset)`, for an offset that the back end chooses for each row.
 
-        With that freedom its exponential is quicker and more exact; see `Tile.exp`. The CPU
+        With that freedom its exponential is quicker and more exact; see `Tile.offset_exp`. The CPU
         kernels, for example, make the peak's result about 2**64, and the portable back end makes it
         1. The offset cancels in a probability, and is divided out of a sum once a row.
         """
@@ -222,6 +222,7 @@ class Side:
     #
     # Each part has measured its gaps from its own peak. In the merged row, the gaps of the part
     # with the lower peak all fall by `peak_gap`, so its exponentials shrink by `rescale_factor`.
+    # `Sum.merge` then adds the two shares: `rest = rest_high + (1 + rest_low) * exp(peak_gap)`.
 
     def peak_gap(self, part: Part) -> Array:
         """The gap that a part's peak has in the merged row: 0 if it is the higher one."""
@@ -260,9 +261,10 @@ class Side:
         gap = xp.where(low == high, 0.0, self.times_scale(row, low - high))
         if not row.tile.merges_with_own_exp:
             return _PeakComparison(late_is_higher, gap, xp.exp(gap))
-        exp = row.tile.exp
-        scale = self._scale(row)
-        exp_gap = xp.where(low == high, 1.0, exp(low, high, scale) / exp(high, high, scale))
+        offset_exp, scale = row.tile.offset_exp, self._scale(row)
+        exp_gap = xp.where(
+            low == high, 1.0, offset_exp(low, high, scale) / offset_exp(high, high, scale)
+        )
         return _PeakComparison(late_is_higher, gap, exp_gap)
 
     # Probabilities

@@ -57,7 +57,7 @@ class Tile(Protocol):
     wide: Any
     """The type of sums: float64 where that is cheap."""
     merges_with_own_exp: bool
-    """Whether merging must use `exp` below, as `xp.exp` in the type of sums is too inexact."""
+    """Whether merging must use `offset_exp`, as `xp.exp` in the type of sums is too inexact."""
 
     @property
     def given(self) -> Values:
@@ -78,12 +78,12 @@ class Tile(Protocol):
     def pick(self, operand: Operand, index: Array) -> Array:
         """Each row's value of a full or per-class input; its `masked` for an index out of range."""
 
-    def exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
+    def offset_exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
         """`exp((values - peak) * scale + offset)`, for any offset that is the same along a row.
 
         `peak` is finite, and no value exceeds it. The back end chooses the offset. It lets the
         result stay clear of subnormal numbers, and spares rounding `values - peak`, which would
-        cost up to 64 ulp in float32. Divide by `exp(peak, peak, scale)` to remove it.
+        cost up to 64 ulp in float32. Dividing by its value at the peak removes it.
         """
 
     def split_ratio(self, p: Array, q: Array, unused: Array) -> tuple[Array, Array]:
@@ -101,7 +101,7 @@ class Tile(Protocol):
         """A term whose sum counts the classes that are `chosen`. Most back ends return `chosen`.
 
         A back end that a framework differentiates uses `ones` instead, which has the derivative
-        that a boolean lacks. `ones` is the `exp` above, and such a back end must take an offset of
+        that a boolean lacks. `ones` is `offset_exp`, and such a back end must take an offset of
         0, so that it is 1 at the peak.
         """
 
@@ -113,5 +113,5 @@ class ArithmeticOnlyTile(ABC):
     def rest_terms(self, values: Array, peak: Array) -> tuple[Array, Array]:
         """The two terms of `Side.rest` by arithmetic alone, for logits without a scale.
 
-        The first is `exp`, but 0 where a value is `peak`; the second counts those values.
+        The first is `offset_exp`, but 0 where a value is `peak`; the second counts those values.
         """

@@ -193,7 +193,7 @@ class ArrayTile:
             picked = self.arrays.pick(self[operand], index)
         return xp.where(inside, picked, operand.masked)
 
-    def exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
+    def offset_exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
         xp = self.xp
         gap = values - peak
         finite = xp.abs(gap) < _MASK_GAP
@@ -218,11 +218,11 @@ class ArrayTile:
 class ValueOnlyTile(ArrayTile):
     """A tile that is never differentiated, and so may take short cuts that have no derivatives."""
 
-    def exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
+    def offset_exp(self, values: Array, peak: Array, scale: Array | None) -> Array:
         if values is peak:
             return self._ones
         if scale is not None:
-            return super().exp(values, peak, scale)
+            return super().offset_exp(values, peak, scale)
         origin, peak_exp = self._origin_and_peak_exp(peak)
         # The offset is divided out here, as an optimiser might reorder later factors and underflow.
         return self.xp.exp(values - origin) / peak_exp

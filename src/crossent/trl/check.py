@@ -27,7 +27,7 @@ def compare(replacement: Callable[..., Any], original: Any, samples: list[dict[s
             for name, value in expected.items():
                 alike = (found[name].shape, found[name].dtype) == (value.shape, value.dtype)
                 if not (alike and torch.allclose(found[name], value, _TOLERANCE, _TOLERANCE)):
-                    raise ValueError(f"in {name}")
+                    raise ValueError(f"they disagree on {name}")
 
 
 def _results_and_gradients(function: Callable[..., Any], arguments: list[Any]) -> dict[str, Tensor]:
@@ -43,7 +43,7 @@ def _results_and_gradients(function: Callable[..., Any], arguments: list[Any]) -
     torch.autograd.backward(differentiable, upstream)
     for position, argument in enumerate(arguments):
         if getattr(argument, "grad", None) is not None:
-            found[f"the gradient by argument {position}"] = argument.grad
+            found[f"the gradient with respect to argument {position}"] = argument.grad
     return found
 
 

@@ -112,27 +112,40 @@ def _columns(document: dict[str, Any], name: str, is_lines: bool) -> Any:
             return _columns(values[0], name, is_lines)  # A key such as "test" wraps the columns.
         return _columns_of_nested_objects(document)
 
-    nested = [value for value in values if isinstance(value, list | dict)]
-    lists = [value for value in nested if isinstance(value, list) and value]
+    lists = [value for value in values if isinstance(value, list) and value]
     if any(is_label(key) and not isinstance(value, list | dict) for key, value in document.items()):
         return None  # One label means one row.
     if len(lists) == 1 and isinstance(lists[0][0], dict):
         return lists[0]  # The records lie under one key, as in pandas' layout "table".
 
-    numeric = [value for value in lists if all(isinstance(x, int | float) for x in value)]
-    distributions = [value for value in numeric if abs(sum(value) - 1) < 0.01]
-    # A pandas Series maps each id to a value, which may be a row of probabilities.
-    maps_ids = not nested or len(distributions) == len(document) > len(distributions[0])
-    if maps_ids and not is_lines and not _has_column_names(document):
+    distributions = list(filter(_is_distribution, lists))
+    if is_lines and distributions:
+        # `{"p": [0.7, 0.3], "y": [1, 0]}` is one row, but `{"y": [1, 0], "x": [5, 8]}` may not be.
+        if all(set(value) <= {0, 1} for value in distributions):
+            raise ValueError(
+                f"{name} may be one row with a one-hot label, or columns. Name it .json if it is "
+                "columns, or else give the label as a class"
+            )
+        return None
+    if not is_lines and _is_series(document):
         return {"index": list(document), "values": values}
-    if not (is_lines and distributions):
-        return document if lists else None
-    if all(set(value) <= {0, 1} for value in distributions):
-        raise ValueError(
-            f"{name} may be one row with a one-hot label, or columns. Name it .json if it is "
-            "columns, or else give the label as a class"
-        )
-    return None
+    return document if lists else None
+
+
+def _is_distribution(value: Any) -> bool:
+    is_numeric = isinstance(value, list) and all(isinstance(x, int | float) for x in value)
+    return is_numeric and abs(sum(value) - 1) < 0.01
+
+
+def _is_series(document: dict[str, Any]) -> bool:
+    """Whether an object maps ids to values, as `{"a1": 0.7}` or `{"a1": [0.7, 0.3], ...}` does."""
+    values = list(document.values())
+    if _has_column_names(document):
+        return False
+    if not any(isinstance(value, list | dict) for value in values):
+        return True
+    # A table has more rows than classes, and columns would be the other way round.
+    return all(map(_is_distribution, values)) and len(values) > len(values[0])
 
 
 def _columns_of_nested_objects(document: dict[str, dict[str, Any]]) -> dict[str, list[Any]]:

@@ -13,6 +13,7 @@ from crossent.evaluate.tables.table import Column, Table
 
 # These limit the result, which would grow as the rows squared if each id had classes of its own.
 _MOST_VALUES, _MOST_VALUES_PER_ROW = 2**24, 16
+_NO_ROWS = np.empty(0, np.intp)
 
 
 def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) -> Table:
@@ -39,7 +40,7 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
         if column is class_column:
             continue
         comparable = as_numbers(values) if column.has_fractions else factorize(values)[1]
-        marked = id_of[:0] if column.has_fractions else _marked_rows(values)
+        marked = _NO_ROWS if column.has_fractions else _marked_rows(values)
         if np.array_equal(comparable, comparable[first_rows][id_of], equal_nan=True):
             wide[column.name] = values.take(first_rows)
         elif np.array_equal(np.sort(id_of[marked]), np.arange(shape[0])):
@@ -72,7 +73,7 @@ def _marked_rows(cells: pa.Array) -> Integers:
     """Return the rows that say yes, or none unless the column says only yes or no."""
     texts, codes = factorize(cells)
     answers = list(map(as_boolean, texts))
-    return np.flatnonzero(np.array(answers, bool)[codes] & (None not in answers))
+    return _NO_ROWS if None in answers else np.flatnonzero(np.array(answers, bool)[codes])
 
 
 def _check_pairs(

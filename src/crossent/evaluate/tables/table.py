@@ -155,9 +155,9 @@ class Table:
         self.columns = _with_class_names(
             columns, {position: array for position, (_, array) in members.items()}
         )
-        for repeated, count in Counter(column.name for column in self.columns).most_common(1):
+        for column_name, count in Counter(column.name for column in self.columns).items():
             if count > 1:
-                raise ValueError(f"{name} has {count} columns named {repeated!r}")
+                raise ValueError(f"{name} has {count} columns named {column_name!r}")
 
     def _read_head(self, width: int) -> tuple[Batch, bool]:
         """Return the first rows of all `width` columns, and whether they are the whole table."""

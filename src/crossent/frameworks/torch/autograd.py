@@ -23,6 +23,7 @@ def differentiable(
 ) -> Kernel:
     """A kernel that records an autograd node. `tracked` are the inputs that require a gradient."""
     back_end = back_ends.choose(inputs)
+    is_eager = back_end is devices  # Otherwise it is `ops`, whose calls a tracer records.
 
     def kernel_with(strategy: Strategy) -> Kernel:
         return _recording(ForwardAndBackward(back_end, recipe, wanted, inputs, tracked, strategy))
@@ -36,12 +37,12 @@ def differentiable(
             and tracked == (LOGITS,)
             and logits.dtype is not torch.float16
             and devices.has_cpu_kernels(logits)
-            and back_end is devices
+            and is_eager
         )
         return kernel_with(Strategy(None, gradients_in_forward=in_forward))
 
     # A layer's strategy depends on the number of rows, and so is picked at each call.
-    settings = recipe.linear._replace(may_overwrite=back_end is devices)
+    settings = recipe.linear._replace(may_overwrite=is_eager)
     gradients = (operand.gradient for operand in tracked if operand.kind is Kind.LAYER)
     plan = devices.plan_for((*wanted, *gradients), inputs, settings)
     strategies = Strategies(plan, inputs, tracked)

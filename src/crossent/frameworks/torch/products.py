@@ -139,7 +139,7 @@ class CpuTensorDevice(TensorDevice):
     """
 
     is_host = True
-    default_workspace, min_rows = cpu.DEFAULT_WORKSPACE, cpu.MIN_ROWS
+    default_workspace, min_rows = cpu.DEFAULT_WORKSPACE, cpu.MIN_TILE_ROWS
     max_unfiltered_work = cpu.MAX_UNFILTERED_WORK
     temporaries = 0
 

@@ -94,7 +94,7 @@ def _to_integer(x: Value, factor: ValueLike, bias: ValueLike = 0.0) -> tuple[Val
 
 
 def offset_exp(x: Value, peak: Value, scale: Value | None = None) -> Value:
-    """`Tile.exp`: `exp(x * scale)` for x <= peak, times a power of two.
+    """`Tile.offset_exp`: `exp(x * scale)` for x <= peak, times a power of two.
 
     That power brings the peak's result near `2**_EXPONENT_OFFSET`, which keeps every term that can
     matter clear of subnormal numbers. x itself is written as `n ln 2 + r`, and the peak is

@@ -16,7 +16,7 @@ from crossent.kernels.linear.tiling import matrix_blocks
 from crossent.kernels.stages import Kernel, Results
 
 DEFAULT_WORKSPACE = 120 << 20
-MIN_ROWS = 48
+MIN_TILE_ROWS = 48
 MAX_UNFILTERED_WORK = 1 << 28
 SMALL_PRODUCT = 1 << 21
 """Up to this many multiplications, the plainest call is the quickest."""
@@ -30,7 +30,7 @@ class CpuDevice:
     """The `Device` of NumPy arrays."""
 
     is_host = True
-    default_workspace, min_rows = DEFAULT_WORKSPACE, MIN_ROWS
+    default_workspace, min_rows = DEFAULT_WORKSPACE, MIN_TILE_ROWS
     max_unfiltered_work, min_effective_hidden = MAX_UNFILTERED_WORK, 1
     rounds_products = False
     alignment = 1

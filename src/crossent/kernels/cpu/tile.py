@@ -148,7 +148,7 @@ class VectorTile:
         found = one._replace(lanes=index.lanes).read(picked).astype(self.dtype)
         return xp.where(index < 0, operand.masked, found)
 
-    def exp(self, values: Value, peak: Value, scale: Value | None) -> Value:
+    def offset_exp(self, values: Value, peak: Value, scale: Value | None) -> Value:
         return self.memo.exp(
             values, lambda: xp.offset_exp(values, peak, scale), keep=not self.is_writing
         )

@@ -93,7 +93,7 @@ def tanh(x: Expression) -> Expression:
 
 
 def quick_exp(x: Expression, peak: Expression, scale: Expression | None) -> ValueLike:
-    """`Tile.exp` in three instructions, within 1e-6 for the terms that matter to a sum."""
+    """`Tile.offset_exp` in three instructions, within 1e-6 for the terms that matter to a sum."""
     if x is peak:
         return 2.0**_QUICK_EXPONENT_OFFSET
     rate = _LOG2_E if scale is None else scale * _LOG2_E
@@ -101,7 +101,7 @@ def quick_exp(x: Expression, peak: Expression, scale: Expression | None) -> Valu
 
 
 def exact_exp(x: Expression, peak: Expression, scale: Expression | None) -> ValueLike:
-    """`Tile.exp` within about 1 ulp, from operations that IEEE 754 defines.
+    """`Tile.offset_exp` within about 1 ulp, from operations that IEEE 754 defines.
 
     The exponent in base 2 is `n + r`. The rounded `x - peak` only chooses the integer n; r comes
     from `x` and `peak` themselves, by multiply-adds whose products are exact.

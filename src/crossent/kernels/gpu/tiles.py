@@ -46,7 +46,7 @@ class RowTile:
         # The tolerance of 16-bit logits allows the hardware's exponential and float32 sums.
         stored = FLOAT32 if frame.primary is None else frame.arguments[frame.primary].stored
         is_exact = stored == FLOAT32 or LOGITS not in frame.given
-        self.exp = xp.exact_exp if is_exact else xp.quick_exp
+        self.offset_exp = xp.exact_exp if is_exact else xp.quick_exp
         self.merges_with_own_exp = (
             is_exact and frame.primary is not None and Q_LOGITS in frame.given
         )

@@ -32,7 +32,10 @@ class RowLimits(NamedTuple):
     full_width: int = 0
     """The most rows in a full-width tile of the tiled route."""
     full_width_without_sum: int = 0
-    """The same where no float32 sum is needed. The tile may then be as large as that sum."""
+    """The same where a 16-bit weight's gradient is added up in its own type, with no float32 copy.
+
+    The tile may then be as large as that copy. For wider weights it equals `full_width`.
+    """
 
 
 _NO_COSTS, _NO_LIMITS = TileCosts(0, 0), RowLimits()
@@ -86,7 +89,8 @@ class LinearPlan:
     max_tiles_without_sum: int
     """Over up to this many tiles of rows, products add to the weight's gradient in its own type.
 
-    Over more tiles, that would round too often, and so it is added up in `sum_type`.
+    Over more tiles it is added up in `sum_type`, as 16 bits would round too often. For a wider
+    weight the two types are the same.
     """
 
     # What fits the workspace. These depend on the fields above, and are filled in after them.

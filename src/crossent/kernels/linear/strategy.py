@@ -7,8 +7,9 @@ between. `frameworks/torch/autograd.py` asks here what to do instead, at each ca
   A CPU does so where the next two cannot be used, while all such logits fit one workspace together.
 - `in_forward`: form the gradients in the forward pass, while each tile of logits is there. That
   works for a scalar result, whose upstream gradient is one number that can multiply them later.
-- `in_forward_as_sums`: the same, where the gradients are added up in float32. They stay float32
-  until the upstream gradient has multiplied them, which spares them one rounding.
+  Those of a 16-bit layer stay float32 until then, which spares them one rounding.
+- `in_forward_bfloat16`: the same, but the gradients come straight from bfloat16 products, and take
+  no float32 copy. That needs a device that rounds such products, and few enough rows.
 - `recompute`: make the logits again in the backward pass, which takes a fourth product.
 """
 
@@ -50,9 +51,9 @@ class Strategies:
 
         saving = settings._replace(saves="packed" if plan.is_fused else "logits")
         self.save_logits = Strategy(saving, is_optional=not self.is_scalar)
-        self.in_forward = Strategy(settings, gradients_in_forward=True)
+        self.in_forward_bfloat16 = Strategy(settings, gradients_in_forward=True)
         with_sums = settings._replace(returns_float32_sums=True)
-        self.in_forward_as_sums = Strategy(with_sums, gradients_in_forward=True)
+        self.in_forward = Strategy(with_sums, gradients_in_forward=True)
         self.recompute = Strategy(settings)
 
     def for_rows(self, rows: int) -> Strategy:
@@ -66,10 +67,10 @@ class Strategies:
         if not self.may_form_in_forward:
             return self.recompute
         if rows <= self.max_rows_without_sum:
-            return self.in_forward
+            return self.in_forward_bfloat16
         # A tile can give its gradient at once only if it has all the classes.
         if rows <= plan.rows.one_tile or plan.has_full_width_tiles(rows):
-            return self.in_forward_as_sums
+            return self.in_forward
         return self.recompute
 
     def _max_saved_rows(self) -> int:
@@ -89,7 +90,8 @@ class Strategies:
     def _max_rows_without_sum(self, inputs: Values) -> int:
         """The most rows whose gradients come straight from rounded products, with no float32 sum.
 
-        Never in float16, where they would underflow before a loss scale could multiply them.
+        It is 0 in float32 and float64, whose products are not rounded to 16 bits. It is 0 in
+        float16 too, where they would underflow before a loss scale could multiply them.
         """
         plan, float16 = self.plan, self.plan.device.arrays.xp.float16
         if not plan.has_rounded_products or any(inputs[part].dtype == float16 for part in plan.wrt):

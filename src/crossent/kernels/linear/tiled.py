@@ -70,13 +70,16 @@ class TiledRoute:
             statistic: device.empty((count,), device.arrays.result_type(statistic, known))
             for statistic in program.statistics
         }
+        # A layer's only results with a value for each class are gradients.
+        wants_gradients = bool(program.per_class)
         # In a full-width tile, one product serves all the sweeps and the gradient.
-        uses_of_logits = len(program.sweeps) + (1 if program.per_class else 0)
+        uses_of_logits = len(program.sweeps) + (1 if wants_gradients else 0)
         is_full_width = uses_of_logits > 1 and plan.has_full_width_tiles(count)
         full_width = self._full_width_tiling() if is_full_width else None
-        if program.sweeps and not (full_width and program.per_class):
+        sweeps_with_gradients = is_full_width and wants_gradients
+        if program.sweeps and not sweeps_with_gradients:
             self.gather_statistics(full_width or self.tiling(plan.forward_costs))
-        if program.per_class:
+        if wants_gradients:
             found |= self.gradients(full_width or self.tiling(plan.costs))
         if self.tiles.picked:
             found |= self.tiles.picked.results(plan.peers)

@@ -84,9 +84,10 @@ def plan_tiles(rows: int, classes: int, costs: TileCosts, workspace: int) -> Til
 
 
 def even_piece_size(total: int, most: int) -> int:
-    """The size that cuts `total` into nearly equal pieces of at most `most`.
+    """The smallest size that cuts `total` into the fewest pieces of at most `most`.
 
-    A short last piece would cost nearly as much as a full one.
+    That evens them out, as a short last piece would cost nearly as much as a full one. Large pieces
+    are a multiple of `_GRAIN`, so the last of very many may still be short.
     """
     grain = _GRAIN if most >= 2 * _GRAIN and total > most else 1
     pieces = max(ceil_div(total, max(most - most % grain, 1)), 1)

@@ -27,7 +27,7 @@ from crossent.evaluate.language_model.runtimes.runtime import Runtime
 from crossent.evaluate.language_model.vocabulary import check_same_vocabulary
 from crossent.kernels.sizes import round_up
 
-# A call reads as many tokens as one of `Llama` does, so that the figures are the same.
+# A call reads as many tokens as one of `Llama` does, so that the results are the same.
 _CALL_TOKENS = 512
 # llama.cpp rounds a context up to a multiple of this.
 _CONTEXT_STEP = 256
@@ -74,22 +74,27 @@ class GgufModel(Runtime):
         (window,) = batch.windows
         # Choices that share a window repeat its positions.
         columns, order = np.unique(window.columns, return_inverse=True)
-        calls = self._calls(window, columns)
+        chunks = self._decode_in_chunks(window, columns)
         if len(columns) < len(order):
-            whole = torch.cat([logits.clone() for logits in calls])
+            whole = torch.cat([logits.clone() for logits in chunks])
             yield from (whole[torch.from_numpy(order[piece])] for piece in pieces)
-            return
-        # The calls and the pieces are cut at different places, so the logits are regrouped.
-        ready = torch.empty(0, self.classes)
-        for count in (len(order[piece]) for piece in pieces):
-            parts = []
-            while len(ready) < count:
-                parts.append(ready.clone())  # The next call overwrites it.
-                count, ready = count - len(ready), next(calls)
-            parts, ready = [*filter(len, parts), ready[:count]], ready[count:]
-            yield torch.cat(parts) if len(parts) > 1 else parts[0]
+        else:
+            yield from self._regrouped(chunks, [len(order[piece]) for piece in pieces])
 
-    def _calls(self, window: Window, columns: Any) -> Iterator[Tensor]:
+    def _regrouped(self, chunks: Iterator[Tensor], sizes: list[int]) -> Iterator[Tensor]:
+        """Yield the same rows in pieces of these sizes. Each chunk overwrites the one before."""
+        chunk = torch.empty(0, self.classes)
+        for size in sizes:
+            earlier, missing = [], size
+            while len(chunk) < missing:
+                if len(chunk):
+                    earlier.append(chunk.clone())
+                missing -= len(chunk)
+                chunk = next(chunks)
+            last, chunk = chunk[:missing], chunk[missing:]
+            yield torch.cat([*earlier, last]) if earlier else last
+
+    def _decode_in_chunks(self, window: Window, columns: Any) -> Iterator[Tensor]:
         """Yield the logits at `columns`, call by call, as views of llama.cpp's own memory."""
         context = self._context(len(window.inputs))
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)

@@ -1,6 +1,6 @@
-"""Runs a Transformers model, with whichever shortcuts give the figures of its own forward pass.
+"""Runs a Transformers model, with whichever shortcuts give the results of its own forward pass.
 
-There are three ways to the figures, from the least memory to the most: the head fused with the
+There are three ways to the results, from the least memory to the most: the head fused with the
 loss, the model's own head on a few positions at a time, and the whole logits. The first two are
 each tried against the third on a few tokens before they are used.
 """
@@ -124,7 +124,7 @@ class TransformersModel(Runtime):
 
     @property
     def rounds_coarsely(self) -> bool:
-        """Whether it runs in 16 bits, where the order of arithmetic changes the figures."""
+        """Whether it runs in 16 bits, where the order of arithmetic changes the results."""
         return self.rounding > torch.finfo(torch.float32).eps
 
     def _arguments(self, batch: Batch) -> dict[str, Any]:
@@ -166,7 +166,7 @@ class TransformersModel(Runtime):
             yield logits
 
     def _fused(self, batch: Batch) -> BatchStats:
-        """Return the figures from a call in which the head's product is put off and then fused."""
+        """Return the results from a call in which the head's product is put off and then fused."""
         with logits_deferred(self.model):
             logits: DeferredLogits = self.forward(batch)
 

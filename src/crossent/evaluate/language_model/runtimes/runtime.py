@@ -26,7 +26,7 @@ class Runtime(ABC):
     classes: int
     """The width of its logits."""
     files: list[Path]
-    """The files that decide its figures. There are none if it was given already loaded."""
+    """The files that decide its results. There are none if it was given already loaded."""
     longest_context: int | None = None
     decoder_start: int | None = None
     """An encoder-decoder model's first decoder input. It is `None` for a causal model."""
@@ -34,14 +34,14 @@ class Runtime(ABC):
     batch_tokens = 1 << 13
     """How many tokens make a good batch."""
     fused: bool | None = None
-    """Whether `measure` does without logits. It is `None` until that has been tried."""
+    """Whether `measure` fuses the head with the loss. It is `None` until that has been tried."""
 
     @abstractmethod
     def logits(self, batch: Batch, pieces: list[slice]) -> Iterator[Tensor]:
         """Yield the logits of each slice of the batch's targets, as `[targets, classes]`."""
 
     def measure(self, batch: Batch) -> BatchStats:
-        """Return the batch's figures under this model alone."""
+        """Return the batch's results under this model alone."""
         return from_logits([self.logits], batch, piece_rows(self.classes, self.device))
 
     def may_batch(self, longest: int) -> bool:

@@ -56,14 +56,14 @@ class PairedComparison:
     def report(self, first: Score, groups: list[str], base: float) -> ScoreComparison:
         """Return the comparison, once the `first` model's result and its `groups` are known."""
         name, other = self._name, self._result
-        overall = self._all.part(0, "", math.log(base))
+        overall = self._all.subset(0, "", math.log(base))
         if overall.rows != other.rows:
             raise ValueError(self._mismatch)
         # The mean difference equals the difference of the means only if the weights are the same.
         gap = first.cross_entropy - other.cross_entropy - (overall.cross_entropy or 0.0)
         if first.weight and abs(gap) > 1e-9 * (first.cross_entropy + other.cross_entropy):
             raise ValueError(f"{name} gives the rows other weights in {first.weight!r}")
-        parts = sorted_groups(self._groups.parts(groups, math.log(base)))
+        parts = sorted_groups(self._groups.subsets(groups, math.log(base)))
         return ScoreComparison(
             file=name,
             cross_entropy=other.cross_entropy,

@@ -2,6 +2,7 @@
 
 import math
 from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,59 +13,82 @@ from crossent.evaluate.tables.cells import Floats, Integers
 _Z_95 = NormalDist().inv_cdf(0.975)
 
 
-class LossSums:
-    """Weighted sums for each of some numbered parts, such as the classes or the groups.
+class _Terms(NamedTuple):
+    """What is added up over a subset's rows. All but `rows` have the rows' weights as a factor."""
 
-    More parts are added as they occur. An interval is cut off at `lowest`, below which no mean can
-    lie.
+    rows: Any
+    weight: Any
+    loss: Any
+    correct: Any
+    squared_weight: Any
+    weight_times_loss: Any
+    squared_loss: Any
+
+
+class LossSums:
+    """Weighted sums for each of some numbered subsets, such as the classes or the groups.
+
+    More subsets are added as they occur. An interval is cut off at `lowest`, below which no mean
+    can lie.
     """
 
-    def __init__(self, parts: int = 0, lowest: float = 0.0) -> None:
-        self._sums = np.zeros((7, parts))  # `part` names the seven sums.
+    def __init__(self, subsets: int = 0, lowest: float = 0.0) -> None:
+        self._sums = np.zeros((len(_Terms._fields), subsets))
         self._lowest = lowest
 
     @property
     def weights(self) -> Floats:
-        """The total weight of each part."""
-        weights: Floats = self._sums[1]
+        """The total weight of each subset."""
+        weights: Floats = _Terms(*self._sums).weight
         return weights
 
     def add(
         self,
-        parts: Integers | None,
+        subsets: Integers | None,
         losses: Floats,
         correct: np.ndarray,
         weights: Floats | None,
         shares: Floats | None = None,
     ) -> None:
-        """Count each row to its entry of `parts`, or to part 0 if that is `None`.
+        """Count each row to its entry of `subsets`, or to subset 0 if that is `None`.
 
         `correct` is 1 where the top class is the label. With `shares`, a row counts only by that
         fraction.
         """
-        count = max(1 if parts is None else int(parts.max()) + 1, len(self.weights))
+        count = max(1 if subsets is None else int(subsets.max()) + 1, len(self.weights))
         if count > len(self.weights):
             self._sums = np.pad(self._sums, [(0, 0), (0, count - len(self.weights))])
 
         def total(term: np.ndarray | None) -> np.ndarray:
-            """Return each part's sum of `term`, where `None` stands for ones and costs no array."""
+            """Return each subset's sum of `term`. `None` stands for ones, and costs no array."""
             if shares is not None:
                 term = shares if term is None else term * shares
-            if parts is None:
+            if subsets is None:
                 return np.array([len(losses) if term is None else term.sum()])
-            return np.bincount(parts, term, count)
+            return np.bincount(subsets, term, count)
 
         with np.errstate(over="ignore", invalid="ignore"):
+            rows = total(None)
             if weights is None:
-                rows, loss = total(None), total(losses)
-                self._sums += [rows, rows, loss, total(correct), rows, loss, total(losses**2)]
+                weighted_losses, weighted_correct = losses, correct
+                loss = weight_times_loss = total(losses)
+                weight = squared_weight = rows
             else:
-                loss = weights * losses
-                terms = None, weights, loss, weights * correct, weights**2, weights * loss, loss**2
-                self._sums += list(map(total, terms))
+                weighted_losses, weighted_correct = weights * losses, weights * correct
+                loss, weight_times_loss = total(weighted_losses), total(weights * weighted_losses)
+                weight, squared_weight = total(weights), total(weights**2)
+            self._sums += _Terms(
+                rows,
+                weight,
+                loss,
+                total(weighted_correct),
+                squared_weight,
+                weight_times_loss,
+                squared_loss=total(weighted_losses**2),
+            )
 
-    def part(self, index: int, name: str, nats_per_unit: float) -> SubsetScore:
-        """Return the means of one part, in a unit that is worth `nats_per_unit`."""
+    def subset(self, index: int, name: str, nats_per_unit: float) -> SubsetScore:
+        """Return the means of one subset, in a unit that is worth `nats_per_unit`."""
         sums = self._sums[:, index].tolist()
         rows, weight, loss, correct, squared_weight, weight_times_loss, squared_loss = sums
         if not rows:
@@ -82,7 +106,7 @@ class LossSums:
         accuracy = None if math.isnan(correct) else correct / weight
         return SubsetScore(name, count, mean / nats_per_unit, interval, accuracy)
 
-    def parts(self, names: list[str], nats_per_unit: float) -> list[SubsetScore]:
+    def subsets(self, names: list[str], nats_per_unit: float) -> list[SubsetScore]:
         return [
-            self.part(i, name, nats_per_unit) for i, name in enumerate(names[: len(self.weights)])
+            self.subset(i, name, nats_per_unit) for i, name in enumerate(names[: len(self.weights)])
         ]

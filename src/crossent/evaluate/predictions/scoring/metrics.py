@@ -101,13 +101,14 @@ class Metrics:
         scores = BlockScores(*(None if part is None else part[known] for part in rows.scores))  # type: ignore[arg-type]
         weights = _weighted(1 / sizes, rows.weights)[row_indices]
         each = scores.binary_losses(shares)
-        correct = abs(1 - scores.predicted - shares)  # This is the target's share of the top class.
+        correct = np.where(scores.predicted == 1, shares, 1 - shares)
         self._classes.add(labels, each, correct, weights)
         self._yes_weights += np.bincount(labels, weights * shares, len(self._names))
         losses, clipped, row_correct = (
             np.bincount(row_indices, values) / sizes for values in (each, self._clip(each), correct)
         )
         self._add_losses(rows, losses, clipped, row_correct)
+        # Both classes have this error, and `report` halves the Brier score of two classes.
         self._brier += 2 * float(weights @ np.square(scores.probabilities[:, 1] - shares))
         cells = RowBlock(
             row_indices, None, scores, np.column_stack([1 - shares, shares]), weights, None
@@ -175,10 +176,10 @@ class Metrics:
     def report(self, reader: RowReader, with_bins: bool) -> Score:
         """Return the result, once `reader` has given all its rows."""
         reading, layout, names = self._reading, self._reading.layout, self._names
-        overall, weight = self._all.part(0, "", self._nats_per_unit), float(self._all.weights[0])
+        overall, weight = self._all.subset(0, "", self._nats_per_unit), float(self._all.weights[0])
         if overall.cross_entropy is None:
             raise ValueError(f"{reading.table.name}: every row is ignored or has weight 0")
-        classes, temperature, zeros = self._classes.parts(names, self._nats_per_unit), None, None
+        classes, temperature, zeros = self._classes.subsets(names, self._nats_per_unit), None, None
         cells = sum(part.rows for part in classes) if layout.is_multi_label else overall.rows
         if self._zero_count:
             clipped = self._clipped_loss / self._nats_per_unit / weight
@@ -214,7 +215,7 @@ class Metrics:
             temperature=temperature,
             zero_probability=zeros,
             calibration=calibration if with_bins and has_all_classes else None,
-            groups=sorted_groups(self._groups.parts(reader.group_names, self._nats_per_unit))
+            groups=sorted_groups(self._groups.subsets(reader.group_names, self._nats_per_unit))
             or None,
             label=",".join(names_of(reading.labels.columns)),
             joined_on=reading.pairing.on,
