@@ -14,11 +14,13 @@ import numpy as np
 
 @contextmanager
 def tracing():
+    gc.freeze()  # A collection would otherwise take seconds, for all the frameworks' objects.
     tracemalloc.start()
     try:
         yield
     finally:
         tracemalloc.stop()
+        gc.unfreeze()
 
 
 def peak_bytes(call):

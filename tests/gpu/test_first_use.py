@@ -62,12 +62,14 @@ def test_a_triton_that_does_not_work_is_left_with_one_warning(untried, launch, c
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
+        # The garbage of any earlier test may be collected now, and warn of its open files.
+        warnings.simplefilter("ignore", ResourceWarning)
         for rows in 2, 3:
             check_a_loss(rows)
     assert [cause in str(warning.message) for warning in caught] == [True]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_one_that_works_is_used_and_never_tried_in_a_capture(untried):
     with mock.patch.object(calls, "launcher", side_effect=calls.launcher) as launch:
         with mock.patch.object(triton_trial, "_is_capturing", return_value=True):
