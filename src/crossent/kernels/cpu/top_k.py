@@ -24,6 +24,8 @@ MAX_COUNT = 256
 """An insertion moves the whole list, so beyond this a framework's own selection is faster."""
 _SCANNED_LANES = 32
 _ELEMENTS_PER_CHUNK = 8192
+_ELEMENTS_PER_ENTRY = 64
+"""The insertions that fill one entry of the list take about as long as this many logits do."""
 
 # `logits` and `ids` are addresses. `claimed` counts the rows that threads have taken.
 _FIELDS = "rows", "chunk_rows", "classes", "count", "logits", "row_stride", "ids"
@@ -38,16 +40,17 @@ def largest(memory: Memory, array: Array, count: int) -> Array | None:
     if count > MAX_COUNT or classes >= 2**31 or strides is None or strides[1] != matrix.itemsize:
         return None
     ids = memory.empty((*rows, count), memory.xp.int64)
+    row_work = classes + count * _ELEMENTS_PER_ENTRY
     job = _Job(
         rows=matrix.shape[0],
-        chunk_rows=ceil_div(_ELEMENTS_PER_CHUNK, classes),
+        chunk_rows=ceil_div(_ELEMENTS_PER_CHUNK, row_work),
         classes=classes,
         count=count,
         logits=memory.address(matrix),
         row_stride=strides[0],
         ids=memory.address(ids),
     )
-    team = threads.team_for(job.rows * classes)
+    team = threads.team_for(job.rows * row_work)
     threads.run(_function(memory.stored(matrix.dtype)[0]), ctypes.addressof(job), team)
     return ids
 
