@@ -353,3 +353,15 @@ def test_one_hot_labels_follow_the_listed_classes_beside_a_pipelines_output(tmp_
         tmp_path / "p"
     )
     assert score(tmp_path / "p", classes=names).cross_entropy == loss(0.9, 0.8)
+
+
+def test_one_hot_labels_follow_the_listed_classes_beside_named_columns():
+    table = {"y": [[1, 0], [0, 1]], "p_cat": [0.1, 0.8], "p_dog": [0.9, 0.2]}
+    assert score(table, classes=["dog", "cat"]).cross_entropy == loss(0.9, 0.8)
+
+
+def test_a_column_of_classes_names_the_one_hot_labels_too(tmp_path):
+    table = {"y": [[1, 0], [1, 0]], "classes": [["b", "a"], ["a", "b"]], "p": [[0.9, 0.1]] * 2}
+    pd.DataFrame(table).to_parquet(tmp_path / "p")
+    result = score(tmp_path / "p")
+    assert (result.cross_entropy, [part.rows for part in result.classes]) == (loss(0.9), [1, 1])

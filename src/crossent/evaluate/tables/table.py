@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 
 from crossent.evaluate.tables import cells
 from crossent.evaluate.tables.cells import Floats
-from crossent.evaluate.tables.names import is_label, is_score, normalized, quoted_list, words
+from crossent.evaluate.tables.names import is_label, normalized, quoted_list, words
 
 Batch = dict[int, pa.Array]
 """Some rows of a file's columns, keyed by each column's position in the file."""
@@ -338,14 +338,13 @@ def _with_class_names(columns: list[Column], head: dict[tuple[int, int], pa.Arra
             classes = cells.naturally_sorted(cells.factorize(name_cells.flatten())[0])
         # A list of whole numbers may be anything, so it takes a name to make it one of classes.
         are_classes = names.numbers is None or bool({"classes", "indices"} & set(words(names.name)))
+        are_sorted = bool({"label", "labels"} & set(words(names.name)))
         for scores in (c for c in lists if c.is_list and c is not names and c not in replaced):
             is_same_struct = scores.position[0] == names.position[0] and scores.has_fractions
             lists_every_class = len(classes) == scores.width == cells.list_width(name_cells)
-            # A list of one-hot labels is not sorted along with the scores.
-            are_scores = is_score(scores.name) or (
-                scores.has_fractions and not is_label(scores.name)
-            )
-            if is_same_struct or (are_classes and lists_every_class and are_scores):
+            # A pipeline sorts only its own scores, and not a list of true labels beside them.
+            is_left_unsorted = are_sorted and (is_label(scores.name) or not scores.has_fractions)
+            if is_same_struct or (are_classes and lists_every_class and not is_left_unsorted):
                 numbers = cells.sort_by_keys(first_rows([scores]), name_cells, classes)
                 replaced[scores] = replace(
                     scores, numbers=numbers, classes=classes, class_names_at=names.position

@@ -81,8 +81,8 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
     elif predicted or correct or request.kind == "true-class":
         raise ValueError(f"{table.name} has every class's score, but the options are for one a row")
 
-    if labels.classes is None and request.classes and layout.columns[0].class_names_at:
-        # Scores such as `{"cat": 0.7}` have no order, so the user's list is that of the labels.
+    if labels.classes is None and request.classes and layout.positive is None:
+        # Scores may have been matched by name, but labels such as `[0, 1]` follow the user's list.
         labels = replace(labels, classes=request.classes)
 
     unused = [column for column in free if column not in layout.columns]
