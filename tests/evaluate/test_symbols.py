@@ -1,4 +1,5 @@
 import io
+import json
 import math
 from collections import Counter
 
@@ -101,3 +102,55 @@ def test_bytes_are_streamed(tmp_path):
     result = file_entropy(tmp_path / "zeros", progress=lambda *state: seen.append(state))
     assert (result.symbols, result.entropy, seen[-1]) == (2**26, 0, (2**26, 2**26))
     assert peak_bytes(lambda: file_entropy(tmp_path / "zeros")) < 2**24
+
+
+def entropy_of(cells):
+    return pytest.approx(stats.entropy(list(Counter(cells).values())))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "json"])
+def test_blanks_are_part_of_a_typed_cell(tmp_path, suffix):
+    tokens = [" the", "the", " the", "\n", " ", ""]
+    getattr(pd.DataFrame({"token": tokens}), f"to_{suffix}")(tmp_path / "t")
+    assert column_entropy(tmp_path / "t", "token").entropy == entropy_of(tokens)
+    assert column_entropy({"token": tokens}, "token").entropy == entropy_of(tokens)
+
+
+@pytest.mark.parametrize("title", ["", "x\n\n"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["small", "1.5", "small"],
+        ["Action|Comedy", "Drama|Crime", "Action|Comedy", "Drama"],
+        ["Python 3.11", "Python 3.12", "Python 3.11"],
+        ["(0, 10]", "(10, 20]", "(0, 10]"],
+        ["[1] see [2]", "none", "none"],
+    ],
+)
+def test_the_named_column_of_a_csv_file_whatever_it_holds(tmp_path, cells, title):
+    names = ["ann", "bob", "cy", "di"][: len(cells)]
+    texts = [title + pd.DataFrame({"name": names, "x": cells}).to_csv(index=False)]
+    texts += [] if title else [pd.DataFrame({"x": cells}).to_csv(index=False)]
+    for text in texts:
+        (tmp_path / "t.csv").write_text(text)
+        assert column_entropy(tmp_path / "t.csv", "x").entropy == entropy_of(cells)
+
+
+def test_words_far_below_numbers(tmp_path):
+    cells = [1.5] * 1500 + ["n/a", "high", "low"]
+    (tmp_path / "t.jsonl").write_text("\n".join(json.dumps({"x": cell}) for cell in cells))
+    assert column_entropy(tmp_path / "t.jsonl", "x").entropy == entropy_of(cells)
+
+
+def test_a_whole_number_is_one_symbol_in_all_files(tmp_path):
+    for name, cells in ("a", [1, 2]), ("b", [1, 2, None]):
+        pd.DataFrame({"x": cells}).to_csv(tmp_path / name)
+    assert column_entropy(tmp_path, "x").entropy == entropy_of([1, 2, 1, 2, None])
+
+
+def test_a_column_of_periods_or_of_lists(tmp_path):
+    months = pd.period_range("2020", periods=3, freq="M").repeat([1, 2, 1])
+    pd.DataFrame({"month": months, "tags": [[1, 2]] * 4}).to_parquet(tmp_path / "t")
+    assert column_entropy(tmp_path / "t", "month").entropy == entropy_of(months)
+    with pytest.raises(ValueError, match="'tags' holds lists"):
+        column_entropy(tmp_path / "t", "tags")

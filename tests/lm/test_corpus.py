@@ -287,3 +287,13 @@ def test_quantiles_are_exact():
         quantiles.add(np.array([np.nan], np.float32))
         assert np.isnan(quantiles.at(shares)).all()
         quantiles.close()
+
+
+def test_a_page_replaces_only_an_earlier_page_in_the_folder_of_texts(run, model):
+    Path("pages").mkdir()
+    for name in "a.html", "index.html":
+        Path("pages", name).write_text(TEXT)
+    assert "would overwrite" in run(model, "pages", "--html", "pages/index.html", status=2)
+    assert Path("pages/index.html").read_text() == TEXT
+    for _ in range(2):
+        assert run(model, "pages", "--html", "pages/new.html", "--json")["documents"] == 2

@@ -10,6 +10,7 @@ import random
 import zipfile
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -18,6 +19,7 @@ from pyarrow import feather, parquet
 from crossent.evaluate import read_documents
 from crossent.evaluate.language_model.reading import json_text
 from crossent.evaluate.language_model.reading.files import read_records
+from crossent.evaluate.language_model.reading.formats import ReadOptions
 
 TEXTS = [
     " It costs 3.5 or 4,5; so what | then? ",
@@ -101,7 +103,7 @@ def contents(documents):
 @pytest.mark.parametrize("name", FORMS)
 def test_formats_and_packings(name):
     Path(name).write_bytes(FORMS[name](PLAIN))
-    records = list(read_records([name]))
+    records = list(read_records([name], ReadOptions()))
     assert [record.content for record in records] == TEXTS
     assert [record.fields for record in records] == [{"id": each["id"]} for each in PLAIN]
     Path(name).write_bytes(FORMS[name](MIXED))
@@ -121,7 +123,10 @@ def test_the_json_layouts_of_pandas(orient):
 
 def test_a_csv_file_as_people_type_it():
     Path("d.csv").write_text('sep=;\nid; Text\n1; " a; b"\n  \n;\n2; c\n')
-    assert [(r.line, r.content) for r in read_records(["d.csv"])] == [(3, " a; b"), (6, "c")]
+    assert [(r.line, r.content) for r in read_records(["d.csv"], ReadOptions())] == [
+        (3, " a; b"),
+        (6, "c"),
+    ]
 
 
 def test_a_csv_file_of_one_column_and_a_long_text():
@@ -161,7 +166,7 @@ def test_an_array_is_read_across_chunks(monkeypatch):
         monkeypatch.setattr(json_text, "_CHUNK", chunk)
         texts = ["".join(rng.choices('a"\\],\n😀', k=rng.randint(0, 40))) for _ in range(20)]
         content = json.dumps([{"text": t, "n": [1.5e-3, None]} for t in texts], indent=chunk % 2)
-        records = list(read_records([io.BytesIO(content.encode())]))
+        records = list(read_records([io.BytesIO(content.encode())], ReadOptions()))
         assert [record.content for record in records] == texts
         assert [record.line for record in records] == list(range(2, 2 + 20 * 7, 7))
 
@@ -171,14 +176,16 @@ def test_folders_and_several_files():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(json.dumps({"text": name}) if "jsonl" in name else name)
     Path("last.txt").write_text("last.txt")
-    records = list(read_records(["data", "last.txt"], results=[Path("data/out.jsonl")]))
+    records = list(
+        read_records(["data", "last.txt"], ReadOptions(), results=[Path("data/out.jsonl")])
+    )
     assert [record.content for record in records] == ["data/a.txt", "data/b/1.jsonl", "last.txt"]
     assert [Path(record.file).as_posix() for record in records] == [r.content for r in records]
     assert 0 < records[0].share < records[1].share < records[2].share == 1
     with pytest.raises(FileNotFoundError):
-        read_records(["data", "absent.jsonl"])
+        read_records(["data", "absent.jsonl"], ReadOptions())
     with pytest.raises(ValueError, match="given twice"):
-        read_records(["data", "data/a.txt"])
+        read_records(["data", "data/a.txt"], ReadOptions())
 
 
 def test_partitioned_parquet_with_an_empty_part():
@@ -186,7 +193,10 @@ def test_partitioned_parquet_with_an_empty_part():
     parquet.write_to_dataset(table, "data", partition_cols=["lang"])
     parquet.write_table(table[:0], "data/empty.parquet")
     Path("data/_SUCCESS").write_text("done")
-    found = [(record.content, record.fields) for record in read_records(["data"], keep=["lang"])]
+    found = [
+        (record.content, record.fields)
+        for record in read_records(["data"], ReadOptions(), keep=["lang"])
+    ]
     assert found == [("a", {"lang": "en"}), ("b", {"lang": "fr"})]
 
 
@@ -216,3 +226,58 @@ def test_mistakes(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_documents(name)
+
+
+@pytest.mark.parametrize("layout", ["columns", "split", "table", "index"])
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"prompt": "Pick", "choices": [" a", " b"], "answer": k} for k in (0, 1, 1)],
+        [{"messages": CHAT}] * 3,
+        [{"id": k, "text": "Hi", "lang": "en", "source": "web"} for k in (7, 8)],
+    ],
+    ids=["questions", "chats", "more columns than rows"],
+)
+def test_lists_of_one_length_in_the_layouts_of_pandas(tmp_path, layout, records):
+    pd.DataFrame(records).to_json(tmp_path / "d.json", orient=layout)
+    (tmp_path / "d.jsonl").write_text("\n".join(map(json.dumps, records)))
+    found, expected = (read_documents(tmp_path / name) for name in ("d.json", "d.jsonl"))
+    assert list(map(without_place, found)) == list(map(without_place, expected))
+
+
+def without_place(document):
+    return document if isinstance(document, str) else vars(document) | {"place": None}
+
+
+def test_the_copies_that_datasets_caches_are_no_documents(tmp_path):
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"size": len(row["text"])})
+    assert list(tmp_path.glob("cache-*"))
+    assert read_documents(tmp_path) == TEXTS
+
+
+def test_a_sheet_is_known_by_its_columns(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "d.xlsx") as book:
+        pd.DataFrame({"a": [1, 2], "b": [3, 4]}).to_excel(book, sheet_name="sizes", index=False)
+        pd.DataFrame({"text": ["one", "two"]}).to_excel(book, sheet_name="kept", index=False)
+    assert read_documents(path) == ["one", "two"]
+    with pd.ExcelWriter(path, mode="a") as book:
+        sums = {"prompt": ["1+1 =", "5/2 =", "2*2 ="], "completion": [" two", " 2.5", " 4"]}
+        pd.DataFrame(sums).to_excel(book, sheet_name="sums", index=False)
+    with pytest.raises(ValueError, match=r"sheet='kept'.*sheet='sums'"):
+        read_documents(path)
+    assert [each.completion for each in read_documents(path, sheet="sums")] == sums["completion"]
+
+
+def test_an_answer_without_choices_stays_text(tmp_path):
+    (path := tmp_path / "d.csv").write_text("question,answer\nSix times seven?,42\nBond?,007\n")
+    assert read_documents(path, field="answer") == ["42", "007"]
+    records = read_records([path], ReadOptions(field="question"), keep=["answer"])
+    assert [record.fields["answer"] for record in records] == ["42", "007"]
+
+
+def test_a_text_file_gets_the_field_of_its_folder(tmp_path):
+    (tmp_path / "lang=en").mkdir()
+    (tmp_path / "lang=en" / "a.txt").write_text("Hello")
+    (record,) = read_records([tmp_path], ReadOptions(), keep=["lang"])
+    assert (record.content, record.fields) == ("Hello", {"lang": "en"})

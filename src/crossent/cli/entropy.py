@@ -7,7 +7,14 @@ from typing import Annotated
 
 import typer
 
-from crossent.cli.options import EncodingOption, JsonOption, Unit, UnitOption, parse_numbers
+from crossent.cli.options import (
+    EncodingOption,
+    JsonOption,
+    SheetOption,
+    Unit,
+    UnitOption,
+    parse_numbers,
+)
 from crossent.cli.progress import progress_bar
 from crossent.cli.render import (
     number,
@@ -57,6 +64,7 @@ def entropy(
         str | None, typer.Option(metavar="LIST", help="Counts in place of a file, such as 3,2,2,1.")
     ] = None,
     encoding: EncodingOption = "utf-8",
+    sheet: SheetOption = None,
     top: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many common and rare symbols to list.")
     ] = 5,
@@ -66,6 +74,8 @@ def entropy(
     """Measure the entropy of a file, or of counts."""
     if given is not None and not column:
         raise ValueError("--given needs --column, for the column that it tells about")
+    if sheet is not None and not column:
+        raise ValueError("--sheet needs --column, for the column of that sheet to count")
     if column and by is not None:
         raise ValueError("give --column or --by, not both: a column's symbols are its cells")
     if counts is not None:
@@ -85,6 +95,7 @@ def entropy(
                 column,
                 given=given or (),
                 encoding=encoding,
+                sheet=sheet,
                 top=top,
                 base=unit.base,
                 progress=progress,

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from crossent.cli import lm_page, lm_report
-from crossent.cli.options import EncodingOption, JsonOption, Unit
+from crossent.cli.options import EncodingOption, JsonOption, SheetOption, Unit
 from crossent.cli.progress import progress_bar
 from crossent.cli.render import print_note
 from crossent.evaluate.language_model import corpus
@@ -20,6 +20,7 @@ from crossent.evaluate.language_model.output import OWN_KEYS, Output
 from crossent.evaluate.language_model.ranks import launched_ranks
 from crossent.evaluate.language_model.reading.checks import checked_fields, checked_start
 from crossent.evaluate.language_model.reading.files import read_records
+from crossent.evaluate.language_model.reading.formats import ReadOptions
 from crossent.evaluate.language_model.reading.records import Record
 from crossent.extras import needs_extra
 
@@ -117,6 +118,7 @@ def lm(
         str | None, typer.Option(metavar="NAME", help="The one field or column to read.")
     ] = None,
     encoding: EncodingOption = "utf-8",
+    sheet: SheetOption = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="A tokenizer, if the model has none.")
     ] = None,
@@ -142,7 +144,7 @@ def lm(
     "answer"; or "messages". Under torchrun, the processes share the documents.
     """
     files, keep = files or [], keep or []
-    _check_inputs(model, files, format or field)
+    _check_inputs(model, files, format or field or sheet)
     options = Options(
         tokenizer=tokenizer,
         against=against,
@@ -173,9 +175,8 @@ def lm(
             _check_destinations({"--html": html, "--output": output, "--plot": plot}, files)
         if ranks.is_leader and files:
             results = [path for path in (html, output, plot, save) if path is not None]
-            records = read_records(
-                files, format=format, field=field, encoding=encoding, keep=keep, results=results
-            )
+            reading = ReadOptions(format, field, encoding, sheet)
+            records = read_records(files, reading, keep=keep, results=results)
             records = checked_start(checked_fields(records, keep), options)
         _quiet_transformers()
         scorer, records = corpus.start_run(
@@ -218,7 +219,7 @@ def _check_inputs(model: str, files: list[str], reading_option: str | None) -> N
     if is_reference(model) and (files or reading_option):
         raise ValueError(
             f"{model} is a saved reference, which scores only its own documents; "
-            "give no file, --format or --field, and name other models with --against"
+            "give no file, --format, --field or --sheet, and name other models with --against"
         )
     if not files and not is_reference(model):
         raise ValueError(
@@ -249,6 +250,11 @@ def _check_destinations(destinations: dict[str, Path | None], files: list[str]) 
         if is_linked or path.resolve() in taken:
             raise ValueError(f"{option} {path} would overwrite the text, or another result")
         taken.add(path.resolve())
+    # A folder's files leave out the run's results, so a text must not pass for an earlier page.
+    page = destinations["--html"]
+    is_in_folder = page and page.exists() and not taken.isdisjoint(page.resolve().parents)
+    if page and is_in_folder and not lm_page.is_page(page):
+        raise ValueError(f"--html {page} would overwrite one of the texts in its folder")
     output = destinations["--output"]
     if output is not None and output.suffix.lower() not in (".jsonl", ".ndjson"):
         raise ValueError(f"--output {output} is written as JSON Lines, so end its name in .jsonl")

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from pathlib import Path
 
 from crossent.cli.lm_comparison import ReportTable, candidate_name, comparison_tables, in_unit
 from crossent.cli.lm_report import facts
@@ -24,6 +25,12 @@ _SPANS_A_BLOCK = 500
 # Controls would be dropped or shown as nothing, and direction overrides would reorder the text.
 _HIDDEN = re.compile("\r(?!\n|$)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+_START = (
+    '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
+)
 _STYLE = """
 :root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }
 body { max-width: 56rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -48,15 +55,17 @@ Spans = tuple[TextSpan, ...]
 """A piece of text with its surprisal, and then with each candidate's divergence."""
 
 
+def is_page(path: Path) -> bool:
+    """Whether a file is a page that an earlier run wrote."""
+    with path.open("rb") as file:
+        return file.read(len(_START)) == _START.encode()
+
+
 def render(result: TextScore, title: str, by: str, unit: Unit) -> Iterator[str]:
     """Yield the page in pieces, so that a long text need not be held twice."""
     heading, candidates = _label(f"{result.model} on {title}"), len(result.comparisons)
     yield (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
-        f"<title>{heading}</title>\n<style>{_STYLE}{_shading(candidates)}</style>\n"
+        f"{_START}<title>{heading}</title>\n<style>{_STYLE}{_shading(candidates)}</style>\n"
         f"<h1>{heading}</h1>\n"
     )
     yield _definitions(facts(result, unit))

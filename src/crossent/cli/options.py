@@ -40,6 +40,7 @@ class Unit(StrEnum):
 UnitOption = Annotated[Unit, typer.Option(help="The unit of information.", case_sensitive=False)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of the report.")]
 EncodingOption = Annotated[str, typer.Option(metavar="NAME", help="The text's encoding.")]
+SheetOption = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook.")]
 
 
 def parse_numbers(text: str, option: str) -> list[float]:

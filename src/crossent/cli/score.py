@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from crossent.cli.options import Command, EncodingOption, JsonOption, Unit, UnitOption
+from crossent.cli.options import Command, EncodingOption, JsonOption, SheetOption, Unit, UnitOption
 from crossent.cli.progress import progress_bar
 from crossent.cli.render import print_json, print_note
 
@@ -110,7 +110,7 @@ def score(
     header: Annotated[
         bool | None, _switch("--header/--no-header", "For a first row that may be either.")
     ] = None,
-    sheet: Annotated[str | None, _option("NAME", "The sheet of a workbook.")] = None,
+    sheet: SheetOption = None,
     encoding: EncodingOption = "utf-8",
     unit: UnitOption = Unit.NATS,
     as_json: JsonOption = False,

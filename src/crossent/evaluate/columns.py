@@ -1,16 +1,18 @@
 """What `crossent entropy --column` computes: the entropy of a table's columns."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 import crossent
 from crossent.evaluate.progress import Progress, no_progress
 from crossent.evaluate.symbols import SymbolEntropy, count_entropy
-from crossent.evaluate.tables.cells import factorize
+from crossent.evaluate.tables.cells import Integers, factorize, is_list
 from crossent.evaluate.tables.files import Data, opened_files
 from crossent.evaluate.tables.table import Column, Table
 
@@ -23,6 +25,7 @@ def column_entropy(
     *,
     given: str | Sequence[str] = (),
     encoding: str = "utf-8",
+    sheet: str | None = None,
     top: int = 5,
     base: float = math.e,
     progress: Progress = no_progress,
@@ -38,6 +41,7 @@ def column_entropy(
         given: One or more columns that are known, for the conditional entropy and the mutual
             information.
         encoding: The encoding of text files.
+        sheet: The sheet to read from a workbook.
         top: How many of the commonest and of the rarest symbols to report.
         base: The base of the logarithm: e for nats, 2 for bits.
         progress: A function that is called with the rows read and the rows expected.
@@ -60,9 +64,10 @@ def column_entropy(
     names, known = ([x] if isinstance(x, str) else list(x) for x in (column, given))
     if not names:
         raise ValueError("name at least one column")
-    with opened_files(encoding) as files:
+    wanted = [part for name in names + known for part in (name, *name.split(","))]
+    with opened_files(encoding, sheet, wanted) as files:
         found = files.tables(table, "the table")[0]
-        # If the first row was taken for data and the column is missing, it was a header after all.
+        # A name such as `column1` says that a doubtful first row is data.
         if found.with_other_header and not found.find(names[0]):
             found = found.with_other_header()
         columns, conditions = found.columns_named(names), found.columns_named(known)
@@ -86,12 +91,9 @@ def column_entropy(
 
 def _count_rows(table: Table, columns: list[Column], progress: Progress) -> Counter[Cells]:
     """Count how often each combination of the columns' cells occurs."""
-    for column in columns:
-        if not column.texts:
-            raise ValueError(f"{table.name}: {column.name!r} holds lists, and not one symbol a row")
     counts = Counter[Cells]()
     for block in table.read(texts=columns):
-        encoded = [factorize(block.cells[column]) for column in columns]
+        encoded = [_symbols(table, column, block.cells[column]) for column in columns]
         # Each row's cells become one integer, which is renumbered at each column lest it overflow.
         combinations = encoded[0][1].astype(np.int64)
         for texts, codes in encoded[1:]:
@@ -105,3 +107,14 @@ def _count_rows(table: Table, columns: list[Column], progress: Progress) -> Coun
             counts[combination] += size
         progress(block.start + block.size, table.expected_rows)
     return counts
+
+
+def _symbols(table: Table, column: Column, cells: pa.Array) -> tuple[list[str], Integers]:
+    """Return the different symbols among some cells, and each row's index into them."""
+    if is_list(cells.type):
+        raise ValueError(f"{table.name}: {column.name!r} holds lists, and not one symbol a row")
+    texts, codes = factorize(cells, strip=table.is_text)
+    if column.numbers is not None and not pa.types.is_floating(cells.type):
+        # A data frame writes 7 as 7.0 in any file in which its column has a missing value.
+        texts = [re.sub(r"^(-?\d+)\.0$", r"\1", text) for text in texts]
+    return texts, codes

@@ -63,15 +63,18 @@ def flatten(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
             yield inner, values.take(cells.indices)
     elif isinstance(cell_type, pa.UuidType):
         yield name, pa.array(map(text_of, cells.to_pylist()), pa.large_string())
+    elif isinstance(cell_type, pa.BaseExtensionType):
+        yield from flatten(name, cells.storage)
     else:
         yield name, cells.cast(pa.large_string()) if types.is_string_view(cell_type) else cells
 
 
-def text_of(cell: object) -> str:
-    """Return a cell as text without surrounding blanks. A null is the empty string."""
+def text_of(cell: object, *, strip: bool = True) -> str:
+    """Return a cell as text, by default without surrounding blanks. A null is the empty string."""
     if isinstance(cell, bytes):
         cell = cell.decode(errors="backslashreplace")
-    return "" if cell is None else str(cell).strip()
+    text = "" if cell is None else str(cell)
+    return text.strip() if strip else text
 
 
 def as_texts(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -91,10 +94,11 @@ def parse_number(text: str) -> float:
         return math.nan
 
 
-def factorize(cells: pa.Array) -> tuple[list[str], Integers]:
+def factorize(cells: pa.Array, *, strip: bool = True) -> tuple[list[str], Integers]:
     """Return the different cells as text, as they first come, and each row's index into them."""
     encoded = cells.dictionary_encode(null_encoding="encode")
-    return list(map(text_of, encoded.dictionary.to_pylist())), _as_numpy(encoded.indices)
+    texts = [text_of(cell, strip=strip) for cell in encoded.dictionary.to_pylist()]
+    return texts, _as_numpy(encoded.indices)
 
 
 def as_numbers(cells: pa.Array) -> Floats:

@@ -8,7 +8,7 @@ rest.
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,12 +22,14 @@ from crossent.evaluate.encodings import decoding, has_byte_order_mark, reading_c
 from crossent.evaluate.private_csv import private_csv_module
 from crossent.evaluate.tables.chunks import parse_ahead, read_chunks
 from crossent.evaluate.tables.grid import (
+    MOST_TITLE_ROWS,
     grid_table,
     head_rows,
     looks_like_data,
     row_batches,
     usual_width,
 )
+from crossent.evaluate.tables.names import has_any
 from crossent.evaluate.tables.table import Batch, Table
 
 _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\r\n'))
@@ -36,10 +38,25 @@ _NEITHER_QUOTE_NOR_LINE_END = bytes(set(range(256)) - set(b'"\r\n'))
 _csv = private_csv_module(longest_cell=2**24)
 
 
-def open_delimited(path: Path, name: str, encoding: str, lines: list[str]) -> Table:
-    """Return the table in a text file whose first lines are `lines`."""
-    file = _DelimitedFile(path, name, encoding, _separator(lines), lines)
-    return grid_table(name, file.rows, path.stat().st_size // file.bytes_per_line, file.scan)
+def open_delimited(
+    path: Path, name: str, encoding: str, lines: list[str], wanted: Collection[str]
+) -> Table:
+    """Return the table in a text file whose first lines are `lines`. `wanted` is as in `Files`."""
+    separator = _separator_in_header(lines, wanted) or _separator(lines)
+    file = _DelimitedFile(path, name, encoding, separator, lines)
+    expected_rows = path.stat().st_size // file.bytes_per_line
+    return grid_table(name, file.rows, expected_rows, wanted, file.scan)
+
+
+def _separator_in_header(lines: list[str], wanted: Collection[str]) -> str | None:
+    """Return the separator that gives the most cells in a row with a wanted name, if any does."""
+    widths = {
+        separator: len(row)
+        for separator in ",\t;|"
+        for row in sorted(_rows(lines[:MOST_TITLE_ROWS], separator), key=len)
+        if has_any(row, wanted)
+    }
+    return max(widths, key=widths.__getitem__, default=None)
 
 
 def _separator(lines: list[str]) -> str:

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
@@ -55,11 +55,13 @@ def paths_in(data: object) -> list[str]:
 
 
 @contextmanager
-def opened_files(encoding: str, sheet: str | None = None) -> Iterator["Files"]:
+def opened_files(
+    encoding: str, sheet: str | None = None, wanted: Collection[str] = ()
+) -> Iterator["Files"]:
     """Give a `Files` with a temporary folder. Its tables can be read until the block ends."""
     # Windows cannot delete a copy that is still mapped or open, which must not cost the result.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        yield Files(folder, encoding, sheet)
+        yield Files(folder, encoding, sheet, wanted)
 
 
 def archive_members(archive: zipfile.ZipFile) -> list[str]:
@@ -68,10 +70,16 @@ def archive_members(archive: zipfile.ZipFile) -> list[str]:
 
 
 class Files:
-    """Opens inputs. Whatever must be unpacked or decoded first is copied into `folder`."""
+    """Opens inputs. Whatever must be unpacked or decoded first is copied into `folder`.
 
-    def __init__(self, folder: str, encoding: str, sheet: str | None = None) -> None:
-        self._folder, self._encoding, self._sheet = folder, encoding, sheet
+    A file's header is usually told from the scores below it. A caller that reads text instead
+    gives the names of the columns that are `wanted`, and the header is where one of those stands.
+    """
+
+    def __init__(
+        self, folder: str, encoding: str, sheet: str | None, wanted: Collection[str]
+    ) -> None:
+        self._folder, self._encoding, self._sheet, self._wanted = folder, encoding, sheet, wanted
 
     def tables(
         self, data: Data, role: str, labels: Data | None = None, class_axis: int | None = None
@@ -154,7 +162,7 @@ class Files:
         if start.startswith((ARROW_FILE, ARROW_STREAM)):
             return formats.open_feather(path, name, is_stream=start.startswith(ARROW_STREAM))
         if start.startswith(OLD_EXCEL) or suffix in (".xlsx", ".xls", ".ods"):
-            return formats.open_workbook(path, name, self._sheet)
+            return formats.open_workbook(path, name, self._sheet, self._wanted)
         # Safetensors begins with its header's length in eight bytes, and then that header's JSON.
         if start[5:9] == b"\0\0\0{":
             return formats.open_safetensors(path, name)
@@ -173,7 +181,7 @@ class Files:
         with zipfile.ZipFile(path) as archive:
             members = archive_members(archive)
             if {"[Content_Types].xml", "content.xml"} & set(members):
-                return formats.open_workbook(path, name, self._sheet)
+                return formats.open_workbook(path, name, self._sheet, self._wanted)
             if any(member.endswith("/data.pkl") for member in members):
                 return formats.open_torch(path, name)
             if all(member.endswith(".npy") for member in members):
@@ -203,8 +211,8 @@ class Files:
             starts_as_json = re.match(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\[', head)
             is_named_json = re.search(r"\.(nd)?jsonl?$", name.lower())
             if not (starts_as_json or (head and is_named_json)):
-                return delimited.open_delimited(path, name, self._encoding, lines)
+                return delimited.open_delimited(path, name, self._encoding, lines, self._wanted)
             # Arrow's reader of JSON takes only UTF-8 without a byte-order mark.
             if codec != "utf-8-sig" or has_byte_order_mark(path):
                 path = self._copy(path.open(encoding=codec), "w", encoding="utf-8")
-            return json_files.open_json(path, name)
+            return json_files.open_json(path, name, self._wanted)

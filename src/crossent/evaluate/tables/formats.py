@@ -1,7 +1,7 @@
 """Reads the binary formats. Each imports its library only when a file needs it."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ import pyarrow as pa
 from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.arrays import arrow_table
 from crossent.evaluate.tables.cells import text_of
-from crossent.evaluate.tables.grid import grid_table
-from crossent.evaluate.tables.names import quoted_list
+from crossent.evaluate.tables.grid import MOST_TITLE_ROWS, grid_table
+from crossent.evaluate.tables.names import has_any, quoted_list
 from crossent.evaluate.tables.table import Batch, Table, reporting_damage
 from crossent.extras import needs_extra
 
@@ -74,7 +74,7 @@ def _range_index(schema: pa.Schema, rows: int) -> _RangeIndex | None:
     return None
 
 
-def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
+def open_workbook(path: Path, name: str, sheet: str | None, wanted: Collection[str]) -> Table:
     """Return the table on the named `sheet`, or else on the only sheet that holds one."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -90,15 +90,20 @@ def open_workbook(path: Path, name: str, sheet: str | None) -> Table:
             title: book.get_sheet_by_name(title, load_merged_cells=False).to_python()
             for title in map(str, titles)
         }
+    tables = [
+        title
+        for title, rows in sheets.items()
+        if any(has_any(map(text_of, row), wanted) for row in rows[:MOST_TITLE_ROWS])
+    ]
     # A sheet with a single column or row is more likely notes than data.
-    tables = [title for title, rows in sheets.items() if len(rows) > 1 and len(rows[0]) > 1]
+    tables = tables or [t for t, rows in sheets.items() if len(rows) > 1 and len(rows[0]) > 1]
     tables = tables or [title for title, rows in sheets.items() if rows] or list(sheets)[:1]
     if len(tables) > 1:
         raise QuestionError(
             f"{name} has several sheets", *(choice(sheet=title) for title in tables)
         )
     rows = [list(map(_cell_text, row)) for row in sheets[tables[0]] if any(map(text_of, row))]
-    return grid_table(name, lambda: iter(rows), len(rows))
+    return grid_table(name, lambda: iter(rows), len(rows), wanted)
 
 
 def _cell_text(cell: object) -> str:

@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from crossent.evaluate.tables.cells import parse_number
-from crossent.evaluate.tables.names import is_id, is_label, is_score
+from crossent.evaluate.tables.names import has_any, is_id, is_label, is_score
 from crossent.evaluate.tables.table import Batch, NoRows, Table
 
 RowSource = Callable[[], Iterator[list[str]]]
@@ -18,7 +18,8 @@ RowSource = Callable[[], Iterator[list[str]]]
 GridScan = Callable[[int, int, Mapping[int, bool], int], Iterator[Batch]]
 """A `Scan` that first takes the number of columns, and of rows to skip."""
 
-
+MOST_TITLE_ROWS = 20
+"""A header with a wanted name is looked for in this many rows."""
 _LETTER_LABELS = {"n", "N", "x", "X", "y", "Y"}
 
 
@@ -41,16 +42,24 @@ def usual_width(head: list[list[str]]) -> int:
 
 
 def grid_table(
-    name: str, rows: RowSource, expected: int | None, scan: GridScan | None = None
+    name: str,
+    rows: RowSource,
+    expected: int | None,
+    wanted: Collection[str],
+    scan: GridScan | None = None,
 ) -> Table:
     """Return the table below any titles.
 
-    `expected` is an estimate of the number of rows. `scan` is a faster way to read the same rows,
-    if the format has one.
+    `expected` is an estimate of the number of rows, and `wanted` is as in `Files`. `scan` is a
+    faster way to read the same rows, if the format has one.
     """
     if not (head := head_rows(rows())):
         raise NoRows(name, "is empty")
     top, names, is_header, is_sure = _first_row(head)
+    places = [index for index, row in enumerate(head[:MOST_TITLE_ROWS]) if has_any(row, wanted)]
+    if places and not (is_header and has_any(names, wanted)):
+        top = max(places, key=lambda place: len(head[place]))  # A title may have the name too.
+        names, is_header, is_sure = head[top], True, True
     # Empty cells at the end of a row are not in the head, so each of these may be too few: the
     # header leaves a column unnamed; a short row lacks its last cells; a last column has few cells.
     filled_width = min(max(map(len, head[top : top + 2])), usual_width(head))
@@ -66,6 +75,7 @@ def grid_table(
         skipped = titles + 1 if has_header else titles
         read = partial(scan or partial(_scan, name, rows), width, skipped)
         found = Table(name, given + [""] * (width - len(given)), read, expected)
+        found.is_text = True
         if titles:
             found.notes.append(f"{name}: rows of text above the table were skipped: {titles}")
         return found

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from crossent.evaluate.tables.arrays import arrow_table
 from crossent.evaluate.tables.cells import text_of
 from crossent.evaluate.tables.chunks import read_chunks
 from crossent.evaluate.tables.json_lines import DECODER, lines_table
-from crossent.evaluate.tables.names import is_label, is_score
+from crossent.evaluate.tables.names import has_any, is_label, is_score
 from crossent.evaluate.tables.table import Table, reporting_damage
 
 _VALUE_START = re.compile(r"\S")
@@ -22,7 +22,7 @@ _NEXT_LINE = re.compile(r"[ \t]*\n\s*\S")
 _ARRAY_MARK = re.compile(r"\s*([,\]]?)\s*")
 
 
-def open_json(path: Path, name: str) -> Any:
+def open_json(path: Path, name: str, wanted: Collection[str]) -> Any:
     """Return a table of the records in a UTF-8 file, or the named columns of its one object."""
     with (
         path.open(encoding="utf-8") as file,
@@ -30,23 +30,23 @@ def open_json(path: Path, name: str) -> Any:
     ):
         text = file.read(2**24)
         if _has_a_value_a_line(text.lstrip()):
-            return lines_table(name, partial(read_chunks, path), path.stat().st_size)
+            return lines_table(name, partial(read_chunks, path), path.stat().st_size, wanted)
         text = (text + file.read()).strip()
         if re.match(r"\[\s*\{", text):
-            return _records(name, _items(text))
+            return _records(name, _items(text), wanted)
         document, source = next(_values(text), (None, ""))
         if len(source) < len(text):
-            return _records(name, (source for _, source in _values(text)))
+            return _records(name, (source for _, source in _values(text)), wanted)
     if isinstance(document, list):
         if not _are_mixed_rows(document):
-            return _records(name, _items(text))
+            return _records(name, _items(text), wanted)
         # This is pandas' layout "values".
         columns = [pa.array(map(text_of, cells)) for cells in zip(*document, strict=True)]
         return arrow_table(name, pa.table(columns, [""] * len(columns)))
     if not isinstance(document, dict) or not document:
         raise ValueError(f"{name} has no columns")
     is_lines = bool(re.search(r"\.(jsonl|ndjson)\b", name.lower()))
-    return _columns(document, name, is_lines) or _records(name, iter([source]))
+    return columns_in(document, name, is_lines, wanted) or _records(name, iter([source]), wanted)
 
 
 def _has_a_value_a_line(text: str) -> bool:
@@ -77,7 +77,7 @@ def _items(array: str) -> Iterator[str]:
         raise json.JSONDecodeError("Extra data", array, mark.end())
 
 
-def _records(name: str, sources: Iterator[str]) -> Table:
+def _records(name: str, sources: Iterator[str], wanted: Collection[str]) -> Table:
     """Return a table of records from their JSON texts, which are held in memory as JSON Lines."""
     lines = [source.replace("\n", " ").encode() for source in sources]
     size = sum(map(len, lines))
@@ -86,7 +86,7 @@ def _records(name: str, sources: Iterator[str]) -> Table:
         step = wanted_bytes * len(lines) // max(size, 1) + 1
         return (b"\n".join(lines[start : start + step]) for start in range(0, len(lines), step))
 
-    return lines_table(name, chunks, size)
+    return lines_table(name, chunks, size, wanted)
 
 
 def _are_mixed_rows(rows: list[Any]) -> bool:
@@ -97,10 +97,11 @@ def _are_mixed_rows(rows: list[Any]) -> bool:
     return {bool(found & {float, list}) for found in kinds} == {False, True}
 
 
-def _columns(document: dict[str, Any], name: str, is_lines: bool) -> Any:
+def columns_in(document: dict[str, Any], name: str, is_lines: bool, wanted: Collection[str]) -> Any:
     """Return the columns or records in a file's one object, or `None` if it is a single row.
 
     `is_lines` says that the file is named as JSON Lines, which makes a single row likelier.
+    `wanted` is as in `Files`.
     """
     if {"columns", "data"} <= document.keys():  # This is pandas' layout "split".
         index = {"index": document["index"]} if "index" in document else {}
@@ -108,9 +109,10 @@ def _columns(document: dict[str, Any], name: str, is_lines: bool) -> Any:
         return index | dict(zip(map(str, document["columns"]), map(list, columns), strict=False))
     values = list(document.values())
     if all(isinstance(value, dict) for value in values):
-        if len(values) == 1 and all(isinstance(inner, list) for inner in values[0].values()):
-            return _columns(values[0], name, is_lines)  # A key such as "test" wraps the columns.
-        return _columns_of_nested_objects(document)
+        holds_lists = len(values) == 1 and all(isinstance(x, list) for x in values[0].values())
+        if holds_lists and not has_any(document, wanted):  # A key such as "test" wraps the columns.
+            return columns_in(values[0], name, is_lines, wanted)
+        return _columns_of_nested_objects(document, wanted)
 
     lists = [value for value in values if isinstance(value, list) and value]
     if any(is_label(key) and not isinstance(value, list | dict) for key, value in document.items()):
@@ -148,14 +150,17 @@ def _is_series(document: dict[str, Any]) -> bool:
     return all(map(_is_distribution, values)) and len(values) > len(values[0])
 
 
-def _columns_of_nested_objects(document: dict[str, dict[str, Any]]) -> dict[str, list[Any]]:
+def _columns_of_nested_objects(
+    document: dict[str, dict[str, Any]], wanted: Collection[str]
+) -> dict[str, list[Any]]:
     """Return the columns of `{column: {id: value}}` or `{id: {column: value}}`; pandas writes both.
 
     The columns are on the level that has names such as `label`, or else on the one with fewer keys.
     """
     inner_keys = list(dict.fromkeys(key for inner in document.values() for key in inner))
-    are_outer_columns = _has_column_names(document)
-    if are_outer_columns == _has_column_names(inner_keys):
+    has_names = partial(has_any, wanted=wanted) if wanted else _has_column_names
+    are_outer_columns = has_names(document)
+    if are_outer_columns == has_names(inner_keys):
         are_outer_columns = len(document) <= len(inner_keys)
     if are_outer_columns:
         columns = {key: list(map(inner.get, inner_keys)) for key, inner in document.items()}

@@ -6,7 +6,7 @@ Python's slower parser the others.
 
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,14 +17,20 @@ from pyarrow import json as arrow_json
 from crossent.evaluate.encodings import decoding
 from crossent.evaluate.tables.cells import parse_number, text_of
 from crossent.evaluate.tables.chunks import parse_ahead
+from crossent.evaluate.tables.names import has_any
 from crossent.evaluate.tables.table import HEAD_ROWS, Batch, NoRows, Table
 
 DECODER = json.JSONDecoder(strict=False)
 _SCALAR_TYPES = {bool: pa.bool_(), int: pa.int64(), str: pa.string()}
 
 
-def lines_table(name: str, chunks: Callable[[int], Iterator[bytes]], size: int) -> Table:
-    """Return the table in `size` bytes of JSON Lines. `chunks(n)` yields them about n at a time."""
+def lines_table(
+    name: str, chunks: Callable[[int], Iterator[bytes]], size: int, wanted: Collection[str]
+) -> Table:
+    """Return the table in `size` bytes of JSON Lines. `chunks(n)` yields them about n at a time.
+
+    Columns that are `wanted` by name are not read as floats, which would make NaN of later words.
+    """
     head = list(itertools.islice((x for c in chunks(2**16) for x in _lines(c)), HEAD_ROWS))
     if not head:
         raise NoRows(name)
@@ -32,6 +38,10 @@ def lines_table(name: str, chunks: Callable[[int], Iterator[bytes]], size: int) 
     # Lines that hold lists or numbers are one column without a name.
     are_objects = any(isinstance(record, dict) and record for record in records)
     fields = list(_written_type(records if are_objects else [{"": value} for value in records]))
+    fields = [
+        f.with_type(pa.string()) if f.type == pa.float64() and has_any([f.name], wanted) else f
+        for f in fields
+    ]
     bytes_per_line = sum(map(len, head)) // len(head) + 1
 
     def scan(positions: Mapping[int, bool], rows: int) -> Iterator[Batch]:

@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -131,6 +131,11 @@ def as_boolean(name: str) -> bool | None:
     if name in _YES:
         return True
     return False if name in _NO else None
+
+
+def has_any(names: Iterable[str], wanted: Collection[str]) -> bool:
+    """Whether one of `names` is a spelling of one that is `wanted`."""
+    return bool(wanted) and not set(map(normalized, wanted)).isdisjoint(map(normalized, names))
 
 
 def quoted_list(names: Iterable[str], most: int = 12) -> str:

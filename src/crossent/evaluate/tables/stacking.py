@@ -1,6 +1,7 @@
 """Reads several files, or all those in a folder, as one table with each file's rows in turn."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,11 @@ FILE_COLUMN = "file"
 """The column that is added with each row's file, unless the files have one of that name."""
 # Spark and Arrow name a partition's folder so when its value is null.
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_NOT_DATA = re.compile(
+    r"[._].*"  # Bookkeeping, such as `_SUCCESS` and `.part-0.crc`.
+    r"|(README|LICENSE)(\.\w+)?|(dataset_(infos?|dict)|state)\.json"  # Beside a data set.
+    r"|cache-[0-9a-f]{16}\w*\.arrow"  # The copy of its rows that `datasets` makes in `map`.
+)
 
 
 class _StackedFile(NamedTuple):
@@ -38,6 +44,7 @@ class _StackedFile(NamedTuple):
     classes: dict[str, list[str]]
     """The classes of each list column, where the file names them once for all rows."""
     expected_rows: int
+    is_text: bool
     notes: list[str]
     with_other_header: Callable[[], Table] | None
 
@@ -82,7 +89,6 @@ def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
         yield path, {}
         return
     for folder, folders, files in os.walk(path, onerror=_raise, followlinks=True):
-        # Such names are for bookkeeping, as `_SUCCESS` and `.part-0.crc` are.
         folders[:] = sorted(name for name in folders if name[0] not in "._" or "=" in name)
         pairs = (name.partition("=") for name in Path(folder).relative_to(path).parts)
         partitions = {
@@ -90,7 +96,7 @@ def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
             for key, equals, value in pairs
             if equals
         }
-        for name in sorted(name for name in files if name[0] not in "._"):
+        for name in sorted(name for name in files if not _NOT_DATA.fullmatch(name)):
             yield os.path.join(folder, name), partitions
 
 
@@ -106,6 +112,7 @@ def _stacked_file(table: Table, partitions: dict[str, str]) -> _StackedFile:
         {key: value for key, value in partitions.items() if not table.find(key)},
         {c.name: c.classes for c in table.columns if c.classes and not c.class_names_at},
         table.expected_rows or 0,
+        table.is_text,
         table.notes,
         table.with_other_header,
     )
@@ -157,6 +164,7 @@ def _stacked(name: str, parts: list[_StackedFile]) -> Table:
 
     table = Table(name, names + added, scan, sum(part.expected_rows for part in parts))
     table.locate, table.notes = at, [note for part in parts for note in part.notes]
+    table.is_text = any(part.is_text for part in parts)
     table.columns = [
         replace(column, classes=first.classes.get(column.name, column.classes))
         for column in table.columns

@@ -129,6 +129,7 @@ class Table:
         fields: The columns as the file stores them.
         head_is_complete: Whether the first rows, which each `Column` holds, are all the rows.
         expected_rows: The number of rows, or an estimate of it.
+        is_text: Whether it is CSV or a sheet, where people leave blanks around a cell.
         notes: Remarks for the user on how the file was read.
         with_other_header: If the first row could be a header or data, a function that returns the
             table with that row read the other way.
@@ -138,6 +139,7 @@ class Table:
     def __init__(self, name: str, names: Sequence[str], scan: Scan, rows: int | None) -> None:
         self.name, self.scan, self.has_header = name, scan, any(names)
         self.expected_rows = rows
+        self.is_text = False
         self.notes: list[str] = []
         self.with_other_header: Callable[[], Table] | None = None
         self.locate: Callable[[int], str] = partial(describe_row, name)

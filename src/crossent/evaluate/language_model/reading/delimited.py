@@ -71,8 +71,10 @@ def from_cells(cells: Mapping[str, Any], field: str | None) -> dict[str, Any]:
             record[name] = "" if is_text else None
         elif key in _LISTS or (key == chosen and cell.startswith("[{")):
             record[name] = _as_list(cell)
+        elif key == "answer" and "choices" in filled and not field:
+            record[name] = _as_number(cell)
         else:
-            record[name] = _as_number(cell) if key == "answer" else cell
+            record[name] = cell
     return record
 
 

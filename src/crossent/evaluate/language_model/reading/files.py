@@ -1,7 +1,6 @@
 """Reads files and folders as one stream of records."""
 
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -11,14 +10,11 @@ from typing import BinaryIO, NamedTuple, cast
 
 from crossent.evaluate.encodings import reading_codec
 from crossent.evaluate.language_model.documents import Document
-from crossent.evaluate.language_model.reading.formats import FORMATS, FileReader
+from crossent.evaluate.language_model.reading.formats import FORMATS, FileReader, ReadOptions
 from crossent.evaluate.language_model.reading.records import Record, as_record
 
 Source = str | os.PathLike[str] | BinaryIO
 """A file, a folder, `-` for standard input, or an open file."""
-
-# The Hub and `datasets` keep these files beside a data set's documents.
-_NOT_DATA = re.compile(r"(README|LICENSE)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
 
 
 class _InputFile(NamedTuple):
@@ -34,7 +30,12 @@ class _InputFile(NamedTuple):
 
 
 def read_documents(
-    source: Source, *, format: str | None = None, field: str | None = None, encoding: str = "utf-8"
+    source: Source,
+    *,
+    format: str | None = None,
+    field: str | None = None,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
 ) -> list[Document]:
     """Read all the documents of a file or folder, as `crossent lm` does.
 
@@ -43,6 +44,7 @@ def read_documents(
         format: "text", "jsonl" or "csv". By default it is told from the content and the name.
         field: The one field or column to read, as a text or as a chat's messages.
         encoding: The encoding of text files.
+        sheet: The sheet to read from a workbook.
 
     Returns:
         A list of documents for `score_text`: strings, and `Completion`, `Question` and `Chat`
@@ -59,7 +61,7 @@ def read_documents(
         ['one', 'two']
     """
     documents = []
-    for record in read_records([source], format=format, field=field, encoding=encoding):
+    for record in read_records([source], ReadOptions(format, field, encoding, sheet)):
         if isinstance(record.content, ValueError):
             raise record.content
         documents.append(cast(Document, record.content))
@@ -68,10 +70,8 @@ def read_documents(
 
 def read_records(
     sources: Sequence[Source],
+    options: ReadOptions,
     *,
-    format: str | None = None,
-    field: str | None = None,
-    encoding: str = "utf-8",
     keep: Sequence[str] = (),
     results: Collection[Path] = (),
 ) -> Iterator[Record]:
@@ -79,6 +79,7 @@ def read_records(
 
     `results` are the paths that the run writes, which are left out of a folder's files.
     """
+    format, field, encoding, _ = options
     if format is not None and format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
     if format == "text" and field is not None:
@@ -96,7 +97,7 @@ def read_records(
     def records() -> Iterator[Record]:
         done = 0
         for file, size in zip(files, sizes, strict=True):
-            for record in _read(file, format, field, encoding, keep):
+            for record in _read(file, options, keep):
                 share = (done + (record.share or 0) * (size or 0)) / total if total else None
                 yield record._replace(share=share)
             done += size or 0
@@ -113,17 +114,13 @@ def _files_in(source: Source, written: set[Path]) -> list[_InputFile]:
     if source == "-" or not os.path.isdir(source):
         return [_InputFile(os.fspath(source), {})]
     found = [
-        _InputFile(*file) for file in files_at(os.fspath(source)) if _is_data(file[0], written)
+        _InputFile(path, partitions)
+        for path, partitions in files_at(os.fspath(source))
+        if not any(map(Path(path).resolve().is_relative_to, written))
     ]
     if not found:
         raise ValueError(f"the folder {source} has no files to score")
     return found
-
-
-def _is_data(name: str, written: set[Path]) -> bool:
-    path = Path(name).resolve()
-    is_written = any(path.is_relative_to(result) for result in written)
-    return not (is_written or _NOT_DATA.fullmatch(os.path.basename(name)))
 
 
 def _size(file: _InputFile) -> int | None:
@@ -134,18 +131,18 @@ def _size(file: _InputFile) -> int | None:
     return size if os.path.isfile(file.path) else None
 
 
-def _read(
-    file: _InputFile, format: str | None, field: str | None, encoding: str, keep: Sequence[str]
-) -> Iterator[Record]:
+def _read(file: _InputFile, options: ReadOptions, keep: Sequence[str]) -> Iterator[Record]:
     """Yield the records of one file. If it is damaged, all of its rest is one bad record."""
     name, line = file.path or "-", 0
     stream = sys.stdin.buffer if file.source == "-" else cast(BinaryIO, file.source)
     with open(file.path, "rb") if file.path else nullcontext(stream) as raw:
-        reader = FileReader(raw, file.path, format, field, encoding)
+        reader = FileReader(raw, file.path, options)
         try:
             for line, place, value in reader.values():
+                if file.partitions and isinstance(value, str):
+                    value = {options.field or "text": value}
                 row = file.partitions | value if isinstance(value, dict) else value
-                record = as_record(row, name, line, place, field, keep)
+                record = as_record(row, name, line, place, options.field, keep)
                 yield record._replace(share=reader.share())
         except ValueError as error:
             yield Record(name, line + 1, reader.name, error, share=1.0)

@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from crossent.evaluate.encodings import decoding, reading_codec
 from crossent.evaluate.language_model.reading.delimited import csv_rows, from_cells
@@ -35,14 +35,23 @@ _JSON_STRING = re.compile(r'\s*"(\\.|[^"\\])*"\s*')
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
+class ReadOptions(NamedTuple):
+    """The user's options for reading files, as `read_documents` describes them."""
+
+    format: str | None = None
+    field: str | None = None
+    encoding: str = "utf-8"
+    sheet: str | None = None
+
+
 class FileReader:
     """Reads one file. Text is streamed, and only a piped or packed table is copied first."""
 
-    def __init__(
-        self, raw: BinaryIO, path: str | None, format: str | None, field: str | None, encoding: str
-    ) -> None:
-        self.name = path or "the input"
-        self._raw, self._format, self._field, self._encoding = raw, format, field, encoding
+    def __init__(self, raw: BinaryIO, path: str | None, options: ReadOptions) -> None:
+        self.name, self._raw = path or "the input", raw
+        self._format, self._field, self._encoding, self._sheet = options
+        self._wanted = [self._field] if self._field else ["text", "prompt", "messages"]
+        """The columns by which a table's header is known."""
         self._path = path if path and os.path.isfile(path) else None
         self._size = os.path.getsize(self._path) if self._path else 0
         self._suffixes = [suffix.lower() for suffix in Path(self.name).suffixes]
@@ -61,11 +70,10 @@ class FileReader:
 
         with ExitStack() as stack, reporting_damage(self.name, gzip.BadGzipFile, OSError):
             stream, head, path = self._unpacked(stack)
-            is_workbook = head.startswith((ZIP, OLD_EXCEL))
-            is_table = is_workbook or head.startswith((PARQUET, ARROW_FILE, ARROW_STREAM))
+            is_table = head.startswith((ZIP, OLD_EXCEL, PARQUET, ARROW_FILE, ARROW_STREAM))
             if is_table and self._format is None:
                 path = path or _copied(stream, stack)
-                yield from self._table_rows(path, is_text=is_workbook)
+                yield from self._table_rows(path)
                 return
             with decoding(self.name, self._encoding):
                 yield from self._text_values(stream, head, stack)
@@ -95,16 +103,16 @@ class FileReader:
                 stream, path = stack.enter_context(archive.open(members[0])), None
         raise ValueError(f"{self.name} is packed more than twice; unpack it")
 
-    def _table_rows(self, path: str, *, is_text: bool) -> Iterator[Value]:
-        """Yield a table's rows. With `is_text`, its cells are parsed as those of CSV are."""
+    def _table_rows(self, path: str) -> Iterator[Value]:
+        """Yield a table's rows. A sheet's cells are parsed as those of CSV are."""
         from crossent.evaluate.tables.files import opened_files
         from crossent.evaluate.tables.table import NoRows
 
-        with opened_files(self._encoding) as files, suppress(NoRows):
+        with opened_files(self._encoding, self._sheet, self._wanted) as files, suppress(NoRows):
             table, _ = files.tables(path, self.name)
             for number, row in enumerate(table.records(), start=1):
                 self._share_of_rows = min(number / (table.expected_rows or number), 1.0)
-                value = from_cells(row, self._field) if is_text else row
+                value = from_cells(row, self._field) if table.is_text else row
                 yield number, f"{self.name}, row {number}", value
 
     def _text_values(self, stream: BinaryIO, head: bytes, stack: ExitStack) -> Iterator[Value]:
@@ -126,11 +134,27 @@ class FileReader:
             values = json_lines(text, self.name)
         for index, (line, written, value) in enumerate(values):
             place = f"{self.name}, line {line}"
-            # A .json file may be one object of columns, which the reader of tables understands.
-            if not index and self._path and ".json" in self._suffixes and _holds_columns(value):
-                yield from self._table_rows(self._path, is_text=False)
-                return
-            yield line, place, self._undecodable(written, place) or value
+            error = self._undecodable(written, place)
+            is_whole_table = not index and ".json" in self._suffixes and _holds_columns(value)
+            if is_whole_table and not error:
+                yield from self._json_rows(value)
+            else:
+                yield line, place, error or value
+
+    def _json_rows(self, document: dict[str, Any]) -> Iterator[Value]:
+        """Yield the rows of a table that is one JSON object, in any of pandas' layouts."""
+        from crossent.evaluate.tables.json_files import columns_in
+
+        rows = columns_in(document, self.name, False, self._wanted) or []
+        if isinstance(rows, dict):
+            lists = {key: cells for key, cells in rows.items() if isinstance(cells, list)}
+            # A shorter list, such as one of the classes' names, is no column.
+            count = max(map(len, lists.values()), default=0)
+            columns = {key: cells for key, cells in lists.items() if len(cells) == count}
+            rows = [{key: cells[row] for key, cells in columns.items()} for row in range(count)]
+        for number, row in enumerate(rows, start=1):
+            self._share_of_rows = number / len(rows)
+            yield number, f"{self.name}, row {number}", row
 
     def _format_of(self, start: str) -> str:
         """Return the format of a text that begins with `start`.
