@@ -365,3 +365,21 @@ def test_a_column_of_classes_names_the_one_hot_labels_too(tmp_path):
     pd.DataFrame(table).to_parquet(tmp_path / "p")
     result = score(tmp_path / "p")
     assert (result.cross_entropy, [part.rows for part in result.classes]) == (loss(0.9), [1, 1])
+
+
+def test_marks_in_a_weight_are_judged_by_its_own_file(csv):
+    result = score(
+        csv("id;prob 1;0,8 2;0,1"), labels=csv("id,y,w 1,1,1.125 2,1,3.375", "y.csv"), weight="w"
+    )
+    assert result.cross_entropy == loss(0.8, 0.1, 0.1, 0.1)
+    long = csv("id;of;prob;y;w 1;a;0,8;a;1.250 1;b;0,2;a;1.250 2;a;0,1;b;500 2;b;0,9;b;500")
+    with pytest.raises(ValueError, match="the point in the weight"):
+        score(long, class_column="of", weight="w")
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_row_that_starts_with_a_hash_is_no_comment(csv, place):
+    rows = ["the~a~.9~.1", "cat~b~.2~.8"]
+    rows.insert(place, "#~a~.6~.4")
+    result = score(csv(" ".join(["#~token~y~a~b", *rows])))
+    assert result.cross_entropy == loss(0.9, 0.8, 0.6)

@@ -183,3 +183,11 @@ def test_names_with_blanks_in_a_cell(tmp_path, printed):
     names = ["science fiction", "drama", "film noir"]
     table = {"tags": [str(printed(row)) for row in applying(names)], "probs": P.tolist()}
     assert_each_label(score(saved(tmp_path, table), multi_label=True, classes=names), names)
+
+
+def test_lists_of_names_beside_columns_are_offered_the_classes():
+    table = {"tags": applying(NAMES)} | columns(P, "p_{}")
+    with pytest.raises(QuestionError) as question:
+        score(table, multi_label=True)
+    assert question.value.choices[0].options == {"classes": ...}
+    assert_each_label(score(table, multi_label=True, classes=NAMES))

@@ -174,3 +174,12 @@ def test_ids_of_raw_bytes(tmp_path, id_type):
         main(["score", *map(str, arguments)])
     written = pd.read_csv(tmp_path / "l.csv")
     assert (written["loss"].mean(), written["id"].nunique()) == (LOSS, ROWS)
+
+
+def test_files_of_one_line_that_are_no_rows(tmp_path):
+    FRAME.to_csv(tmp_path / "a.csv", index=False)
+    FRAME[:0].to_csv(tmp_path / "b.csv", index=False, sep=" ")
+    FRAME[:0].drop(columns="fold").to_csv(tmp_path / "c.csv", index=False)
+    (tmp_path / "done.txt").write_text("done\n")
+    (tmp_path / "README.md").write_text("# Predictions\nof May\n")
+    assert score(tmp_path).cross_entropy == LOSS

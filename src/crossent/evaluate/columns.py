@@ -13,8 +13,9 @@ import crossent
 from crossent.evaluate.progress import Progress, no_progress
 from crossent.evaluate.symbols import SymbolEntropy, count_entropy
 from crossent.evaluate.tables.cells import Integers, factorize, is_list
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.files import Data, opened_files
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.table import Table
 
 Cells = tuple[str, ...]
 

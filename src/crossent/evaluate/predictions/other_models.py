@@ -4,17 +4,20 @@ import os
 from dataclasses import replace
 
 from crossent.evaluate.predictions.decide.ambiguity import ask_if_ambiguous
+from crossent.evaluate.predictions.decide.labels import Labels
 from crossent.evaluate.predictions.decide.layout import names_of
 from crossent.evaluate.predictions.decide.long_tables import one_row_per_id
 from crossent.evaluate.predictions.decide.reading import Reading, decide
 from crossent.evaluate.predictions.report import Score
 from crossent.evaluate.predictions.request import Request
+from crossent.evaluate.predictions.scoring.comparison import rows_in
 from crossent.evaluate.predictions.scoring.losses import LossArray
 from crossent.evaluate.predictions.scoring.metrics import Metrics
 from crossent.evaluate.predictions.scoring.rows import RowReader
 from crossent.evaluate.progress import Progress
 from crossent.evaluate.tables.cells import Floats
 from crossent.evaluate.tables.files import Data
+from crossent.evaluate.tables.names import is_row_number, normalized
 from crossent.evaluate.tables.table import Table
 
 
@@ -38,7 +41,8 @@ def read_same_file(first: Reading, request: Request, columns: list[str]) -> Read
     """Return the reading of another model whose scores are `columns` of the first one's table."""
     # Any predicted classes in the table are the first model's, so they say nothing of this one.
     request = replace(request, prob=columns, predicted=None, correct=None)
-    second = replace(decide(first.table, first.labels, request), pairing=first.pairing)
+    second = replace(decide(first.table, _labels_of(first), request), pairing=first.pairing)
+    second = _in_classes_of(first, second)
     label = ",".join(names_of(first.labels.columns))
     ask_if_ambiguous(replace(second, unused=[]), replace(request, label=label))
     return second
@@ -50,15 +54,52 @@ def read_other_file(table: Table, first: Reading, request: Request) -> Reading:
     if on is not None and first.labels.table is first.table and not table.find(on):
         # In `A=B`, A is the first model's id, and that table now plays the part of the labels.
         on = "=".join(reversed(on.split("=", 1)))
+    if on is not None and is_row_number(on) and not (table.find(on) or first.labels.table.find(on)):
+        on = None  # It was the index of the first model's table alone.
     # The rows are grouped as the first model's are, so this table's own groups are not needed.
     leave_out = [*request.leave_out, request.by] if request.by else request.leave_out
-    second = decide(table, first.labels, replace(request, on=on, by=None, leave_out=leave_out))
+    weight = first.weight
+    lacks_weight = weight and not (table.find(weight.name) or first.labels.table.find(weight.name))
+    request = replace(request, weight=None) if lacks_weight else request
+    second = decide(table, _labels_of(first), replace(request, on=on, by=None, leave_out=leave_out))
+    second = _in_classes_of(first, second)
+    if weight and lacks_weight:
+        weights = first.table.all_cells(weight).combine_chunks()
+        rows = rows_in(first, second)
+        table.attach(weight.name, weights if rows is None else weights.take(rows))
+        second = replace(second, weight=table.columns[-1])
     ask_if_ambiguous(second, request)
 
     if first.labels.are_distributions or request.multi_label or not first.labels.columns:
         return second
     copy = table.find(first.labels.columns[0].name)
     return replace(second, label_copy=copy) if copy in second.unused else second
+
+
+def _labels_of(first: Reading) -> Labels:
+    """Return the labels. A list of several a row is in the order of the first model's scores."""
+    if first.layout.is_multi_label and first.labels.classes is None:
+        return replace(first.labels, classes=first.layout.classes)
+    return first.labels
+
+
+def _in_classes_of(first: Reading, second: Reading) -> Reading:
+    """Give a score the class of the first model's score of that name, if both go by position.
+
+    A label of 0 then means the same for `dog, cat` as for `cat, dog`.
+    """
+    ours, theirs = (
+        [normalized(name) for c in each.layout.columns for name in c.classes or [c.name]]
+        for each in (first, second)
+    )
+    are_by_position = not (first.layout.is_named or second.layout.is_named)
+    have_same_names = len(ours) == len(first.layout.classes) and sorted(ours) == sorted(theirs)
+    if not (are_by_position and have_same_names) or ours == theirs:
+        return second
+    class_of = dict(zip(ours, first.layout.classes, strict=True))
+    layout = replace(second.layout, classes=[class_of[name] for name in theirs], is_named=True)
+    labels = replace(second.labels, classes=second.labels.classes or first.layout.classes)
+    return replace(second, layout=layout, labels=labels)
 
 
 def score_other_model(

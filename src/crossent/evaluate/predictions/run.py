@@ -179,7 +179,7 @@ def score(
         table, label_table = files.tables(predictions, "predictions", labels, class_axis)
         table, label_table = settle_headers(table, label_table, header)
         for name, values in arrays.items():
-            table.attach(name, column_for(predictions, values))
+            table.attach(name, column_for(values, predictions, labels))
 
         # Decide how to read the first model, whose columns cannot be those of another.
         table = one_row_per_id(table, request)

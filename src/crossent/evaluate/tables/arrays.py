@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import text_of
 from crossent.evaluate.tables.names import is_label, is_score, words
-from crossent.evaluate.tables.table import Batch, Table
+from crossent.evaluate.tables.table import Batch, NoRows, Table
 
 Arrays = dict[str, NDArray[Any]]
 Shape = tuple[int, ...]
@@ -70,9 +70,14 @@ def named_arrays(data: Any, role: str) -> Arrays:
     return arrays
 
 
-def column_for(data: Any, values: Any) -> pa.Array:
-    """Return `values`, such as weights, as a column for the rows of `data`."""
-    _indexes([data, values])  # This refuses pandas objects whose rows are in different orders.
+def column_for(values: Any, predictions: Any, labels: Any) -> pa.Array:
+    """Return `values`, such as weights, as a column for the rows of `predictions`.
+
+    It refuses a Series whose index is in another order than theirs, or else than that of `labels`.
+    """
+    columns = predictions.values() if isinstance(predictions, Mapping) else [predictions]
+    indexed = [each for each in (*columns, labels) if hasattr(each, "iloc")]
+    _indexes([*indexed[:1], values])
     array = _array(values).reshape(-1)
     return _objects(array) if array.dtype.kind == "O" else as_arrow(array)
 
@@ -86,7 +91,8 @@ def _indexes(columns: list[Any]) -> list[tuple[str, Any]]:
     if not indexes or (index := indexes[0]).nlevels == 1:
         return [("index" if index.name is None else index.name, index) for index in indexes[:1]]
     levels = [(name, index.get_level_values(name)) for name in index.names if name is not None]
-    return [("index", list(map(str, index))), *levels]
+    # In brackets, as in "(0, 1)", such an id would pass for a list of scores.
+    return [("index", [", ".join(map(str, parts)) for parts in index]), *levels]
 
 
 def _array(value: Any) -> NDArray[Any]:
@@ -119,7 +125,7 @@ def find_axes(name: str, arrays: Arrays, labels: Arrays, axis: int | None) -> Ar
     likely = [array for key, array in arrays.items() if is_score(key)] or list(arrays.values())
     scores = max(likely, key=lambda array: (array.ndim, array.size), default=np.empty(0))
     if not scores.size:
-        raise ValueError(f"{name} has no rows")
+        raise NoRows(name)
     if scores.ndim < 2:
         return ArrayAxes((scores.size,), -1)
     if axis is not None and not -scores.ndim <= axis < scores.ndim:
@@ -172,9 +178,9 @@ def array_table(name: str, arrays: Arrays, axes: ArrayAxes) -> Table:
         else:
             unfit[key] = array
     for key, array in columns.items():
-        if array.dtype.kind == "c" or (array.ndim == 2 and array.dtype.kind not in "biuf"):
+        if array.dtype.kind == "c":
             raise ValueError(f"{name}: {key!r} holds {array.dtype}, not real numbers")
-    stored = [_objects(array) if array.dtype.kind == "O" else array for array in columns.values()]
+    stored = [_objects(a.tolist()) if a.dtype.kind == "O" else a for a in columns.values()]
 
     def scan(positions: Mapping[int, bool], size: int) -> Iterator[Batch]:
         for start in range(0, count, size):

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
+
+from crossent.evaluate.tables.names import are_numbered, naturally_sorted
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
@@ -173,20 +175,11 @@ def factorize_keys(cells: pa.Array) -> tuple[list[str], Integers, Integers]:
 
 
 def object_keys(cells: pa.Array) -> list[str]:
-    """Return the keys of objects in text: as they are written, or sorted if the rows differ."""
+    """Return the keys of objects in text: as written, or sorted if numbered or if rows differ."""
     names, codes, _ = factorize_keys(cells)
-    keys = list(dict.fromkeys(names))
-    rows_agree = all(names[code] == key for code, key in zip(codes, itertools.cycle(keys)))
-    return keys if rows_agree else naturally_sorted(keys)
-
-
-def naturally_sorted(names: Iterable[str]) -> list[str]:
-    """Return the different names in order, with `LABEL_2` before `LABEL_10`."""
-
-    def padded(name: str) -> tuple[str, str]:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
-
-    return sorted(set(names), key=padded)
+    classes = list(dict.fromkeys(names))
+    rows_agree = all(names[code] == name for code, name in zip(codes, itertools.cycle(classes)))
+    return classes if rows_agree and not are_numbered(classes) else naturally_sorted(classes)
 
 
 def _unquoted(key: str) -> str:

@@ -99,13 +99,22 @@ def _rows(
 
 def _without_comments(lines: Iterable[str]) -> Iterator[str]:
     """Make each comment an empty line, apart from a header as `numpy.savetxt` writes it."""
+    lines, ahead = itertools.tee(map(str.strip, lines))
+    width = next((len(line.split()) for line in ahead if line and not _is_comment(line)), 0)
+    del ahead  # It would keep every line.
     is_above_data = True
-    for line in map(str.strip, lines):
-        if line == "#" or line.startswith("# "):
-            yield line[2:] if is_above_data and not looks_like_data(line.split()) else ""
-        else:
+    for line in lines:
+        is_data = _is_comment(line) and looks_like_data(line.split())
+        # A row may start with the token `#`. One that is commented out has a cell more.
+        if not _is_comment(line) or (is_data and len(line.split()) == width):
             is_above_data &= not line
             yield line
+        else:
+            yield line[2:] if is_above_data and not is_data else ""
+
+
+def _is_comment(line: str) -> bool:
+    return line == "#" or line.startswith("# ")
 
 
 @dataclass(frozen=True)

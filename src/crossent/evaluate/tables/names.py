@@ -133,6 +133,20 @@ def as_boolean(name: str) -> bool | None:
     return False if name in _NO else None
 
 
+def naturally_sorted(names: Iterable[str]) -> list[str]:
+    """Return the different names in order, with `LABEL_2` before `LABEL_10`."""
+
+    def padded(name: str) -> tuple[str, str]:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
+
+    return sorted(set(names), key=padded)
+
+
+def are_numbered(names: Iterable[str]) -> bool:
+    """Whether names differ only in their numbers, as `p_0` and `p_1` do."""
+    return len({re.sub(r"\d+", "0", name) for name in names}) == 1
+
+
 def has_any(names: Iterable[str], wanted: Collection[str]) -> bool:
     """Whether one of `names` is a spelling of one that is `wanted`."""
     return bool(wanted) and not set(map(normalized, wanted)).isdisjoint(map(normalized, names))

@@ -8,8 +8,9 @@ import pyarrow as pa
 from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.arrays import arrow_table, as_arrow
 from crossent.evaluate.tables.cells import Integers, as_numbers, factorize
-from crossent.evaluate.tables.names import as_boolean, is_id
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.column import Column
+from crossent.evaluate.tables.names import are_numbered, as_boolean, is_id, naturally_sorted
+from crossent.evaluate.tables.table import Table
 
 # These limit the result, which would grow as the rows squared if each id had classes of its own.
 _MOST_VALUES, _MOST_VALUES_PER_ROW = 2**24, 16
@@ -34,6 +35,11 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
     _, first_rows, id_of = np.unique(id_codes, axis=0, return_index=True, return_inverse=True)
     id_of, shape = id_of.reshape(-1), (len(first_rows), len(classes))
     _check_pairs(table, class_column, id_of * shape[1] + class_of, shape)
+    by_id = np.argsort(id_of, kind="stable")
+    is_unordered = bool(((np.diff(id_of[by_id]) == 0) & (np.diff(class_of[by_id]) < 0)).any())
+    if is_unordered or are_numbered(classes):
+        place_of = {name: place for place, name in enumerate(naturally_sorted(classes))}
+        classes, class_of = list(place_of), np.array([place_of[c] for c in classes])[class_of]
 
     wide = {}
     for column, values in cells.items():
@@ -51,8 +57,12 @@ def pivot(table: Table, ids: list[Column], class_column: Column, absent: float) 
             wide[column.name] = as_arrow(matrix)
 
     result = arrow_table(table.name, pa.table(wide))
-    result.columns = [replace(c, classes=classes) if c.is_list else c for c in result.columns]
+    result.columns = [
+        replace(c, classes=classes, is_unordered=is_unordered) if c.is_list else c
+        for c in result.columns
+    ]
     result.locate, result.notes = lambda row: table.locate(int(first_rows[row])), table.notes
+    result.has_decimal_commas = table.has_decimal_commas
     if lacking := shape[0] * shape[1] - len(id_of):
         result.notes.append(f"{lacking:,} pairs of an id and a class have no row: probability 0")
     return result

@@ -12,7 +12,13 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from crossent.evaluate.tables.cells import is_list
-from crossent.evaluate.tables.names import is_row_number, normalized, quoted_list
+from crossent.evaluate.tables.names import (
+    are_numbered,
+    is_row_number,
+    naturally_sorted,
+    normalized,
+    quoted_list,
+)
 from crossent.evaluate.tables.table import (
     Batch,
     NoRows,
@@ -74,13 +80,14 @@ def stack(paths: list[str], open_table: Callable[[str], Table]) -> Table:
             parts.append(file)
         elif file.as_data and _is_data_beside(file.header, first):
             parts.append(_stacked_file(file.as_data(), partitions))
-    return _stacked(name, parts)
+    return _stacked(name, parts, are_listed=not any(map(os.path.isdir, paths)))
 
 
 def _is_data_beside(only_row: list[str], other: _StackedFile) -> bool:
     """Whether a file's only row, which looked like a header, is not the header of another file."""
     names = {normalized(f.name) for f in other.fields if f.name and not is_row_number(f.name)}
-    return not (names and names.issubset(map(normalized, only_row)))
+    is_its_header = bool(names) and names.issubset(map(normalized, only_row))
+    return len(only_row) == len(other.fields) and not is_its_header
 
 
 def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
@@ -89,14 +96,16 @@ def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
         yield path, {}
         return
     for folder, folders, files in os.walk(path, onerror=_raise, followlinks=True):
-        folders[:] = sorted(name for name in folders if name[0] not in "._" or "=" in name)
+        folders[:] = naturally_sorted(
+            name for name in folders if name[0] not in "._" or "=" in name
+        )
         pairs = (name.partition("=") for name in Path(folder).relative_to(path).parts)
         partitions = {
             unquote(key): "" if value == _NO_VALUE else unquote(value)
             for key, equals, value in pairs
             if equals
         }
-        for name in sorted(name for name in files if not _NOT_DATA.fullmatch(name)):
+        for name in naturally_sorted(name for name in files if not _NOT_DATA.fullmatch(name)):
             yield os.path.join(folder, name), partitions
 
 
@@ -118,8 +127,11 @@ def _stacked_file(table: Table, partitions: dict[str, str]) -> _StackedFile:
     )
 
 
-def _stacked(name: str, parts: list[_StackedFile]) -> Table:
-    """Return the table of `parts`, with a column added for each partition and for the file."""
+def _stacked(name: str, parts: list[_StackedFile], *, are_listed: bool) -> Table:
+    """Return the table of `parts`, with a column added for each partition and for the file.
+
+    `are_listed` says that the user gave each file, and so their order.
+    """
     first = parts[0]
     names = [field.name for field in first.fields]
     # pandas saves its index only where that is not the default one, so some files may lack it.
@@ -165,22 +177,26 @@ def _stacked(name: str, parts: list[_StackedFile]) -> Table:
     table = Table(name, names + added, scan, sum(part.expected_rows for part in parts))
     table.locate, table.notes = at, [note for part in parts for note in part.notes]
     table.is_text = any(part.is_text for part in parts)
+    # A shell lists `fold_10` before `fold_2`, and partitions regroup the rows.
+    paths = [part.name for part in parts]
+    is_in_order = paths == naturally_sorted(paths) if are_numbered(paths) else are_listed
+    table.has_known_order = is_in_order and not first.partitions
     table.columns = [
         replace(column, classes=first.classes.get(column.name, column.classes))
         for column in table.columns
     ]
     if first.with_other_header:
-        table.with_other_header = partial(_with_other_header, name, parts)
+        table.with_other_header = partial(_with_other_header, name, parts, are_listed)
     return table
 
 
-def _with_other_header(name: str, parts: list[_StackedFile]) -> Table:
+def _with_other_header(name: str, parts: list[_StackedFile], are_listed: bool) -> Table:
     """Return the table with each file's doubtful first row read the other way."""
     others = [
         _stacked_file(p.with_other_header(), p.partitions) if p.with_other_header else p
         for p in parts
     ]
-    return _stacked(name, others)
+    return _stacked(name, others, are_listed=are_listed)
 
 
 def _positions_in(part: _StackedFile, wanted: list[str], first: _StackedFile) -> list[int]:

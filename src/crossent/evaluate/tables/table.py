@@ -11,8 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,8 @@ from numpy.typing import ArrayLike
 
 from crossent.evaluate.tables import cells
 from crossent.evaluate.tables.cells import Floats
-from crossent.evaluate.tables.names import is_label, normalized, quoted_list, words
+from crossent.evaluate.tables.column import Column, first_rows, make_column, with_class_names
+from crossent.evaluate.tables.names import normalized, quoted_list
 
 Batch = dict[int, pa.Array]
 """Some rows of a file's columns, keyed by each column's position in the file."""
@@ -34,55 +34,9 @@ whether only its numbers are needed, which lets a reader of text parse them at o
 
 HEAD_ROWS = 1000
 _HEAD_BYTES = 2_000_000
-_MOST_NAMED_CLASSES = 10_000
 # A block of this many values stays in the processor's cache between passes over it.
 _BLOCK_VALUES = 2**19
 _DAMAGE = (pa.ArrowException, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
-
-
-@dataclass(frozen=True, eq=False)
-class Column:
-    """A column, with its cells in the table's first rows.
-
-    Attributes:
-        name: Its name. A member of a struct is named like `probs.cat`.
-        position: The index of the file's column, and of the member within it.
-        texts: The first cells as text. This is empty for a column of lists.
-        numbers: The first cells as `[rows]`, or as `[rows, classes]` for a list column. It is
-            `None` if most cells are not numbers.
-        epsilon: The machine epsilon of the type in which the numbers are stored.
-        classes: For a list column, the class of each item, if the file names them.
-        class_names_at: The position of a column that names those classes row by row, in that
-            row's order. For objects such as `{"cat": 0.7}` it is this column's own.
-    """
-
-    name: str
-    position: tuple[int, int]
-    texts: list[str]
-    numbers: Floats | None
-    epsilon: float
-    classes: list[str] | None = None
-    class_names_at: tuple[int, int] | None = None
-
-    @property
-    def is_list(self) -> bool:
-        """Whether each cell is a list of numbers, such as one row's logits."""
-        return self.numbers is not None and self.numbers.ndim == 2
-
-    @property
-    def width(self) -> int:
-        """How many numbers each cell holds."""
-        return 1 if self.numbers is None else int(self.numbers[0].size)
-
-    @property
-    def is_unique(self) -> bool:
-        """Whether no two of the first rows have the same cell."""
-        return len(set(self.texts)) == len(self.texts)
-
-    @cached_property
-    def has_fractions(self) -> bool:
-        """Whether some number is not whole, which tells scores from labels, ids and counts."""
-        return self.numbers is not None and bool((abs(np.modf(self.numbers)[0]) > 0).any())
 
 
 class TableBlock(NamedTuple):
@@ -130,6 +84,8 @@ class Table:
         head_is_complete: Whether the first rows, which each `Column` holds, are all the rows.
         expected_rows: The number of rows, or an estimate of it.
         is_text: Whether it is CSV or a sheet, where people leave blanks around a cell.
+        has_decimal_commas: Whether some column of numbers has a comma, as in 0,25.
+        has_known_order: False for several files, unless their names or the user give their order.
         notes: Remarks for the user on how the file was read.
         with_other_header: If the first row could be a header or data, a function that returns the
             table with that row read the other way.
@@ -139,7 +95,7 @@ class Table:
     def __init__(self, name: str, names: Sequence[str], scan: Scan, rows: int | None) -> None:
         self.name, self.scan, self.has_header = name, scan, any(names)
         self.expected_rows = rows
-        self.is_text = False
+        self.is_text, self.has_known_order = False, True
         self.notes: list[str] = []
         self.with_other_header: Callable[[], Table] | None = None
         self.locate: Callable[[int], str] = partial(describe_row, name)
@@ -152,11 +108,13 @@ class Table:
             for member, (inner, array) in enumerate(cells.flatten(outer, head[index]))
         }
         columns = [
-            _make_column(inner, position, array) for position, (inner, array) in members.items()
+            make_column(inner, position, array) for position, (inner, array) in members.items()
         ]
-        self.columns = _with_class_names(
+        self.columns = with_class_names(
             columns, {position: array for position, (_, array) in members.items()}
         )
+        fractions = (text for c in self.columns if c.has_fractions for text in c.texts[:20])
+        self.has_decimal_commas = any("," in text for text in fractions)
         for column_name, count in Counter(column.name for column in self.columns).items():
             if count > 1:
                 raise ValueError(f"{name} has {count} columns named {column_name!r}")
@@ -290,69 +248,12 @@ class Table:
 
         self.scan = scan_both
         self.fields.append(pa.field(name, values.type))
-        self.columns.append(_make_column(name, (position, 0), values[: self._head_rows]))
+        self.columns.append(make_column(name, (position, 0), values[: self._head_rows]))
 
 
 def describe_row(name: str, row: int) -> str:
     """Return a file's name and a row's number, counted from 1 as people do."""
     return f"{name}, row {row + 1}"
-
-
-def first_rows(columns: Sequence[Column]) -> Floats:
-    """Return the first rows of numeric columns, as `[rows, classes]`."""
-    return np.column_stack([column.numbers for column in columns if column.numbers is not None])
-
-
-def _make_column(name: str, position: tuple[int, int], head: pa.Array) -> Column:
-    """Make a `Column` from its first cells."""
-    width = cells.list_width(head)
-    texts = [] if cells.is_list(head.type) or width else list(map(cells.text_of, head.to_pylist()))
-    numbers = cells.as_matrix(head, width) if width else cells.as_numbers(head)
-    # A few bad cells leave a column numeric, so that they are reported with their rows.
-    filled = numbers.size if width else sum(text not in ("", "nan") for text in texts)
-    is_numeric = 0 < filled <= 2 * np.count_nonzero(~np.isnan(numbers))
-    cell_type = head.type.value_type if cells.is_list(head.type) else head.type
-    # Lists of floats are numeric even if they are mostly NaN padding.
-    if width and pa.types.is_floating(cell_type):
-        is_numeric = True
-    precision = np.finfo(f"f{cell_type.byte_width if pa.types.is_floating(cell_type) else 8}")
-    values = numbers.astype(np.float64) if is_numeric else None
-    if values is not None and width and cells.holds_objects(head):
-        classes = cells.object_keys(head)
-        ordered = cells.sort_by_keys(values, head, classes)
-        return Column(name, position, texts, ordered, float(precision.eps), classes, position)
-    return Column(name, position, texts, values, float(precision.eps))
-
-
-def _with_class_names(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> list[Column]:
-    """Join each list of scores to the list that names its classes row by row, if there is one.
-
-    Hugging Face pipelines give such a pair, `label` and `score`, sorted by score in each row.
-    """
-    lists = [column for column in columns if cells.is_list(head[column.position].type)]
-    lists = [c for c in lists if not pa.types.is_nested(head[c.position].type.value_type)]
-    replaced: dict[Column, Column | None] = {}
-    """The joined form of each list of scores, and `None` for the names that it has taken in."""
-    for names in (column for column in lists if not column.has_fractions):
-        name_cells = head[names.position]
-        classes = []
-        if names.width < _MOST_NAMED_CLASSES:
-            classes = cells.naturally_sorted(cells.factorize(name_cells.flatten())[0])
-        # A list of whole numbers may be anything, so it takes a name to make it one of classes.
-        are_classes = names.numbers is None or bool({"classes", "indices"} & set(words(names.name)))
-        are_sorted = bool({"label", "labels"} & set(words(names.name)))
-        for scores in (c for c in lists if c.is_list and c is not names and c not in replaced):
-            is_same_struct = scores.position[0] == names.position[0] and scores.has_fractions
-            lists_every_class = len(classes) == scores.width == cells.list_width(name_cells)
-            # A pipeline sorts only its own scores, and not a list of true labels beside them.
-            is_left_unsorted = are_sorted and (is_label(scores.name) or not scores.has_fractions)
-            if is_same_struct or (are_classes and lists_every_class and not is_left_unsorted):
-                numbers = cells.sort_by_keys(first_rows([scores]), name_cells, classes)
-                replaced[scores] = replace(
-                    scores, numbers=numbers, classes=classes, class_names_at=names.position
-                )
-                replaced.setdefault(names, None)
-    return [found for column in columns if (found := replaced.get(column, column))]
 
 
 def _numbers(column: Column, found: dict[tuple[int, int], pa.Array]) -> Floats:

@@ -21,6 +21,7 @@ from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.decide.sample import ROWS_BEYOND_LUCK, RowSample
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import MOST_CHOICES, Choice, QuestionError, choice
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import (
     as_boolean,
     as_number,
@@ -31,7 +32,6 @@ from crossent.evaluate.tables.names import (
     quoted_list,
     words,
 )
-from crossent.evaluate.tables.table import Column
 
 
 def ask_if_ambiguous(reading: Reading, request: Request) -> None:

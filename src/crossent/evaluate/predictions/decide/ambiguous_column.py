@@ -15,6 +15,7 @@ import numpy as np
 from crossent.evaluate.predictions.decide.sample import ROWS_BEYOND_LUCK, RowSample
 from crossent.evaluate.predictions.decide.single_column import NO_TOP_1, TRUE_CLASS
 from crossent.evaluate.questions import Choice, QuestionError, choice
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import (
     as_boolean,
     distinctive_words,
@@ -28,7 +29,6 @@ from crossent.evaluate.tables.names import (
     normalized,
     words,
 )
-from crossent.evaluate.tables.table import Column
 
 
 def check_single_column(sample: RowSample) -> None:

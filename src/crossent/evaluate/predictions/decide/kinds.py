@@ -14,8 +14,9 @@ from crossent.evaluate.predictions.decide.layout import Layout, names_of
 from crossent.evaluate.predictions.request import Request, ScoreKind
 from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import Floats
+from crossent.evaluate.tables.column import Column, first_rows
 from crossent.evaluate.tables.names import quoted_list, words
-from crossent.evaluate.tables.table import Column, Table, first_rows
+from crossent.evaluate.tables.table import Table
 
 _LOGIT_WORDS = {"logit", "logits", "odds", "logodds", "margin"}
 _LOGARITHM_WORDS = {"log", "ln", "logp", "logprob", "logprobs", "logproba"}

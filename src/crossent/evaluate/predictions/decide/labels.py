@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from crossent.evaluate.predictions.decide.layout import names_of, sum_to_one
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import MOST_CHOICES, QuestionError, choice
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import (
     Affix,
     affixes,
@@ -23,7 +24,7 @@ from crossent.evaluate.tables.names import (
     normalized,
     quoted_list,
 )
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.table import Table
 
 # The usual ways to code two classes. A label of 0.5 is a tie, as in the result of a game.
 _BINARY_CODES = [{"0", "0.5", "1"}, {"-1", "1"}, {"1", "2"}, {"no", "yes"}]

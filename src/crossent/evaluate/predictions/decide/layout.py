@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crossent.evaluate.tables.table import Column, first_rows
+from crossent.evaluate.tables.column import Column, first_rows
 
 LARGEST_ROUNDING = 0.05
 """The furthest from 1 that a row of probabilities may sum and still count as rounded."""

@@ -18,6 +18,7 @@ from crossent.evaluate.predictions.decide.layout import LARGEST_ROUNDING
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import Choice, QuestionError, choice
 from crossent.evaluate.tables.cells import text_of
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import (
     as_boolean,
     is_bookkeeping,
@@ -28,7 +29,7 @@ from crossent.evaluate.tables.names import (
     is_score,
 )
 from crossent.evaluate.tables.pivoting import pivot
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.table import Table
 
 # These limits keep the check quick on a large table.
 _SAMPLED_IDS, _MOST_SAMPLED_ROWS, _MOST_COLUMNS = 20, 2**15, 12

@@ -18,19 +18,22 @@ from crossent.evaluate.predictions.decide.layout import (
 from crossent.evaluate.predictions.decide.single_column import could_be_binary
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import MOST_CHOICES, QuestionError, choice
+from crossent.evaluate.tables.column import Column, first_rows
 from crossent.evaluate.tables.names import (
     Affix,
+    are_numbered,
     as_number,
     distinctive_words,
     is_id,
     is_prediction,
     is_score,
     match_names,
+    naturally_sorted,
     normalized,
     quoted_list,
     words,
 )
-from crossent.evaluate.tables.table import Column, Table, first_rows
+from crossent.evaluate.tables.table import Table
 
 # Every subset of up to this many columns is tried, which is at most 1,024 sums.
 _MOST_COLUMNS_TO_COMBINE = 10
@@ -166,6 +169,8 @@ def _layout_of(
             count = len(request.classes)
             raise ValueError(f"{count} classes are listed, but {table.name} predicts {width}")
         if matched != width:
+            if not is_list and not request.prob:
+                _check_numbered_columns(table, names)
             return Layout(columns, request.classes, is_named=False)
         if list(map(normalized, named_classes)) != list(map(normalized, request.classes)):
             table.notes.append("the columns are matched to the classes by name, and not in order")
@@ -176,7 +181,7 @@ def _layout_of(
     are_labels_indices = is_list and set(map(normalized, labels)) <= set(indices)
     if matched and not (are_labels_indices and matched < len(labels)):
         return Layout(columns, named_classes)
-    if columns[0].class_names_at or all(as_number(label) is None for label in labels):
+    if columns[0].is_unordered or all(as_number(label) is None for label in labels):
         scores = quoted_list(names) or f"its {width} predictions"
         raise QuestionError(
             f"{table.name} does not say which of {scores} is which of the labels "
@@ -184,6 +189,16 @@ def _layout_of(
             choice("to list the labels in the predictions' order", classes=...),
         )
     return Layout(columns, indices, is_named=False)
+
+
+def _check_numbered_columns(table: Table, names: list[str]) -> None:
+    """Ask if columns such as `LABEL_1, LABEL_0` are out of order, for classes given by position."""
+    if are_numbered(names) and names != (by_number := naturally_sorted(names)):
+        raise QuestionError(
+            f"{table.name}: {quoted_list(names)} are not in the order of their numbers",
+            choice("if the classes follow the numbers", prob=by_number),
+            choice("if they follow the columns", prob=names),
+        )
 
 
 def _classes_in_names(names: list[str], labels: set[str]) -> tuple[list[str], int]:

@@ -11,6 +11,7 @@ from crossent.evaluate.predictions.decide.layout import Layout, names_of
 from crossent.evaluate.predictions.decide.matching import only_score_list, which_column_set
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import QuestionError, choice
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import (
     Affix,
     affixes,
@@ -21,7 +22,7 @@ from crossent.evaluate.tables.names import (
     quoted_list,
     words,
 )
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.table import Table
 
 MULTI_LABEL = choice("if a row can have any number of labels", multi_label=True)
 
@@ -94,7 +95,7 @@ def multi_label_layout(table: Table, labels: Labels, request: Request) -> Layout
     """Return the layout of the scores: one list column, or a column for each label."""
     scores = [c for c in _score_columns(table, request) if c not in labels.columns]
     # Labels such as `{"sad": 1, "funny": 0}` have no order that scores without names could take.
-    label_order = None if labels.columns[0].class_names_at else labels.classes
+    label_order = None if labels.columns[0].is_unordered else labels.classes
     if lists := [column for column in scores if column.is_list]:
         column = only_score_list(table, lists)
         indices = list(map(str, range(column.width)))
@@ -125,6 +126,7 @@ def multi_label_layout(table: Table, labels: Labels, request: Request) -> Layout
         raise QuestionError(
             f"{table.name}: the columns {quoted_list(names_of(scores))} do not match the labels "
             f"{quoted_list(wanted or names_of(labels.columns))}",
+            None if wanted else choice("to list the labels that they are for", classes=...),
             choice("to name both in the same order", label=..., prob=...),
         )
     return _checked_layout(table, scores, label_order or request.classes or names_of(scores))

@@ -18,8 +18,9 @@ import pyarrow.compute as pc
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import MOST_CHOICES, Choice, QuestionError, choice
 from crossent.evaluate.tables.cells import Integers, as_texts
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import is_id, is_row_number, is_score, match_names, normalized
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.table import Table
 
 _NAME_REWRITES = [
     (r"^.*[/\\]|\.[a-z][a-z0-9]{0,4}$", ""),  # A file's folder and extension do not count.
@@ -251,6 +252,14 @@ def pair_rows(
             if _should_have_matched(ours, theirs):
                 _check_unmatched_ids(match(ours, theirs))
     _check_shared_columns(predictions, labels, taken, classes)
+    for table in predictions, labels:
+        if not counters and not table.has_known_order:
+            raise QuestionError(
+                f"{predictions.name} and {labels.name} share no id, and the files of "
+                f"{table.name} may be in another order",
+                _NAME_IDS,
+                _IN_ORDER,
+            )
     if not counters and (by_index := _pairing_by_one_index(predictions, labels)):
         raise QuestionError(
             f"{predictions.name} and {labels.name} may have their rows in different orders, as "
@@ -267,9 +276,8 @@ def _pairing_by_one_index(predictions: Table, labels: Table) -> Pairing | None:
     pandas saves the index of a frame that was sorted, but to Parquet not that of one that was not.
     """
     for table, other in (predictions, labels), (labels, predictions):
-        for column in table.columns if table.has_header else ():
-            is_index = is_row_number(column.name) and column.texts and column.numbers is not None
-            if not is_index or _IdColumns(table, (column,)).is_counter:
+        for column in () if _indexes(other) else _indexes(table):
+            if _IdColumns(table, (column,)).is_counter:
                 continue
             numbers = np.concatenate([block.numbers[column] for block in table.read([column])])
             first = 0 if 0 in numbers else 1  # R counts from 1.
@@ -281,6 +289,12 @@ def _pairing_by_one_index(predictions: Table, labels: Table) -> Pairing | None:
                 return Pairing((numbers - first).astype(np.intp), column, column.name)
             return Pairing(np.argsort(numbers), None, column.name)
     return None
+
+
+def _indexes(table: Table) -> list[Column]:
+    """Return the columns of numbers that are named as a data frame's index is."""
+    named = [c for c in table.columns if table.has_header and is_row_number(c.name)]
+    return [column for column in named if column.numbers is not None and not column.is_list]
 
 
 def _composite_match(

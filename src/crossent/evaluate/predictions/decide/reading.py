@@ -10,8 +10,9 @@ from crossent.evaluate.predictions.decide.multi_label import multi_label_layout
 from crossent.evaluate.predictions.decide.pairing import Pairing, pair_rows
 from crossent.evaluate.predictions.decide.single_column import single_column_layout
 from crossent.evaluate.predictions.request import Request, ScoreKind
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import is_id, is_row_number
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.table import Table
 
 _MOST_CLASSES = 10**6
 
@@ -81,9 +82,12 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
     elif predicted or correct or request.kind == "true-class":
         raise ValueError(f"{table.name} has every class's score, but the options are for one a row")
 
-    if labels.classes is None and request.classes and layout.positive is None:
-        # Scores may have been matched by name, but labels such as `[0, 1]` follow the user's list.
-        labels = replace(labels, classes=request.classes)
+    if labels.classes is None and layout.positive is None:
+        # Scores may have been matched by name, but labels such as `[0, 1]` follow the user's list,
+        # or else the classes' own numbers.
+        indices = list(map(str, range(len(layout.classes))))
+        if request.classes or (layout.is_named and set(layout.classes) == set(indices)):
+            labels = replace(labels, classes=request.classes or indices)
 
     unused = [column for column in free if column not in layout.columns]
     ids = [c for c in unused if is_id(c.name) and any(c.texts)]

@@ -7,8 +7,8 @@ import numpy as np
 from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.tables.cells import Floats, Integers, text_of
+from crossent.evaluate.tables.column import first_rows
 from crossent.evaluate.tables.names import ClassIndex, is_bookkeeping, is_label, words
-from crossent.evaluate.tables.table import first_rows
 
 ROWS_BEYOND_LUCK = 20
 """A pattern that holds in fewer rows than this may be chance."""

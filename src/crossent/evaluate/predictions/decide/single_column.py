@@ -11,6 +11,7 @@ from crossent.evaluate.predictions.decide.labels import Labels, two_class_column
 from crossent.evaluate.predictions.decide.layout import Layout
 from crossent.evaluate.predictions.request import Request
 from crossent.evaluate.questions import QuestionError, choice
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import (
     FILLER_WORDS,
     ClassIndex,
@@ -23,7 +24,7 @@ from crossent.evaluate.tables.names import (
     quoted_list,
     words,
 )
-from crossent.evaluate.tables.table import Column, Table
+from crossent.evaluate.tables.table import Table
 
 # The negative class comes first in each pair.
 _USUAL_PAIRS = [

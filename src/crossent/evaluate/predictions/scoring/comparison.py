@@ -13,7 +13,27 @@ from crossent.evaluate.predictions.report import GroupDifference, Score, ScoreCo
 from crossent.evaluate.predictions.scoring.loss_sums import LossSums
 from crossent.evaluate.predictions.scoring.metrics import sorted_groups
 from crossent.evaluate.predictions.scoring.rows import RowBlock
-from crossent.evaluate.tables.cells import Floats
+from crossent.evaluate.tables.cells import Floats, Integers
+
+
+def rows_in(source: Reading, other: Reading) -> Integers | None:
+    """For each row of the `other` model, its row in the table of `source`; `None` if the same."""
+    orders = source.pairing.order, other.pairing.order
+    if orders[0] is orders[1]:
+        return None
+    # Both tables are paired with the labels, which gives the way from one to the other.
+    count = max(len(order) for order in orders if order is not None)
+    ours, theirs = (np.arange(count) if order is None else order for order in orders)
+    our_ranks, their_ranks = (np.argsort(x, kind="stable") for x in (ours, theirs))
+    if not np.array_equal(ours[our_ranks], theirs[their_ranks]):
+        raise ValueError(_mismatch(source, other))
+    rows = np.empty_like(our_ranks)
+    rows[their_ranks] = our_ranks
+    return rows
+
+
+def _mismatch(one: Reading, other: Reading) -> str:
+    return f"{one.table.name} and {other.table.name} do not score the same rows"
 
 
 class PairedComparison:
@@ -24,16 +44,9 @@ class PairedComparison:
     ) -> None:
         """Take the second model's `result`, and its `losses` for each row of its own table."""
         self._name, self._result = name, result
-        self._mismatch = f"{first.table.name} and {second.table.name} do not score the same rows"
-        orders = first.pairing.order, second.pairing.order
-        if orders[0] is not orders[1]:
-            # Both tables are paired with the labels, which gives the way from one to the other.
-            count = max(len(order) for order in orders if order is not None)
-            ours, theirs = (np.arange(count) if order is None else order for order in orders)
-            our_ranks, their_ranks = (np.argsort(x, kind="stable") for x in (ours, theirs))
-            if not np.array_equal(ours[our_ranks], theirs[their_ranks]):
-                raise ValueError(self._mismatch)
-            losses[our_ranks] = losses[their_ranks]
+        self._mismatch = _mismatch(first, second)
+        if (rows := rows_in(second, first)) is not None:
+            losses = losses[rows]
         self._losses, self._better, self._worse = losses, 0, 0
         self._all, self._groups = LossSums(1, lowest=-math.inf), LossSums(lowest=-math.inf)
 

@@ -17,8 +17,9 @@ from crossent.evaluate.tables.cells import (
     factorize_keys,
     parse_number,
 )
+from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.names import ClassIndex, as_boolean, normalized, quoted_list
-from crossent.evaluate.tables.table import Column, TableBlock
+from crossent.evaluate.tables.table import TableBlock
 
 
 class LabelSets:
@@ -45,7 +46,7 @@ class LabelSets:
         """For each score, the place of its label. `None` if their names do not tell."""
         if labels.classes and None not in indices:
             self._order = np.argsort(np.array(indices))
-        self._unordered = [c for c in (*labels.columns, *layout.columns) if c.class_names_at]
+        self._unordered = [c for c in (*labels.columns, *layout.columns) if c.is_unordered]
         if len(indices) != len(classes) or len(labels.columns) not in (1, len(classes)):
             raise ValueError(
                 f"{labels.table.name} does not have a column for each of {quoted_list(classes)}"

@@ -25,6 +25,7 @@ from crossent.evaluate.tables.cells import (
     parse_number,
     text_of,
 )
+from crossent.evaluate.tables.column import Column, first_rows
 from crossent.evaluate.tables.names import (
     ClassIndex,
     as_boolean,
@@ -32,7 +33,7 @@ from crossent.evaluate.tables.names import (
     normalized,
     quoted_list,
 )
-from crossent.evaluate.tables.table import Column, Table, TableBlock, first_rows
+from crossent.evaluate.tables.table import Table, TableBlock
 
 _MOST_GROUPS = 100_000
 # These stand in place of a class's index, for a label that is ignored or is a soft label.
@@ -61,7 +62,8 @@ class RowReader:
         self._codes: dict[object, dict[str, int]] = {}
         self._label_sets = self._weights = None
         if reading.weight:
-            self._weights = WeightReader(reading.weight, reading.layout.columns, self._locate)
+            table = reading.table if reading.weight in reading.table.columns else self._labels.table
+            self._weights = WeightReader(reading.weight, table, self._locate)
         if reading.layout.is_multi_label:
             self._label_sets = LabelSets(self._labels, reading.layout, self._skipped, self._locate)
         self.scores = ScoreReader(reading)

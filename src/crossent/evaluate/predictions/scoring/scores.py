@@ -13,8 +13,9 @@ from crossent.evaluate.predictions.decide.reading import Reading
 from crossent.evaluate.predictions.request import ScoreKind
 from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.cells import Floats, Integers
+from crossent.evaluate.tables.column import first_rows
 from crossent.evaluate.tables.names import quoted_list
-from crossent.evaluate.tables.table import TableBlock, first_rows
+from crossent.evaluate.tables.table import TableBlock
 
 # Three significant digits, or bfloat16, can move a sum this far.
 _SMALLEST_TOLERANCE = 5e-3

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crossent.evaluate.tables.cells import Floats, as_numbers, is_text
-from crossent.evaluate.tables.table import Column, TableBlock
+from crossent.evaluate.tables.column import Column
+from crossent.evaluate.tables.table import Table, TableBlock
 
 
 class WeightReader:
@@ -17,11 +18,9 @@ class WeightReader:
     takes the whole column to tell, as only the large weights have such a mark.
     """
 
-    def __init__(
-        self, column: Column, scores: list[Column], locate: Callable[[Column, int], str]
-    ) -> None:
+    def __init__(self, column: Column, table: Table, locate: Callable[[Column, int], str]) -> None:
         self._column, self._locate = column, locate
-        self._has_decimal_commas = any("," in text for each in scores for text in each.texts)
+        self._has_decimal_commas = table.has_decimal_commas
         self._decimal_marks: set[str] = set()
         """The marks that some weight shows to be decimal, as 0,5 does."""
         self._examples: dict[str, str] = {}
