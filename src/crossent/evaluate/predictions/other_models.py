@@ -50,22 +50,21 @@ def read_same_file(first: Reading, request: Request, columns: list[str]) -> Read
 
 def read_other_file(table: Table, first: Reading, request: Request) -> Reading:
     """Return the reading of another model's own `table`, against the first model's labels."""
-    table, on = one_row_per_id(table, request), request.on
-    if on is not None and first.labels.table is first.table and not table.find(on):
-        # In `A=B`, A is the first model's id, and that table now plays the part of the labels.
-        on = "=".join(reversed(on.split("=", 1)))
-    if on is not None and is_row_number(on) and not (table.find(on) or first.labels.table.find(on)):
-        on = None  # It was the index of the first model's table alone.
+    table = one_row_per_id(table, request)
     # The rows are grouped as the first model's are, so this table's own groups are not needed.
     leave_out = [*request.leave_out, request.by] if request.by else request.leave_out
-    weight = first.weight
-    lacks_weight = weight and not (table.find(weight.name) or first.labels.table.find(weight.name))
-    request = replace(request, weight=None) if lacks_weight else request
-    second = decide(table, _labels_of(first), replace(request, on=on, by=None, leave_out=leave_out))
-    second = _in_classes_of(first, second)
-    if weight and lacks_weight:
-        weights = first.table.all_cells(weight).combine_chunks()
-        rows = rows_in(first, second)
+    weight, tables = first.weight, (table, first.labels.table)
+    has_weight = weight is not None and any(each.find(weight.name) for each in tables)
+    own_request = replace(
+        request,
+        on=_ids_for(table, first, request.on),
+        by=None,
+        leave_out=leave_out,
+        weight=request.weight if has_weight else None,
+    )
+    second = _in_classes_of(first, decide(table, _labels_of(first), own_request))
+    if weight is not None and not has_weight:
+        weights, rows = first.table.all_cells(weight).combine_chunks(), rows_in(first, second)
         table.attach(weight.name, weights if rows is None else weights.take(rows))
         second = replace(second, weight=table.columns[-1])
     ask_if_ambiguous(second, request)
@@ -74,6 +73,18 @@ def read_other_file(table: Table, first: Reading, request: Request) -> Reading:
         return second
     copy = table.find(first.labels.columns[0].name)
     return replace(second, label_copy=copy) if copy in second.unused else second
+
+
+def _ids_for(table: Table, first: Reading, on: str | None) -> str | None:
+    """Return the option `on` as it applies to another model's `table`."""
+    if on is None or table.find(on):
+        return on
+    if is_row_number(on) and not first.labels.table.find(on):
+        return None  # It is the index of the first model's table alone.
+    if first.labels.table is first.table:
+        # In `A=B`, A is the first model's id, and that table now plays the part of the labels.
+        return "=".join(reversed(on.split("=", 1)))
+    return on
 
 
 def _labels_of(first: Reading) -> Labels:

@@ -82,11 +82,20 @@ def make_column(name: str, position: tuple[int, int], head: pa.Array) -> Column:
         is_numeric = True
     precision = np.finfo(f"f{cell_type.byte_width if pa.types.is_floating(cell_type) else 8}")
     values = numbers.astype(np.float64) if is_numeric else None
+    column = Column(name, position, texts, values, float(precision.eps))
     if values is not None and width and cells.holds_objects(head):
-        classes = cells.object_keys(head)
-        ordered = cells.sort_by_keys(values, head, classes)
-        return Column(name, position, texts, ordered, float(precision.eps), classes, position, True)
-    return Column(name, position, texts, values, float(precision.eps))
+        return _named_row_by_row(column, position, head, cells.object_keys(head))
+    return column
+
+
+def _named_row_by_row(
+    scores: Column, names_at: tuple[int, int], names: pa.Array, classes: list[str]
+) -> Column:
+    """Return a list column in the order of `classes`, given its first rows' `names`."""
+    numbers = cells.sort_by_keys(first_rows([scores]), names, classes)
+    return replace(
+        scores, numbers=numbers, classes=classes, class_names_at=names_at, is_unordered=True
+    )
 
 
 def with_class_names(columns: list[Column], head: dict[tuple[int, int], pa.Array]) -> list[Column]:
@@ -103,13 +112,8 @@ def with_class_names(columns: list[Column], head: dict[tuple[int, int], pa.Array
         if fitting := [each for each in name_lists if each.may_name(scores, columns)]:
             # Beside another model's `b_classes`, the scores `a_probs` go with `a_classes`.
             names = max(fitting, key=lambda each: len({*each.words} & {*words(scores.name)}))
-            replaced[scores] = replace(
-                scores,
-                numbers=cells.sort_by_keys(first_rows([scores]), names.cells, names.classes),
-                classes=names.classes,
-                class_names_at=names.column.position,
-                is_unordered=True,
-            )
+            position = names.column.position
+            replaced[scores] = _named_row_by_row(scores, position, names.cells, names.classes)
             replaced.setdefault(names.column, None)
     return [found for column in columns if (found := replaced.get(column, column))]
 
