@@ -367,10 +367,12 @@ def test_a_column_of_classes_names_the_one_hot_labels_too(tmp_path):
     assert (result.cross_entropy, [part.rows for part in result.classes]) == (loss(0.9), [1, 1])
 
 
-def test_marks_in_a_weight_are_judged_by_its_own_file(csv):
-    result = score(
-        csv("id;prob 1;0,8 2;0,1"), labels=csv("id,y,w 1,1,1.125 2,1,3.375", "y.csv"), weight="w"
-    )
+def test_decimal_commas_in_either_file_make_a_point_doubtful(csv):
+    with pytest.raises(ValueError, match="the point in the weight"):
+        score(
+            csv("id;prob 1;0,8 2;0,1"), labels=csv("id;y;w 1;1;25.000 2;1;8", "y.csv"), weight="w"
+        )
+    result = score(csv('y,prob,w,cost 1,.8,1.250,"1,250" 1,.1,3.750,8'), prob="prob", weight="w")
     assert result.cross_entropy == loss(0.8, 0.1, 0.1, 0.1)
     long = csv("id;of;prob;y;w 1;a;0,8;a;1.250 1;b;0,2;a;1.250 2;a;0,1;b;500 2;b;0,9;b;500")
     with pytest.raises(ValueError, match="the point in the weight"):

@@ -130,7 +130,14 @@ def test_a_position_means_the_first_models_label():
 
 def test_one_hot_labels_beside_numbered_columns():
     table = {"y": np.eye(2, dtype=int)[Y], "p_1": A[:, 1], "p_0": A[:, 0]}
-    assert score(table).cross_entropy == loss(A)
+    with pytest.raises(QuestionError, match="the labels are a list") as question:
+        score(table)
+    found = [score(table, **way.options).cross_entropy for way in question.value.choices]
+    assert found == [loss(A[:, ::-1]), loss(A)]
+    first, second = {"p_0": A[:, 0], "p_1": A[:, 1]}, {"q_1": B[:, 1], "q_0": B[:, 0]}
+    assert both(score(first, labels=table["y"], against=second)) == (loss(A), loss(B))
+    result = score(first, labels=np.take(NAMES, Y), classes=NAMES, against=second)
+    assert both(result) == (loss(A), loss(B))
 
 
 def test_an_index_of_several_levels():
@@ -163,3 +170,34 @@ def test_an_index_numbers_the_other_rows_only_if_those_have_none(tmp_path):
     assert score(first, labels=labels).cross_entropy == loss(A)
     with pytest.raises(ValueError, match="has no column 'column1'"):
         score(first, labels=labels, on="column1")
+
+
+def test_a_list_that_is_sorted_as_the_scores_are_has_their_names(tmp_path):
+    names, scores = ranked(A)
+    table = {"y": np.take(NAMES, Y), "labels": names, "scores": scores}
+    path = write_lines(tmp_path / "p.jsonl", table | {"logits": np.log(scores).tolist()})
+    assert score(path, label="y", prob="logits", logits=True).cross_entropy == loss(A)
+
+
+def test_names_that_never_vary_serve_every_list(tmp_path):
+    table = {"y": np.take(NAMES, Y), "scores": A.tolist(), "probs": B.tolist()}
+    for names in {"labels": [NAMES] * ROWS}, {"meta": [{"classes": NAMES, "model": "x"}] * ROWS}:
+        path = write_lines(tmp_path / "p.jsonl", table | names)
+        assert both(score(path, label="y", prob="scores", against="probs")) == (loss(A), loss(B))
+
+
+def test_a_series_of_weights_beside_labels_that_are_joined():
+    predictions = {"id": np.arange(ROWS), "prob": A[:, 1]}
+    labels = pd.DataFrame({"id": np.arange(ROWS), "y": Y, "w": WEIGHTS}).iloc[SHUFFLE]
+    with pytest.raises(ValueError, match="has the labels' index"):
+        score(predictions, labels=labels, weight=labels["w"])
+    for weight in "w", labels["w"].sort_index():
+        assert score(predictions, labels=labels, weight=weight).cross_entropy == loss(A, WEIGHTS)
+
+
+def test_an_array_of_weights_is_not_paired_with_partitions_unasked(tmp_path):
+    frame = pd.DataFrame({"y": Y, "prob": A[:, 1], "fold": np.arange(ROWS) // 30})
+    frame.to_parquet(tmp_path / "p", partition_cols=["fold"])
+    with pytest.raises(QuestionError, match="may be in another order"):
+        score(tmp_path / "p", weight=WEIGHTS)
+    assert score(tmp_path / "p", weight=WEIGHTS, in_order=True).cross_entropy == loss(A, WEIGHTS)

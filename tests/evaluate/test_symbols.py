@@ -154,3 +154,30 @@ def test_a_column_of_periods_or_of_lists(tmp_path):
     assert column_entropy(tmp_path / "t", "month").entropy == entropy_of(months)
     with pytest.raises(ValueError, match="'tags' holds lists"):
         column_entropy(tmp_path / "t", "tags")
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "cells"),
+    [
+        ("x\n1,5\n1,7\n2,5\n1,5\n", "x", "abca"),
+        ("city\nPortland, OR\nPortland, ME\nRome, GA\n", "city", "abc"),
+        ("id\tAge, years\n1\t30\n2\t40\n3\t30\n", "Age, years", "aba"),
+        ("pet\tage\nann\tcat\tNA\nbob\tdog\t4\ncy\tcat\t5\n", "pet", "aba"),
+    ],
+)
+def test_headers_as_people_write_them(tmp_path, text, name, cells):
+    (tmp_path / "t.csv").write_text(text)
+    assert column_entropy(tmp_path / "t.csv", name).entropy == entropy_of(cells)
+
+
+def test_a_row_of_data_is_no_header_for_holding_the_name(tmp_path):
+    (tmp_path / "t.csv").write_text("id,pet\n1,cat\n2,dog\n3,cat\n4,fox\n")
+    with pytest.raises(ValueError, match="has no column '2'"):
+        column_entropy(tmp_path / "t.csv", "2")
+
+
+def test_a_sheet_that_lists_the_columns_is_passed_over(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"Columns": ["day", "pet"]}).to_excel(book, sheet_name="notes", index=False)
+        pd.DataFrame({"day": [1, 2, 3], "pet": list("aba")}).to_excel(book, index=False)
+    assert column_entropy(tmp_path / "t.xlsx", "pet").entropy == entropy_of("aba")

@@ -17,7 +17,7 @@ from crossent.evaluate.predictions.scoring.rows import RowReader
 from crossent.evaluate.progress import Progress
 from crossent.evaluate.tables.cells import Floats
 from crossent.evaluate.tables.files import Data
-from crossent.evaluate.tables.names import is_row_number, normalized
+from crossent.evaluate.tables.names import are_numbered, is_row_number, normalized
 from crossent.evaluate.tables.table import Table
 
 
@@ -61,6 +61,7 @@ def read_other_file(table: Table, first: Reading, request: Request) -> Reading:
         by=None,
         leave_out=leave_out,
         weight=request.weight if has_weight else None,
+        follows_numbers=are_numbered(names_of(first.layout.columns)),
     )
     second = _in_classes_of(first, decide(table, _labels_of(first), own_request))
     if weight is not None and not has_weight:
@@ -88,8 +89,9 @@ def _ids_for(table: Table, first: Reading, on: str | None) -> str | None:
 
 
 def _labels_of(first: Reading) -> Labels:
-    """Return the labels. A list of several a row is in the order of the first model's scores."""
-    if first.layout.is_multi_label and first.labels.classes is None:
+    """Return the labels. Any lists of them are in the order of the first model's scores."""
+    are_lists = first.layout.is_multi_label or first.labels.are_distributions
+    if are_lists and first.labels.classes is None:
         return replace(first.labels, classes=first.layout.classes)
     return first.labels
 
@@ -109,8 +111,7 @@ def _in_classes_of(first: Reading, second: Reading) -> Reading:
         return second
     class_of = dict(zip(ours, first.layout.classes, strict=True))
     layout = replace(second.layout, classes=[class_of[name] for name in theirs], is_named=True)
-    labels = replace(second.labels, classes=second.labels.classes or first.layout.classes)
-    return replace(second, layout=layout, labels=labels)
+    return replace(second, layout=layout)
 
 
 def score_other_model(

@@ -33,6 +33,8 @@ class Request:
     leave_out: list[str]
     weight: str | None
     by: str | None
+    follows_numbers: bool = False
+    """For another model: whether the first has shown that `classes` follow the columns' numbers."""
 
     @property
     def is_logarithmic(self) -> bool:

@@ -31,7 +31,7 @@ from crossent.evaluate.predictions.scoring.metrics import Metrics
 from crossent.evaluate.predictions.scoring.rows import RowReader
 from crossent.evaluate.progress import Progress, no_progress
 from crossent.evaluate.questions import QuestionError, choice
-from crossent.evaluate.tables.arrays import column_for
+from crossent.evaluate.tables.arrays import check_beside_labels, column_for
 from crossent.evaluate.tables.files import Data, opened_files, paths_in
 from crossent.evaluate.tables.headers import settle_headers
 from crossent.evaluate.tables.names import quoted_list
@@ -179,7 +179,10 @@ def score(
         table, label_table = files.tables(predictions, "predictions", labels, class_axis)
         table, label_table = settle_headers(table, label_table, header)
         for name, values in arrays.items():
-            table.attach(name, column_for(values, predictions, labels))
+            if not (table.has_known_order or in_order):
+                problem = f"the files of {table.name} may be in another order than {name}"
+                raise QuestionError(problem, choice("if they are in the same", in_order=True))
+            table.attach(name, column_for(values, predictions))
 
         # Decide how to read the first model, whose columns cannot be those of another.
         table = one_row_per_id(table, request)
@@ -188,6 +191,9 @@ def score(
         other_columns = [other_model_columns(table, other) for other in others]
         leave_out = request.leave_out + [name for names in other_columns for name in names]
         first = _read(table, label_table, replace(request, leave_out=leave_out))
+        is_joined = first.pairing.order is not None
+        for values in arrays.values():
+            check_beside_labels(values, predictions, labels, is_joined=is_joined)
         notes = [*table.notes, *label_table.notes]
 
         # The other models are scored first, so that their losses are at hand for each row.

@@ -70,16 +70,32 @@ def named_arrays(data: Any, role: str) -> Arrays:
     return arrays
 
 
-def column_for(values: Any, predictions: Any, labels: Any) -> pa.Array:
-    """Return `values`, such as weights, as a column for the rows of `predictions`.
-
-    It refuses a Series whose index is in another order than theirs, or else than that of `labels`.
-    """
-    columns = predictions.values() if isinstance(predictions, Mapping) else [predictions]
-    indexed = [each for each in (*columns, labels) if hasattr(each, "iloc")]
-    _indexes([*indexed[:1], values])
+def column_for(values: Any, predictions: Any) -> pa.Array:
+    """Return `values`, such as weights, as a column for the rows of `predictions`."""
+    _indexes([*_pandas_objects(predictions)[:1], values])  # This refuses another order of rows.
     array = _array(values).reshape(-1)
     return _objects(array) if array.dtype.kind == "O" else as_arrow(array)
+
+
+def check_beside_labels(values: Any, predictions: Any, labels: Any, *, is_joined: bool) -> None:
+    """Refuse a Series whose index goes against the labels', where the predictions have none.
+
+    `is_joined` says that the labels are in another order than the predictions.
+    """
+    if _pandas_objects(predictions) or not (hasattr(values, "iloc") and hasattr(labels, "iloc")):
+        return
+    if not is_joined:
+        _indexes([labels, values])
+    elif values.index.equals(labels.index):
+        raise ValueError(
+            "a Series has the labels' index, but must be in the predictions' order, which differs; "
+            "make it a column of either table, and give its name"
+        )
+
+
+def _pandas_objects(data: Any) -> list[Any]:
+    columns = data.values() if isinstance(data, Mapping) else [data]
+    return [column for column in columns if hasattr(column, "iloc")]
 
 
 def _indexes(columns: list[Any]) -> list[tuple[str, Any]]:

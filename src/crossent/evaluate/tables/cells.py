@@ -18,10 +18,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from crossent.evaluate.tables.names import are_numbered, naturally_sorted
+from crossent.evaluate.tables.names import naturally_sorted
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
+
+WITH_THOUSANDS = r"^\s*[1-9]\d{{0,2}}[{mark}]\d{{3}}\s*$"
+"""The pattern of a number such as 1,250, in which the `mark` may or may not be a decimal one."""
 
 _SPREADSHEET_MARKS = str.maketrans(",\N{MINUS SIGN}", ".-")
 # What Python prints around a value, as in `np.float64(0.7)` or `tensor([0.7], device='cuda:0')`.
@@ -175,11 +178,11 @@ def factorize_keys(cells: pa.Array) -> tuple[list[str], Integers, Integers]:
 
 
 def object_keys(cells: pa.Array) -> list[str]:
-    """Return the keys of objects in text: as written, or sorted if numbered or if rows differ."""
+    """Return the keys of objects in text: as they are written, or sorted if the rows differ."""
     names, codes, _ = factorize_keys(cells)
     classes = list(dict.fromkeys(names))
     rows_agree = all(names[code] == name for code, name in zip(codes, itertools.cycle(classes)))
-    return classes if rows_agree and not are_numbered(classes) else naturally_sorted(classes)
+    return classes if rows_agree else naturally_sorted(classes)
 
 
 def _unquoted(key: str) -> str:

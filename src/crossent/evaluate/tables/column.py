@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -105,49 +104,56 @@ def with_class_names(columns: list[Column], head: dict[tuple[int, int], pa.Array
     """
     lists = [column for column in columns if cells.is_list(head[column.position].type)]
     lists = [c for c in lists if not pa.types.is_nested(head[c.position].type.value_type)]
-    name_lists = [_NameList.of(c, head[c.position]) for c in lists if not c.has_fractions]
+    name_lists = [_NameList(c, head[c.position], lists) for c in lists if not c.has_fractions]
     replaced: dict[Column, Column | None] = {}
     """The joined form of each list of scores, and `None` for the names that it has taken in."""
     for scores in (column for column in lists if column.is_list):
-        if fitting := [each for each in name_lists if each.may_name(scores, columns)]:
-            # Beside another model's `b_classes`, the scores `a_probs` go with `a_classes`.
-            names = max(fitting, key=lambda each: len({*each.words} & {*words(scores.name)}))
+        if fitting := [each for each in name_lists if each.may_name(scores)]:
+            names = max(fitting, key=lambda each: each.closeness(scores))
             position = names.column.position
             replaced[scores] = _named_row_by_row(scores, position, names.cells, names.classes)
             replaced.setdefault(names.column, None)
     return [found for column in columns if (found := replaced.get(column, column))]
 
 
-class _NameList(NamedTuple):
+class _NameList:
     """A column of lists without fractions, which may name the classes of a list of scores."""
 
-    column: Column
-    cells: pa.Array
-    classes: list[str]
-    words: list[str]
-    """Those of the column's name."""
-
-    @classmethod
-    def of(cls, column: Column, head: pa.Array) -> Self:
+    def __init__(self, column: Column, head: pa.Array, lists: list[Column]) -> None:
+        """`head` has the column's first cells, and `lists` are all the table's list columns."""
+        self.column, self.cells, self._words = column, head, words(column.name)
         names = cells.factorize(head.flatten())[0] if column.width < _MOST_NAMED_CLASSES else []
-        return cls(column, head, naturally_sorted(names), words(column.name))
+        self.classes = naturally_sorted(names)
+        self._is_ranking = not {"label", "labels"}.isdisjoint(self._words)
+        """Whether it is named as in a pipeline's output, which is sorted by score in each row."""
+        own_name = [word.replace("label", "score") for word in self._words]
+        self._own_scores = [
+            other
+            for other in lists
+            if other.has_fractions
+            if other.position[0] == column.position[0] or words(other.name) == own_name
+        ]
 
-    def may_name(self, scores: Column, columns: list[Column]) -> bool:
-        """Whether it fits `scores`, and does not belong to another of the table's `columns`."""
-        members = [c for c in columns if c.position[0] == self.column.position[0]]
-        if scores is self.column or (len(members) > 1 and scores not in members):
+    def may_name(self, scores: Column) -> bool:
+        """Whether the items of `scores` could be in this column's order."""
+        if scores is self.column:
             return False
-        if scores in members and scores.has_fractions:
+        if scores in self._own_scores and scores.position[0] == self.column.position[0]:
             return True
         # A list of whole numbers may be anything, so it takes a name to make it one of classes.
-        if self.column.numbers is not None and {"classes", "indices"}.isdisjoint(self.words):
+        if self.column.numbers is not None and {"classes", "indices"}.isdisjoint(self._words):
             return False
         if not len(self.classes) == scores.width == cells.list_width(self.cells):
             return False
-        if {"label", "labels"}.isdisjoint(self.words):
+        if scores in self._own_scores or not self._is_ranking:
             return True
-        # A pipeline sorts only its own `scores`, and neither true labels nor other probabilities.
-        own_name = [word.replace("label", "score") for word in self.words]
-        if own := [column for column in columns if words(column.name) == own_name]:
-            return scores in own
-        return scores.has_fractions and not is_label(scores.name)
+        # A pipeline does not sort the true labels, and may or may not have sorted other scores.
+        if is_label(scores.name) or not scores.has_fractions:
+            return False
+        is_sorted = bool((np.diff(first_rows([scores])) <= 0).all())
+        has_one_order = all(row == self.cells[0] for row in self.cells)
+        return not self._own_scores or is_sorted or has_one_order
+
+    def closeness(self, scores: Column) -> tuple[bool, int]:
+        """A key by which `a_probs` goes with `a_classes`, and not with `b_classes`."""
+        return scores in self._own_scores, len({*self._words} & {*words(scores.name)})

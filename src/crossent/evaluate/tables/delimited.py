@@ -49,14 +49,23 @@ def open_delimited(
 
 
 def _separator_in_header(lines: list[str], wanted: Collection[str]) -> str | None:
-    """Return the separator that gives the most cells in a row with a wanted name, if any does."""
-    widths = {
-        separator: len(row)
-        for separator in ",\t;|"
-        for row in sorted(_rows(lines[:MOST_TITLE_ROWS], separator), key=len)
-        if has_any(row, wanted)
-    }
-    return max(widths, key=widths.__getitem__, default=None)
+    """Return the separator of a row that has a wanted name, if there is such a row."""
+    heads = {each: list(_rows(lines[:MOST_TITLE_ROWS], each)) for each in ",\t;|" if wanted}
+    # A whole name such as `Age, years` outranks its parts, and a header outranks a title.
+    matches = [
+        (len(cell.strip()), len(row), separator)
+        for separator, head in heads.items()
+        for row in head
+        for cell in row
+        if has_any([cell], wanted)
+    ]
+    if not matches:
+        return None
+    _, width, separator = max(matches, key=lambda match: match[:2])
+    if width > 1:
+        return separator
+    # The rows of one column must not be cut, as `Portland, OR` would be at its comma.
+    return next((each for each, head in heads.items() if max(map(len, head)) == 1), None)
 
 
 def _separator(lines: list[str]) -> str:

@@ -90,11 +90,7 @@ def open_workbook(path: Path, name: str, sheet: str | None, wanted: Collection[s
             title: book.get_sheet_by_name(title, load_merged_cells=False).to_python()
             for title in map(str, titles)
         }
-    tables = [
-        title
-        for title, rows in sheets.items()
-        if any(has_any(map(text_of, row), wanted) for row in rows[:MOST_TITLE_ROWS])
-    ]
+    tables = [title for title, rows in sheets.items() if _has_wanted_header(rows, wanted)]
     # A sheet with a single column or row is more likely notes than data.
     tables = tables or [t for t, rows in sheets.items() if len(rows) > 1 and len(rows[0]) > 1]
     tables = tables or [title for title, rows in sheets.items() if rows] or list(sheets)[:1]
@@ -104,6 +100,13 @@ def open_workbook(path: Path, name: str, sheet: str | None, wanted: Collection[s
         )
     rows = [list(map(_cell_text, row)) for row in sheets[tables[0]] if any(map(text_of, row))]
     return grid_table(name, lambda: iter(rows), len(rows), wanted)
+
+
+def _has_wanted_header(rows: list[list[Any]], wanted: Collection[str]) -> bool:
+    # A single column with the name further down is more likely a list of the columns.
+    may_have_titles = bool(rows) and len(rows[0]) > 1
+    head = rows[: MOST_TITLE_ROWS if may_have_titles else 1]
+    return any(has_any(map(text_of, row), wanted) for row in head)
 
 
 def _cell_text(cell: object) -> str:

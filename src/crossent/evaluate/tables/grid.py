@@ -55,11 +55,7 @@ def grid_table(
     """
     if not (head := head_rows(rows())):
         raise NoRows(name, "is empty")
-    top, names, is_header, is_sure = _first_row(head)
-    places = [index for index, row in enumerate(head[:MOST_TITLE_ROWS]) if has_any(row, wanted)]
-    if places and not (is_header and has_any(names, wanted)):
-        top = max(places, key=lambda place: len(head[place]))  # A title may have the name too.
-        names, is_header, is_sure = head[top], True, True
+    top, names, is_header, is_sure = _first_row(head, wanted)
     # Empty cells at the end of a row are not in the head, so each of these may be too few: the
     # header leaves a column unnamed; a short row lacks its last cells; a last column has few cells.
     filled_width = min(max(map(len, head[top : top + 2])), usual_width(head))
@@ -99,12 +95,17 @@ class _FirstRow(NamedTuple):
     is_sure: bool
 
 
-def _first_row(head: list[list[str]]) -> _FirstRow:
-    """Return the first row of full width that is not a title."""
+def _first_row(head: list[list[str]], wanted: Collection[str]) -> _FirstRow:
+    """Return the first row of full width that is not a title, or one above it that is `wanted`."""
     usual = usual_width(head)
     top = next(index for index, row in enumerate(head) if len(row) >= usual)
     while top + 2 < len(head) and _is_title(*head[top : top + 3]):
         top += 1
+    # A title may have a wanted name too, but is shorter than the header.
+    if places := [place for place in range(top + 1) if has_any(head[place], wanted)]:
+        top = max(places, key=lambda place: len(head[place]))
+        unnamed = [""] if _names_all_but_one(head[top], usual) else []
+        return _FirstRow(top, unnamed + head[top], is_header=True, is_sure=True)
     is_header, is_sure = _is_header(head[top], head[top + 1 :])
     if not (is_header and is_sure) and top and _names_all_but_one(head[top - 1], usual):
         # R's header is one cell short, so it was passed over above.

@@ -114,7 +114,10 @@ class Table:
             columns, {position: array for position, (_, array) in members.items()}
         )
         fractions = (text for c in self.columns if c.has_fractions for text in c.texts[:20])
-        self.has_decimal_commas = any("," in text for text in fractions)
+        self.has_decimal_commas = any(
+            "," in text and not re.fullmatch(cells.WITH_THOUSANDS.format(mark=","), text)
+            for text in fractions
+        )
         for column_name, count in Counter(column.name for column in self.columns).items():
             if count > 1:
                 raise ValueError(f"{name} has {count} columns named {column_name!r}")

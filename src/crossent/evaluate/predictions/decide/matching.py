@@ -170,7 +170,7 @@ def _layout_of(
             raise ValueError(f"{count} classes are listed, but {table.name} predicts {width}")
         if matched != width:
             if not is_list and not request.prob:
-                _check_numbered_columns(table, names)
+                columns = _in_listed_order(table, columns, request)
             return Layout(columns, request.classes, is_named=False)
         if list(map(normalized, named_classes)) != list(map(normalized, request.classes)):
             table.notes.append("the columns are matched to the classes by name, and not in order")
@@ -191,14 +191,18 @@ def _layout_of(
     return Layout(columns, indices, is_named=False)
 
 
-def _check_numbered_columns(table: Table, names: list[str]) -> None:
-    """Ask if columns such as `LABEL_1, LABEL_0` are out of order, for classes given by position."""
-    if are_numbered(names) and names != (by_number := naturally_sorted(names)):
-        raise QuestionError(
-            f"{table.name}: {quoted_list(names)} are not in the order of their numbers",
-            choice("if the classes follow the numbers", prob=by_number),
-            choice("if they follow the columns", prob=names),
-        )
+def _in_listed_order(table: Table, columns: list[Column], request: Request) -> list[Column]:
+    """Return columns in the order of the user's classes. Ask if they are like `p_1, p_0`."""
+    names = names_of(columns)
+    if not are_numbered(names) or names == (by_number := naturally_sorted(names)):
+        return columns
+    if request.follows_numbers:
+        return table.columns_named(by_number)
+    raise QuestionError(
+        f"{table.name}: {quoted_list(names)} are not in the order of their numbers",
+        choice("if the classes follow the numbers", prob=by_number),
+        choice("if they follow the columns", prob=names),
+    )
 
 
 def _classes_in_names(names: list[str], labels: set[str]) -> tuple[list[str], int]:

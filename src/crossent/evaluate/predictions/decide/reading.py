@@ -10,8 +10,9 @@ from crossent.evaluate.predictions.decide.multi_label import multi_label_layout
 from crossent.evaluate.predictions.decide.pairing import Pairing, pair_rows
 from crossent.evaluate.predictions.decide.single_column import single_column_layout
 from crossent.evaluate.predictions.request import Request, ScoreKind
+from crossent.evaluate.questions import QuestionError, choice
 from crossent.evaluate.tables.column import Column
-from crossent.evaluate.tables.names import is_id, is_row_number
+from crossent.evaluate.tables.names import is_id, is_row_number, quoted_list
 from crossent.evaluate.tables.table import Table
 
 _MOST_CLASSES = 10**6
@@ -83,11 +84,11 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
         raise ValueError(f"{table.name} has every class's score, but the options are for one a row")
 
     if labels.classes is None and layout.positive is None:
-        # Scores may have been matched by name, but labels such as `[0, 1]` follow the user's list,
-        # or else the classes' own numbers.
-        indices = list(map(str, range(len(layout.classes))))
-        if request.classes or (layout.is_named and set(layout.classes) == set(indices)):
-            labels = replace(labels, classes=request.classes or indices)
+        # Scores may have been matched by name, but labels such as `[0, 1]` follow the user's list.
+        if request.classes:
+            labels = replace(labels, classes=request.classes)
+        elif labels.are_distributions:
+            _check_numbered_classes(table, layout.classes)
 
     unused = [column for column in free if column not in layout.columns]
     ids = [c for c in unused if is_id(c.name) and any(c.texts)]
@@ -97,6 +98,17 @@ def decide(table: Table, labels: Labels, request: Request) -> Reading:
     return Reading(
         table, labels, pairing, layout, kind, predicted, correct, weight, group, id_column, unused
     )
+
+
+def _check_numbered_classes(table: Table, classes: list[str]) -> None:
+    """Ask in which order one-hot labels are, if the scores have numbers in another order."""
+    by_number = list(map(str, range(len(classes))))
+    if classes != by_number and set(classes) == set(by_number):
+        raise QuestionError(
+            f"{table.name}: the scores are for {quoted_list(classes)}, and the labels are a list",
+            choice("if those are in the same order", classes=classes),
+            choice("if they are in the order of the numbers", classes=by_number),
+        )
 
 
 def _label_copies(table: Table, labels: Labels, request: Request) -> list[Column]:

@@ -62,8 +62,8 @@ class RowReader:
         self._codes: dict[object, dict[str, int]] = {}
         self._label_sets = self._weights = None
         if reading.weight:
-            table = reading.table if reading.weight in reading.table.columns else self._labels.table
-            self._weights = WeightReader(reading.weight, table, self._locate)
+            tables = [reading.table, self._labels.table]
+            self._weights = WeightReader(reading.weight, tables, self._locate)
         if reading.layout.is_multi_label:
             self._label_sets = LabelSets(self._labels, reading.layout, self._skipped, self._locate)
         self.scores = ScoreReader(reading)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from crossent.evaluate.tables.cells import Floats, as_numbers, is_text
+from crossent.evaluate.tables.cells import WITH_THOUSANDS, Floats, as_numbers, is_text
 from crossent.evaluate.tables.column import Column
 from crossent.evaluate.tables.table import Table, TableBlock
 
@@ -18,9 +18,11 @@ class WeightReader:
     takes the whole column to tell, as only the large weights have such a mark.
     """
 
-    def __init__(self, column: Column, table: Table, locate: Callable[[Column, int], str]) -> None:
+    def __init__(
+        self, column: Column, tables: list[Table], locate: Callable[[Column, int], str]
+    ) -> None:
         self._column, self._locate = column, locate
-        self._has_decimal_commas = table.has_decimal_commas
+        self._has_decimal_commas = any(table.has_decimal_commas for table in tables)
         self._decimal_marks: set[str] = set()
         """The marks that some weight shows to be decimal, as 0,5 does."""
         self._examples: dict[str, str] = {}
@@ -44,7 +46,7 @@ class WeightReader:
         for mark in {",", "."} - self._decimal_marks:
             if len(marked := cells.filter(pc.match_substring(cells, mark))):
                 self._examples.setdefault(mark, marked[0].as_py())
-                as_thousands = rf"^\s*[1-9]\d{{0,2}}[{mark}]\d{{3}}\s*$"
+                as_thousands = WITH_THOUSANDS.format(mark=mark)
                 if not pc.all(pc.match_substring_regex(marked, as_thousands)).as_py():
                     self._decimal_marks.add(mark)
 
