@@ -42,30 +42,29 @@ def open_delimited(
     path: Path, name: str, encoding: str, lines: list[str], wanted: Collection[str]
 ) -> Table:
     """Return the table in a text file whose first lines are `lines`. `wanted` is as in `Files`."""
-    separator = _separator_in_header(lines, wanted) or _separator(lines)
+    separator = _separator(lines)
+    separator = _separator_in_header(lines, wanted, separator) if wanted else separator
     file = _DelimitedFile(path, name, encoding, separator, lines)
     expected_rows = path.stat().st_size // file.bytes_per_line
     return grid_table(name, file.rows, expected_rows, wanted, file.scan)
 
 
-def _separator_in_header(lines: list[str], wanted: Collection[str]) -> str | None:
-    """Return the separator of a row that has a wanted name, if there is such a row."""
-    heads = {each: list(_rows(lines[:MOST_TITLE_ROWS], each)) for each in ",\t;|" if wanted}
+def _separator_in_header(lines: list[str], wanted: Collection[str], guess: str) -> str:
+    """Return the separator of a row that has a wanted name, or else the `guess`."""
+    heads = {each: list(_rows(lines[:MOST_TITLE_ROWS], each)) for each in guess + ",\t;|"}
     # A whole name such as `Age, years` outranks its parts, and a header outranks a title.
     matches = [
-        (len(cell.strip()), len(row), separator)
+        (len(name), len(row), separator)
         for separator, head in heads.items()
         for row in head
-        for cell in row
-        if has_any([cell], wanted)
+        for name in wanted
+        if has_any(row, [name])
     ]
-    if not matches:
-        return None
-    _, width, separator = max(matches, key=lambda match: match[:2])
-    if width > 1:
+    _, width, separator = max(matches, key=lambda match: match[:2], default=(0, 0, guess))
+    if width != 1 or guess == "\t":  # With tabs, the other column has R's row names.
         return separator
     # The rows of one column must not be cut, as `Portland, OR` would be at its comma.
-    return next((each for each, head in heads.items() if max(map(len, head)) == 1), None)
+    return next((each for each in ",\t;|" if max(map(len, heads[each])) == 1), guess)
 
 
 def _separator(lines: list[str]) -> str:

@@ -104,7 +104,7 @@ def _first_row(head: list[list[str]], wanted: Collection[str]) -> _FirstRow:
     # A title may have a wanted name too, but is shorter than the header.
     if places := [place for place in range(top + 1) if has_any(head[place], wanted)]:
         top = max(places, key=lambda place: len(head[place]))
-        unnamed = [""] if _names_all_but_one(head[top], usual) else []
+        unnamed = [""] if len(head[top]) == usual - 1 else []  # R leaves its row names unnamed.
         return _FirstRow(top, unnamed + head[top], is_header=True, is_sure=True)
     is_header, is_sure = _is_header(head[top], head[top + 1 :])
     if not (is_header and is_sure) and top and _names_all_but_one(head[top - 1], usual):

@@ -155,13 +155,15 @@ def _columns_of_nested_objects(
 ) -> dict[str, list[Any]]:
     """Return the columns of `{column: {id: value}}` or `{id: {column: value}}`; pandas writes both.
 
-    The columns are on the level that has names such as `label`, or else on the one with fewer keys.
+    The columns are on the level that has a wanted name, or else one such as `label`, or else on the
+    one with fewer keys.
     """
     inner_keys = list(dict.fromkeys(key for inner in document.values() for key in inner))
-    has_names = partial(has_any, wanted=wanted) if wanted else _has_column_names
-    are_outer_columns = has_names(document)
-    if are_outer_columns == has_names(inner_keys):
-        are_outer_columns = len(document) <= len(inner_keys)
+
+    def likeness_to_columns(keys: Collection[str]) -> tuple[bool, bool, int]:
+        return has_any(keys, wanted), _has_column_names(keys), -len(keys)
+
+    are_outer_columns = likeness_to_columns(document) >= likeness_to_columns(inner_keys)
     if are_outer_columns:
         columns = {key: list(map(inner.get, inner_keys)) for key, inner in document.items()}
         return {"index": inner_keys} | columns

@@ -34,7 +34,7 @@ FILE_COLUMN = "file"
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _NOT_DATA = re.compile(
     r"[._].*"  # Bookkeeping, such as `_SUCCESS` and `.part-0.crc`.
-    r"|(README|LICENSE)(\.\w+)?|(dataset_(infos?|dict)|state)\.json"  # Beside a data set.
+    r"|(README|LICENSE)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json"  # Beside a data set.
     r"|cache-[0-9a-f]{16}\w*\.arrow"  # The copy of its rows that `datasets` makes in `map`.
 )
 
@@ -105,6 +105,8 @@ def files_at(path: str) -> Iterator[tuple[str, dict[str, str]]]:
             for key, equals, value in pairs
             if equals
         }
+        if "dataset_info.json" in files:  # Anywhere else, such a file may be data.
+            files = [name for name in files if name != "state.json"]
         for name in naturally_sorted(name for name in files if not _NOT_DATA.fullmatch(name)):
             yield os.path.join(folder, name), partitions
 
