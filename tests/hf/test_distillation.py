@@ -1,6 +1,7 @@
 """`Reference` and `DistillationTrainer`, against a plain loop over both models in float64."""
 
 import copy
+import math
 import pickle
 import random
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import AdaLoraConfig, LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForMaskedLM, TrainingArguments
 
 import crossent.hf
@@ -69,14 +70,17 @@ def plain_loss(student, temperature=1.0, divergence="kl", label_weight=0.0):
         inputs, targets = torch.tensor([ids[:-1]]), torch.tensor(ids[-scored:])
         p, q = (model(input_ids=inputs).logits[0, -scored:] for model in (teacher, student))
         own = torch.nn.functional.cross_entropy(q, targets, reduction="none")
-        p, q = ((logits[:, :270] / temperature).log_softmax(-1) for logits in (p.detach(), q))
-        m = ((p.exp() + q.exp()) / 2).log()
-        terms = {
-            "kl": p.exp() * (p - q),
-            "reverse_kl": q.exp() * (q - p),
-            "js": (p.exp() * (p - m) + q.exp() * (q - m)) / 2,
+        p, q = ((logits / temperature).log_softmax(-1) for logits in (p.detach(), q))
+        # The teacher gives a student's padding probability 0.
+        q, padding = q[:, :270], q[:, 270:].exp().sum(-1)
+        m, log_shared = ((p.exp() + q.exp()) / 2).log(), q.logsumexp(-1, keepdim=True)
+        divergences = {
+            "kl": (p.exp() * (p - q)).sum(-1),
+            "reverse_kl": ((q - log_shared).exp() * (q - log_shared - p)).sum(-1)
+            - log_shared[:, 0],
+            "js": ((p.exp() * (p - m) + q.exp() * (q - m)).sum(-1) + padding * math.log(2)) / 2,
         }
-        soft = temperature**2 * terms[divergence].sum(-1)
+        soft = temperature**2 * divergences[divergence]
         losses.append((1 - label_weight) * soft + label_weight * own)
     return torch.cat(losses).mean()
 
@@ -94,6 +98,40 @@ def assert_plain(reference, student, **options):
 @pytest.mark.parametrize("options", [{}, OPTIONS], ids=["plain", "mixed"])
 def test_loss_and_gradients(reference, divergence, options):
     assert_plain(reference, student_model(), divergence=divergence, **options)
+
+
+@pytest.mark.parametrize("divergence", ["kl", "reverse_kl", "js"])
+def test_a_student_pays_for_what_it_gives_its_padding(reference, divergence):
+    student = student_model(vocab_size=320)
+    assert_plain(reference, student, divergence=divergence, temperature=2.0)
+    assert student.lm_head.weight.grad[270:].abs().min() > 0
+
+
+def test_a_penalty_of_peft_is_not_divided_by_the_tokens(reference):
+    config = AdaLoraConfig(target_modules=["q_proj"], total_step=10, task_type="CAUSAL_LM")
+    student, batch = get_peft_model(student_model(), config), reference.collate(list(reference))
+    tokens = {"input_ids": batch["input_ids"], "labels": batch["input_ids"]}
+    penalty = student(**tokens).loss - student.get_base_model()(**tokens).loss
+    expected = plain_loss(copy.deepcopy(student).double()) + penalty
+    assert penalty > 0.01
+    assert reference.loss(student, batch).item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*embedding")
+def test_an_adapter_on_the_head_for_only_some_tokens_is_refused(reference):
+    config = LoraConfig(
+        target_modules=["lm_head"], alora_invocation_tokens=[5], task_type="CAUSAL_LM"
+    )
+    with pytest.raises(ValueError, match="depends on alora_offsets"):
+        reference.loss(get_peft_model(student_model(), config), reference.collate([reference[0]]))
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_an_encoder_is_a_student_only_as_a_decoder(reference, family):
+    batch = reference.collate([reference[2]])
+    with pytest.raises(ValueError, match="would see the tokens that it predicts"):
+        reference.loss(tiny(family, vocab_size=270), batch)
+    assert reference.loss(tiny(family, vocab_size=270, is_decoder=True), batch) > 0
 
 
 def with_lora():

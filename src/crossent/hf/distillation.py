@@ -18,6 +18,7 @@ from crossent.hf.head import NotFusable, language_model_in, through_head
 from crossent.hf.loss import LossLogits
 from crossent.hf.overrides import attribute_replaced
 from crossent.linear import linear_cross_entropy
+from crossent.picks import linear_log_probs_at
 
 _DIVERGENCES = ("kl", "reverse_kl", "js")
 
@@ -59,7 +60,7 @@ class Objective:
 
     def total(
         self,
-        teacher_head_on: Callable[[torch.device], Head],
+        teacher_head_for: Callable[[torch.device, int], Head],
         states: Tensor,
         student: HeadInputs,
         labels: Tensor,
@@ -67,7 +68,7 @@ class Objective:
         """The sum of the scored tokens' losses.
 
         Args:
-            teacher_head_on: Gives the teacher's head on a device.
+            teacher_head_for: Gives the teacher's head on a device, with a number of classes.
             states: The teacher's hidden states of those tokens.
             student: What the student's head is given for them.
             labels: The tokens that are predicted.
@@ -75,25 +76,38 @@ class Objective:
         terms: list[Tensor] = []
         if self.label_weight < 1:
             device = student.hidden.device
-            head = teacher_head_on(device)
+            head = teacher_head_for(device, len(student.weight))
             teacher = HeadInputs(
                 states.to(device), head.weight, head.bias, head.logit_scale, head.softcap
             )
-            share = (1 - self.label_weight) * self.temperature**2
-            terms.append(share * self._divergences(teacher, student).sum())
+            divergences = self._divergences(teacher, student, head.padding)
+            terms.append((1 - self.label_weight) * self.temperature**2 * divergences.sum())
         if self.label_weight > 0:
             label_loss = linear_cross_entropy(targets=labels, reduction="sum", **student.keywords())
             terms.append(self.label_weight * label_loss)
         return sum(terms[1:], terms[0])
 
-    def _divergences(self, teacher: HeadInputs, student: HeadInputs) -> Any:
-        # Classes that only one model has are padding of its vocabulary, so they are left out.
-        classes = min(len(teacher.weight), len(student.weight))
-        teacher, student = teacher.first_classes(classes), student.first_classes(classes)
-        p, q = (student, teacher) if self.divergence == "reverse_kl" else (teacher, student)
-        function = linear_js_divergence if self.divergence == "js" else linear_kl_divergence
+    def _divergences(self, teacher: HeadInputs, student: HeadInputs, padding: int) -> Any:
+        """Each token's divergence. The last `padding` classes are the student's alone."""
         temperature = None if self.temperature == 1 else self.temperature
-        return function(**p.keywords("p_"), **q.keywords("q_"), temperature=temperature)
+        if self.divergence != "reverse_kl":
+            function = linear_js_divergence if self.divergence == "js" else linear_kl_divergence
+            return function(
+                **teacher.keywords("p_"), **student.keywords("q_"), temperature=temperature
+            )
+        # Over all classes this would be infinite, as the teacher gives padding probability 0.
+        shared = len(student.weight) - padding
+        p, q = student.first_classes(shared), teacher.first_classes(shared)
+        divergences = linear_kl_divergence(
+            **p.keywords("p_"), **q.keywords("q_"), temperature=temperature
+        )
+        if not padding:
+            return divergences
+        # So the student pays for its padding as it does in KL(teacher, student).
+        ids = torch.arange(shared, shared + padding, device=student.hidden.device)
+        ids = ids.expand(len(student.hidden), padding)
+        found = linear_log_probs_at(ids=ids, temperature=temperature, **student.keywords())
+        return divergences - found.log_rest
 
 
 def check_student(model: Any, *, has_encoder: bool) -> None:
@@ -102,17 +116,25 @@ def check_student(model: Any, *, has_encoder: bool) -> None:
     if model.config.is_encoder_decoder != has_encoder:
         kind = "an encoder-decoder" if has_encoder else "a causal"
         raise ValueError(f"the reference is of {kind} model, and {name} is not one")
-    if not has_encoder and name in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values():
+    if not has_encoder and _attends_both_ways(model):
         raise ValueError(f"{name} is a masked model, which would see the tokens that it predicts")
+
+
+def _attends_both_ways(model: Any) -> bool:
+    masked = MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if any(base.__name__ in masked.values() for base in type(model).__mro__):
+        return True
+    # `AutoModelForCausalLM` gives BERT a causal head, but leaves its attention as it is.
+    return model.config.model_type in masked and not getattr(model.config, "is_decoder", True)
 
 
 def student_loss(
     student: nn.Module,
     inputs: dict[str, Tensor],
     labels: Tensor,
-    total: Callable[[HeadInputs, Tensor], Tensor],
+    loss_of: Callable[[HeadInputs, Tensor], Tensor],
 ) -> Tensor:
-    """Call the student, and give `total(layer, labels)` of the positions that have a label.
+    """Call the student, and give `loss_of(layer, labels)` for the positions that have a label.
 
     That happens inside the model's call, where DDP and FSDP expect its head to be used.
     """
@@ -138,7 +160,7 @@ def student_loss(
 
         def loss_of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             layer = HeadInputs(hidden, weight, logits.with_offset(bias), **logits.options())
-            return total(layer, targets[targets >= 0])
+            return loss_of(layer, targets[targets >= 0])
 
         with torch.autocast(**autocast):
             return CausalLMOutput(loss=through_head(logits.head, hidden, loss_of_head))

@@ -116,7 +116,9 @@ def through_head(
     layer: Any = head if adapted else linear_layer(head)
     own_forward = getattr(layer, _forward_name(layer))
 
-    def forward(hidden: Tensor) -> Any:
+    def forward(hidden: Tensor, **options: Any) -> Any:
+        if options:  # PEFT passes these where an adapter applies to only some tokens or rows.
+            raise NotFusable(f"its head's adapter depends on {', '.join(options)}")
         if adapted:
             hidden, weight, bias = _adapted_layer(own_forward, hidden, count_classes(head))
         else:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from crossent.evaluate.language_model.runtimes.loading import load_tokenizer, lo
 from crossent.evaluate.language_model.texts import TokenizedDocument
 from crossent.evaluate.language_model.vocabulary import is_padded
 from crossent.hf.call import at_least_one
-from crossent.hf.distillation import Objective, check_student, student_loss
+from crossent.hf.distillation import HeadInputs, Objective, check_student, student_loss
 from crossent.hf.head import count_classes, language_model_in
 
 _IGNORED = -100
@@ -60,7 +60,7 @@ class Reference(Dataset[dict[str, Tensor]]):
         self._head_id = int(digest([manifest["files"][HEAD], manifest["head"]])[:15], 16)
         # The windows are stored in parts, and the part that was read last is kept.
         self._last_part: tuple[int, list[Window]] = -1, []
-        self._heads: dict[torch.device, Head] = {}
+        self._heads: dict[tuple[torch.device, int], Head] = {}
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -172,14 +172,19 @@ class Reference(Dataset[dict[str, Tensor]]):
         # A row's states are those of its scored tokens, followed by padding, which is dropped here.
         counts = (labels != _IGNORED).sum(1, keepdim=True)
         states = states[torch.arange(states.shape[1], device=states.device) < counts]
-        total = student_loss(student, inputs, labels, partial(objective.total, self._head, states))
         count = torch.as_tensor(len(states) if normalizer is None else normalizer)
-        return total / at_least_one(count.to(total.device))  # type: ignore[no-any-return]
 
-    def _head(self, device: torch.device) -> Head:
-        if device not in self._heads:
-            self._heads[device] = self._folder.head().to(device)
-        return self._heads[device]
+        def mean(layer: HeadInputs, targets: Tensor) -> Any:
+            total = objective.total(self._head, states, layer, targets)
+            return total / at_least_one(count.to(total.device))
+
+        # The division comes first, as PEFT may add a penalty to what the model returns.
+        return student_loss(student, inputs, labels, mean)
+
+    def _head(self, device: torch.device, classes: int) -> Head:
+        if (device, classes) not in self._heads:
+            self._heads[device, classes] = self._folder.head().with_classes(classes).to(device)
+        return self._heads[device, classes]
 
     def _check_fits(self, model: Any, batch: Mapping[str, Tensor]) -> None:
         check_student(model, has_encoder=self._decoder_start is not None)

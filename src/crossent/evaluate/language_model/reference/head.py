@@ -1,5 +1,6 @@
 """Takes a model's head out of it, so that saved hidden states can be turned back into logits."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -32,6 +33,7 @@ class Head(NamedTuple):
         weight, bias: Those of the linear layer.
         steps: The operations after it. They are kept one by one, because in 16 bits each rounds.
         logit_scale, softcap: The same operations as options of the `linear_*` functions.
+        padding: How many classes `with_classes` has added at the end.
     """
 
     weight: Tensor
@@ -39,6 +41,20 @@ class Head(NamedTuple):
     steps: list[Step]
     logit_scale: float | None
     softcap: float | None
+    padding: int = 0
+
+    def with_classes(self, count: int) -> "Head":
+        """Return the head for the `linear_*` functions, cut or padded with masked classes."""
+        padding = count - len(self.weight)
+        if padding <= 0:
+            bias = None if self.bias is None else self.bias[:count]
+            return self._replace(weight=self.weight[:count], bias=bias)
+        bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
+        return self._replace(
+            weight=nn.functional.pad(self.weight, (0, 0, 0, padding)),
+            bias=nn.functional.pad(bias, (0, padding), value=-math.inf),
+            padding=padding,
+        )
 
     def to(self, *where: Any) -> "Head":
         bias = None if self.bias is None else self.bias.to(*where)
