@@ -163,6 +163,7 @@ def test_a_column_of_periods_or_of_lists(tmp_path):
         ("pet\nann\tcat\nbob\tdog\ncy\tcat\n", "pet", "aba"),
         ("pet\npet w\ncat 0.5\ndog 0.2\ncat 0.1\n", "pet", "aba"),
         ("0,1\n0,1\n1,0\n1,1\n", "1", "aba"),
+        ("pet,\ncat,old\ndog,new\ncat,ill\n", "pet", "aba"),
         ("city\nPortland, OR\nPortland, ME\nRome, GA\n", "city", "abc"),
         ("id\tAge, years\n1\t30\n2\t40\n3\t30\n", "Age, years", "aba"),
         ("pet\tage\nann\tcat\tNA\nbob\tdog\t4\ncy\tcat\t5\n", "pet", "aba"),

@@ -281,3 +281,9 @@ def test_a_text_file_gets_the_field_of_its_folder(tmp_path):
     (tmp_path / "lang=en" / "a.txt").write_text("Hello")
     (record,) = read_records([tmp_path], ReadOptions(), keep=["lang"])
     assert (record.content, record.fields) == ("Hello", {"lang": "en"})
+
+
+def test_a_sheet_with_unnamed_remarks_beside_its_texts(tmp_path):
+    frame = pd.DataFrame({"text": ["one", "two", "three"], "": ["good", "bad", "fair"]})
+    frame.to_excel(tmp_path / "d.xlsx", index=False)
+    assert read_documents(tmp_path / "d.xlsx") == ["one", "two", "three"]

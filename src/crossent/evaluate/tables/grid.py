@@ -55,11 +55,12 @@ def grid_table(
     """
     if not (head := head_rows(rows())):
         raise NoRows(name, "is empty")
-    top, names, is_header, is_sure = _first_row(head, wanted)
+    written_widths = list(map(len, itertools.islice(rows(), len(head))))
+    top, names, is_header, is_sure = _first_row(head, written_widths, wanted)
     # Empty cells at the end of a row are not in the head, so each of these may be too few: the
     # header leaves a column unnamed; a short row lacks its last cells; a last column has few cells.
     filled_width = min(max(map(len, head[top : top + 2])), usual_width(head))
-    cells_per_row = Counter(map(len, itertools.islice(rows(), top, len(head)))).most_common(1)[0][0]
+    cells_per_row = Counter(written_widths[top:]).most_common(1)[0][0]
     width = max(len(names), filled_width, cells_per_row)
 
     def table(has_header: bool) -> Table:
@@ -95,8 +96,13 @@ class _FirstRow(NamedTuple):
     is_sure: bool
 
 
-def _first_row(head: list[list[str]], wanted: Collection[str]) -> _FirstRow:
-    """Return the first row of full width that is not a title, or one above it that is `wanted`."""
+def _first_row(
+    head: list[list[str]], written_widths: list[int], wanted: Collection[str]
+) -> _FirstRow:
+    """Return the first row of full width that is not a title, or one above it that is `wanted`.
+
+    `written_widths` count the empty cells at each row's end too.
+    """
     usual = usual_width(head)
     top = next(index for index, row in enumerate(head) if len(row) >= usual)
     while top + 2 < len(head) and _is_title(*head[top : top + 3]):
@@ -104,7 +110,8 @@ def _first_row(head: list[list[str]], wanted: Collection[str]) -> _FirstRow:
     # A title may have a wanted name too, but is shorter than the header.
     if places := [place for place in range(top + 1) if has_any(head[place], wanted)]:
         top = max(places, key=lambda place: len(head[place]))
-        unnamed = [""] if len(head[top]) == usual - 1 else []  # R leaves its row names unnamed.
+        # R writes no cell above its row names. An empty one at the end is another column's.
+        unnamed = [""] if written_widths[top] == usual - 1 else []
         return _FirstRow(top, unnamed + head[top], is_header=True, is_sure=True)
     is_header, is_sure = _is_header(head[top], head[top + 1 :])
     if not (is_header and is_sure) and top and _names_all_but_one(head[top - 1], usual):
