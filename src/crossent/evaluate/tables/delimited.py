@@ -112,13 +112,16 @@ def _without_comments(lines: Iterable[str]) -> Iterator[str]:
     del ahead  # It would keep every line.
     is_above_data = True
     for line in lines:
-        is_data = _is_comment(line) and looks_like_data(line.split())
-        # A row may start with the token `#`. One that is commented out has a cell more.
-        if not _is_comment(line) or (is_data and len(line.split()) == width):
-            is_above_data &= not line
+        if not _is_comment(line):
+            is_above_data = is_above_data and not line
             yield line
-        else:
-            yield line[2:] if is_above_data and not is_data else ""
+        elif not looks_like_data(cells := line.split()):
+            yield line[2:] if is_above_data else ""
+        elif len(cells) == width:  # A row may start with the token `#`.
+            is_above_data = False
+            yield line
+        else:  # One that is commented out has a cell more.
+            yield ""
 
 
 def _is_comment(line: str) -> bool:

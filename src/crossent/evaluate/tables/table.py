@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +84,6 @@ class Table:
         head_is_complete: Whether the first rows, which each `Column` holds, are all the rows.
         expected_rows: The number of rows, or an estimate of it.
         is_text: Whether it is CSV or a sheet, where people leave blanks around a cell.
-        has_decimal_commas: Whether some column of numbers has a comma, as in 0,25.
         has_known_order: False for several files, unless their names or the user give their order.
         notes: Remarks for the user on how the file was read.
         with_other_header: If the first row could be a header or data, a function that returns the
@@ -113,14 +112,16 @@ class Table:
         self.columns = with_class_names(
             columns, {position: array for position, (_, array) in members.items()}
         )
-        fractions = (text for c in self.columns if c.has_fractions for text in c.texts[:20])
-        self.has_decimal_commas = any(
-            "," in text and not re.fullmatch(cells.WITH_THOUSANDS.format(mark=","), text)
-            for text in fractions
-        )
         for column_name, count in Counter(column.name for column in self.columns).items():
             if count > 1:
                 raise ValueError(f"{name} has {count} columns named {column_name!r}")
+
+    @cached_property
+    def has_decimal_commas(self) -> bool:
+        """Whether some column of numbers has a comma, as in 0,25, that cannot mark thousands."""
+        texts = (text for c in self.columns if c.has_fractions for text in c.texts[:20])
+        with_thousands = cells.WITH_THOUSANDS.format(mark=",")
+        return any("," in text and not re.fullmatch(with_thousands, text) for text in texts)
 
     def _read_head(self, width: int) -> tuple[Batch, bool]:
         """Return the first rows of all `width` columns, and whether they are the whole table."""

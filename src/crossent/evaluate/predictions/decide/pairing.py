@@ -212,7 +212,7 @@ def pair_rows(
     if request.in_order:
         return Pairing()
     if request.on is not None:
-        if not (predictions.find(request.on) and labels.find(request.on)):
+        if is_row_number(request.on):
             by_index = _pairing_by_one_index(predictions, labels)
             if by_index and normalized(str(by_index.on)) == normalized(request.on):
                 return by_index
@@ -252,22 +252,28 @@ def pair_rows(
             if _should_have_matched(ours, theirs):
                 _check_unmatched_ids(match(ours, theirs))
     _check_shared_columns(predictions, labels, taken, classes)
+    if not counters:
+        _check_orders_are_known(predictions, labels)
+    return pairing
+
+
+def _check_orders_are_known(predictions: Table, labels: Table) -> None:
+    """Ask if either of two tables without a shared id may have had its rows reordered."""
     for table in predictions, labels:
-        if not counters and not table.has_known_order:
+        if not table.has_known_order:
             raise QuestionError(
                 f"{predictions.name} and {labels.name} share no id, and the files of "
                 f"{table.name} may be in another order",
                 _NAME_IDS,
                 _IN_ORDER,
             )
-    if not counters and (by_index := _pairing_by_one_index(predictions, labels)):
+    if by_index := _pairing_by_one_index(predictions, labels):
         raise QuestionError(
             f"{predictions.name} and {labels.name} may have their rows in different orders, as "
             f"{by_index.on!r} is shuffled in one, and the other has no index",
             choice("if that numbers the other's rows", on=by_index.on),
             _IN_ORDER,
         )
-    return pairing
 
 
 def _pairing_by_one_index(predictions: Table, labels: Table) -> Pairing | None:

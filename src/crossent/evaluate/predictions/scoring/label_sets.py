@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 
 from crossent.evaluate.predictions.decide.labels import Labels
 from crossent.evaluate.predictions.decide.layout import Layout
 from crossent.evaluate.questions import QuestionError, choice
+from crossent.evaluate.tables.arrays import as_arrow
 from crossent.evaluate.tables.cells import (
     Floats,
     Integers,
@@ -62,7 +62,7 @@ class LabelSets:
             return self._in_order_of_scores(np.column_stack(found))
         column, width = self._columns[0], len(self._classes)
         if column.class_names_at:  # The table has put such values in one order.
-            values = factorize(pa.array(block.numbers[column].ravel()))
+            values = factorize(as_arrow(block.numbers[column].ravel()))
             rows = np.repeat(np.arange(block.size), width)
             targets = self._targets(block, column, *values, rows)
             return self._in_order_of_scores(targets.reshape(-1, width))
